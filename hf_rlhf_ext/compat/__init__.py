@@ -1,0 +1,1 @@
+"""Names and settings that users bring from other projects."""

@@ -1,0 +1,1 @@
+"""From prompts to minibatches: sampling, scoring and the order of updates."""
