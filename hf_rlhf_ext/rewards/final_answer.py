@@ -1,0 +1,181 @@
+"""Finds the one answer that a solution ends on. The gold answer plays no part, so listing guesses gains nothing."""
+
+import re
+from collections.abc import Iterator
+
+# An answer is short and comes last. The bounds keep every search here fast, whatever a policy writes.
+_SEARCHED = 20_000
+_STATEMENT = 1_000
+
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*")
+_BETWEEN_BOXES = re.compile(r"(?:[\s$]|\\[][(),; ]|\\q?quad|\\text|[{}]|[a-zA-Z]\s*=|(,|\band\b|\bor\b))*")
+_TAG = re.compile(r"[<\[]answer[>\]]((?:(?![<\[]answer[>\]]).){0,1000}?)[<\[]/answer[>\]]", re.I | re.S)
+_HASHES = re.compile(r"(?<!#)####(?!#)")
+_PHRASE = re.compile(
+    r"(?i:\banswer(?:\s+to\s+(?:\w+\s+){1,3}?)?[\s*]{0,5}(?:(?:is|(?:would|will|should|must)\s+be)\b[ *]{0,5}:?|[:=：])"
+    r"|\bfinal answer[ *]{0,5}$)|^A:|答案(?:是|为)?[:：]?",
+    re.M,
+)
+_HEADING = re.compile(r"(?:\d+[.):]\**\s+\**[A-Z]|(?i:step|part|case|example)\s*\d)")
+_MATHS = re.compile(
+    r"\$\$(.+?)\$\$|\\\[(.+?)\\\]|\\\((.+?)\\\)|(?<![\\\d])\$(?![\d,.]+\s+[a-z]{2})((?:\\.|[^$\\\n])+)\$(?!\d)", re.S
+)
+_IGNORED = re.compile(r"<<[^<>]*>>|[\0`]|(?:\bnot|n't)(?: be)?\s+\S*\d\S*")
+_REMARK = re.compile(r"(?i)correct|right|wrong|reasonable|valid|consistent|verified|confirmed|follows|below|\bnot\b")
+_NOT_ONE_FORMULA = re.compile(r"(?<![\\{a-zA-Z])[^\W\d_π]{2}|\d\s\(|\$|\\[(\[]|<<|[\u3000-\u9fff]")
+_REASON = re.compile(r"\s(?:because|since)\s")
+_BOLD = re.compile(r"(?<![\d)])\*\*([^*\n]+)\*\*")
+_TOKEN = re.compile(r"\n|(?:\\(?:text|mbox|mathrm)\w*\{[^{}]*\}|[^\s\0\u3000-\u9fff，：])+|\0|[\u3000-\u9fff，：]+")
+_OPERATOR = re.compile(r"[-+*/^=<>×÷−≤≥≈±·]+")
+_NUMBER = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?")
+_COUNTS = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
+
+
+def final_answer(text: str, question: str = "") -> str | None:
+    """The last marked answer in `text`, or else the value in its closing sentence.
+
+    `question` tells the result in that sentence from the numbers that it only repeats.
+    """
+    text = text[-_SEARCHED:].rpartition("</think>")[2]
+    marked = marked_answer(text, question)
+    if marked is not None:
+        return marked
+    sentences = _sentences(text[-2 * _STATEMENT :])
+    for sentence in reversed(sentences[-3:]):
+        if (value := _result_in(sentence, question)) is not None:
+            return value
+    return _in_words(sentences[-1]) if sentences else None
+
+
+def marked_answer(text: str, question: str = "") -> str | None:
+    """The last answer that `text` marks as such: in a box or tags, after `####`, or after "the answer is"."""
+    text = text[-_SEARCHED:]
+    sure = list(_boxes(text))
+    sure += [(tag.start(), _stated(tag[1], question)[0]) for tag in _TAG.finditer(text)]
+    loose = []
+    for marker in [*_HASHES.finditer(text)][-20:] + [*_PHRASE.finditer(text)][-20:]:
+        rest = text[marker.end() : marker.end() + _STATEMENT]
+        if marker[0] == "####" and _HEADING.match(rest.lstrip(" *")):
+            continue
+        value, at_once = _stated(rest, question)
+        line, _, later = text[marker.end() :].strip().partition("\n")
+        if marker.start() < 3 and marker[0].endswith(":") and len(line.split()) > 4:
+            continue  # "Answer:" may open a whole solution.
+        if at_once:
+            sure.append((marker.start(), value))
+        elif not (later if marker[0] == "####" else "=" in later):
+            # Prose after the marker, as in "this answer is correct", must not displace a box or a plain value.
+            loose.append((marker.start(), value))
+    found = [mark for mark in sure if mark[1]] or [mark for mark in loose if mark[1]]
+    return max(found, key=lambda mark: mark[0])[1] if found else None
+
+
+def _boxes(text: str) -> Iterator[tuple[int, str | None]]:
+    """The start and content of each box. Boxes joined by a comma, "and" or "or" are one answer: a list."""
+    listed: list[str] = []
+    previous_end = 0
+    for box in [*_BOX.finditer(text)][-50:]:
+        content, length = _argument(text[box.end() : box.end() + _STATEMENT])
+        gap = _BETWEEN_BOXES.fullmatch(text[previous_end : box.start()]) if box.start() - previous_end < 40 else None
+        if not (gap and gap[1]):
+            listed = []
+        if content and content not in listed:
+            listed.append(content)
+        previous_end = box.end() + length
+        yield box.start(), ", ".join(listed)
+
+
+def _argument(text: str) -> tuple[str, int]:
+    """The LaTeX argument that `text` starts with, and its length. One that is never closed is empty."""
+    if not text.startswith("{"):
+        bare = re.match(r"-?\d[\d.,/]*", text)
+        return (bare[0].rstrip(".,"), bare.end()) if bare else ("", 0)
+    depth = 0
+    for brace in re.finditer(r"\\.|[{}]", text):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return text[1 : brace.start()].strip(), brace.end()
+    return "", 0
+
+
+def _stated(rest: str, question: str) -> tuple[str | None, bool]:
+    """The value in the sentence that follows a marker, and whether it follows at once."""
+    sentences = _sentences(rest.lstrip(" \t\r\n*:"))
+    if not sentences:
+        return None, False
+    sentence = re.sub(r"^(?:about|approximately|exactly|equal to)\s+", "", _REASON.split(sentences[0])[0])
+    if re.search(r"[\d\\]", sentence) and not _NOT_ONE_FORMULA.search(sentence):
+        return _trimmed(sentence), True
+    values, opens = _values(sentence)
+    if opens and "=" not in "".join(values[1:]):
+        return values[0], True
+    return _result_in(sentence, question) or _in_words(sentence), opens
+
+
+def _sentences(text: str) -> list[str]:
+    """Sentences and lines. Displayed maths stays whole."""
+    text = _MATHS.sub(lambda maths: " ".join(maths[0].split()).replace(". ", ".\\ "), text)
+    parts = re.split(r"\n|(?<=[.!?。])(?<!\\!)(?<!\bRs\.)(?<!\bM[rs]\.)(?<!\bMrs\.)(?<!\bDr\.)\s+", text)
+    return [part.strip() for part in parts if re.search(r"\w", part)]
+
+
+def _result_in(sentence: str, question: str) -> str | None:
+    """The value that a sentence arrives at: the one in bold, else after the last `=`, else the one that is new."""
+    sentence = re.sub(r"^\W*(?:Step \d+[.:]|\d+[.)]\s)", "", sentence)
+    claim = _REASON.split(sentence)[0]
+    sentence = claim if re.search(r"\d", claim) and not re.search(r"\b(?:so|then)\b", sentence) else sentence
+    bold = [value for text in _BOLD.findall(sentence) for value in _values(text)[0]]
+    values = bold or _values(sentence)[0]
+    worked_out = [value for value in values if "=" in value]
+    given = {number.replace(",", "") for number in _NUMBER.findall(question)}
+    new = [value for value in values if {n.replace(",", "") for n in _NUMBER.findall(value)} - given]
+    if worked_out:
+        return worked_out[-1]
+    return new[-1] if new else values[0] if values else None
+
+
+def _values(sentence: str) -> tuple[list[str], bool]:
+    """The runs of maths between the words of a sentence, and whether it opens with one. "3 or 4" is one run."""
+    sentence = _BOLD.sub(r"\1", _IGNORED.sub("", sentence)).strip("*_ ")
+    formulas = iter([maths[maths.lastindex or 0].strip() for maths in _MATHS.finditer(sentence)])
+    tokens = _TOKEN.findall(_MATHS.sub("\0", sentence))
+    runs: list[list[str]] = [[]]
+    for before, token, after in zip(["", *tokens], tokens, [*tokens[1:], ""], strict=False):
+        beside_operator = _OPERATOR.fullmatch(before) or _OPERATOR.fullmatch(after)
+        if token == "\0":
+            runs[-1].append(next(formulas))
+        elif token.startswith("(") and before[-1:].isdigit():
+            runs += [[], [token] if _is_maths(token) else []]  # An aside, as in "18 (9 + 9)".
+        elif token == "x" and before[-1:].isdigit() and _is_maths(after):
+            runs[-1].append("*")
+        elif re.fullmatch(r"(?:thousand|[bm]illion|trillion)\W*", token) and runs[-1]:
+            runs[-1].append(token)
+        elif _is_maths(token) or (len(token.rstrip(".,")) == 1 and beside_operator):
+            runs[-1].append(re.sub(r"(?<=\d)(?:/[a-z]{2,}|-[a-z]{3,}|st|nd|rd|th)\b[-a-z]*", "", token))
+        elif token in (",", "and", "or") and runs[-1] and (after in ("\0", "and", "or") or _is_maths(after)):
+            runs[-1][-1] = runs[-1][-1].rstrip(",") + ","
+        else:
+            runs.append([])
+    texts = [_trimmed(" ".join(run)) for run in runs]
+    opens = bool(re.search(r"\w", texts[0]))
+    return [text for text in texts if re.search(r"\w", text)], opens
+
+
+def _is_maths(token: str) -> bool:
+    return bool(_OPERATOR.fullmatch(token) or re.search(r"[\d\\π∞√½¼¾]|^(?:pi|sqrt)\b|^\(?[a-z][-+*/^][a-z]\b", token))
+
+
+def _trimmed(run: str) -> str:
+    """A run without the punctuation of the sentence around it."""
+    run = run.rstrip(" .,;:!?*\"'").lstrip(" *\"':").removeprefix("- ")
+    opened, closed = len(re.findall(r"[(\[]", run)), len(re.findall(r"[)\]]", run))
+    return run.removeprefix("(") if opened > closed else run.removesuffix(")") if closed > opened else run
+
+
+def _in_words(sentence: str) -> str | None:
+    """An answer with no digits: a small number spelled out, or a few words such as a name or a choice."""
+    words = sentence.strip(" .!*\"'").split()
+    counts = [_COUNTS.index(word.lower()) for word in words if word.lower() in _COUNTS]
+    if len(counts) == 1 and not re.search(r"(?i)hundred|thousand|illion|ty\b|hal[fv]|third|quarter", sentence):
+        return str(counts[0])
+    return " ".join(words) if 0 < len(words) <= 3 and not _REMARK.search(sentence) else None

@@ -1,0 +1,167 @@
+"""A reward for reaching the gold answer of a maths problem."""
+
+import logging
+import re
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from .final_answer import final_answer, marked_answer
+from .math_worker import MathWorker
+from .protocol import prompt_text, texts_of
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+logger = logging.getLogger(__name__)
+
+_TEXT = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|mbox|math(?:rm|bf|it))\s*\{([^{}]*)\}")
+_NUMERAL = re.compile(r"[-+]?(?:\d{1,3}(?:,\d{3}){1,30}|\d{0,100})(?:\.\d{1,100})?(?<=\d)(?:[eE][-+]?\d{1,3})?")
+_BASE = re.compile(r"\(?([0-9A-F.]+)\)?_\{?(\d+)\}?")
+_SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_SPELLINGS = [
+    (r"\\?[$€£¥₹]|\\!\s*|°|\*\*(?!\s*[\d(])|^\*\*", ""),
+    (r"\\(?:begin|end)\{(?:align|equation|gather)[a-z*]*\}|&(?==)", ""),
+    (r"\{,\}", ","),
+    (r"(?<=\d)(?:\\,|\\ |[ \u00a0\u202f])(?=\d{3}(?![\d/]))", ""),
+    (r"(?<![\w.^/])(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}"),
+    (r"\\[,;:]|\\q?quad|(?<!\\)\\ |~", " "),
+    (r"[−–]", "-"),
+    (r"[×·]", "*"),
+    ("÷", "/"),
+    (r"\*\*", "^"),
+    (r"π|(?<![a-zA-Z\\])pi\b", r"\\pi "),
+    ("∞", r"\\infty "),
+    (r"√\s*(\d+|[a-z])", r"\\sqrt{\1}"),
+    ("√", "sqrt"),
+    (r"(?s).*(?:\\approx|≈)", ""),
+]
+
+
+class MathAnswer:
+    """1.0 where a completion's final answer equals its row's `ground_truth`, else 0.0; None for a row without one.
+
+    Args:
+        timeout: Seconds for one symbolic comparison. An answer that takes longer is wrong, and is counted in the
+            metric `math_answer/timeouts`.
+    """
+
+    def __init__(self, *, timeout: float = 5.0) -> None:
+        if find_spec("math_verify") is None:
+            raise ImportError('MathAnswer needs math-verify: pip install "hf-rlhf-ext[math]".')
+        if not timeout > 0:
+            raise ValueError(f"timeout is {timeout}; expected a positive number of seconds.")
+        self._worker = MathWorker(timeout)
+
+    def __call__(
+        self,
+        completions: Sequence[Any] | None = None,
+        ground_truth: Sequence[Any] | None = None,
+        *,
+        prompts: Sequence[Any] | None = None,
+        completion_texts: Sequence[str] | None = None,
+        log_metric: Callable[[str, float], None] | None = None,
+        **columns: Any,
+    ) -> list[float | None]:
+        if ground_truth is None:
+            raise _no_gold_column(list(columns))
+        texts = texts_of(completions, completion_texts)
+        questions = [prompt_text(prompt) for prompt in prompts] if prompts is not None else [""] * len(texts)
+        scores: list[float | None] = []
+        timeouts = unanswered = 0
+        for row, (text, question, truth) in enumerate(zip(texts, questions, ground_truth, strict=True)):
+            golds = _golds(truth, row)
+            answer = final_answer(text, question)
+            verdicts = [self._equal(gold, reading) for gold in golds for reading in _readings(answer, question)]
+            scores.append(float(any(verdicts)) if golds else None)
+            timeouts += None in verdicts
+            unanswered += not answer
+        if timeouts:
+            logger.warning("%d of %d answers could not be checked in time, and count as wrong.", timeouts, len(texts))
+        if log_metric is not None and texts:
+            log_metric("math_answer/timeouts", timeouts / len(texts))
+            log_metric("math_answer/unanswered", unanswered / len(texts))
+        return scores
+
+    def check_dataset(self, dataset: "Dataset") -> None:
+        """Refuses rows whose gold answer cannot be checked, and counts those that have none."""
+        if "ground_truth" not in dataset.column_names:
+            raise _no_gold_column(dataset.column_names)
+        missing = sum(not _golds(truth, row) for row, truth in enumerate(dataset["ground_truth"]))
+        if missing == len(dataset):
+            raise ValueError('MathAnswer has nothing to check: "ground_truth" is empty in every row.')
+        if missing:
+            logger.warning('%d of %d rows have no "ground_truth"; MathAnswer skips them.', missing, len(dataset))
+
+    def _equal(self, gold: str, answer: str) -> bool | None:
+        gold, answer = _respelled(gold), _respelled(answer)
+        if "=" not in gold and not re.search(r"[,;](?!\d{3})|\b(?:and|or)\b|[<>!]=", answer):
+            answer = answer.rpartition("=")[2]  # The end of a calculation, whose start may be words.
+        plain_gold, plain_answer = _plain(gold), _plain(answer)
+        if not plain_answer:
+            return False
+        if _NUMERAL.fullmatch(plain_gold) and _NUMERAL.fullmatch(plain_answer):
+            # math-verify would round both to six places. The slack is for a gold answer that was once a float.
+            expected, given = (Fraction(text.replace(",", "")) for text in (plain_gold, plain_answer))
+            return abs(expected - given) <= (0 if expected.denominator == 1 else abs(expected) / 10**12)
+        if plain_gold.replace(" ", "") == plain_answer.replace(" ", ""):
+            return True
+        if (choice := re.fullmatch(r"\(([A-Z])\)[^A-Z]*", plain_answer)) and choice[1] == plain_gold.strip("()"):
+            return True
+        if re.fullmatch(r"\(?[A-Z]\)?|[A-Za-z]{3,}(?: [A-Za-z]+)*", plain_gold):
+            # As maths, a word is a product of its letters, and equals its anagrams.
+            return plain_gold.strip("()").casefold() == plain_answer.strip("()").casefold()
+        if (one := _BASE.fullmatch(plain_gold)) and (other := _BASE.fullmatch(plain_answer)):
+            return one.groups() == other.groups()  # math-verify drops the base of 52_8.
+        return self._worker.equal(gold, answer)
+
+
+def _golds(truth: Any, row: int) -> list[str]:
+    """The answers that a `ground_truth` value accepts."""
+    if truth is None or truth != truth:
+        return []
+    if isinstance(truth, list | tuple):
+        return [gold for item in truth for gold in _golds(item, row)]
+    if isinstance(truth, dict):
+        if "answer" in truth:
+            return _golds(truth["answer"], row)
+        raise ValueError(
+            f'Row {row}: "ground_truth" is an object with the keys {", ".join(truth)}; MathAnswer takes text, a number '
+            'or an object with an "answer". Give such rows a reward of their own (see from_verl and Router).'
+        )
+    text = str(truth)
+    gold = (text.rpartition("####")[2] if "####" in text else marked_answer(text) or text).strip()
+    return _readings(gold, "")
+
+
+def _readings(answer: str | None, question: str) -> list[str]:
+    """The answer itself. "2 million" is 2e6, and also 2 where the question counts in millions."""
+    scaled = re.search(rf"([-\d.,]+)[\s~\\]*({'|'.join(_SCALES)})[a-z ]*$", _TEXT.sub(r"\1", answer or ""))
+    if scaled:
+        return [f"{scaled[1]}e{_SCALES[scaled[2]]}"] + [scaled[1]] * (scaled[2] in question)
+    return [answer] if answer else []
+
+
+def _respelled(answer: str) -> str:
+    """The answer in the LaTeX that math-verify reads, without currency signs."""
+    answer = re.sub(r"^\\[(\[](.*)\\[)\]]$", r"\1", " ".join(answer.split()))
+    for pattern, replacement in _SPELLINGS:
+        answer = re.sub(pattern, replacement, answer)
+    answer = answer.strip().removesuffix(".")
+    # math-verify would add up "17 18 19".
+    return ", ".join(answer.split()) if re.fullmatch(r"[\d. ]+", answer) else answer
+
+
+def _plain(answer: str) -> str:
+    """The answer without type styles, and a number without the words of its unit."""
+    answer = _TEXT.sub(r"\1", answer).strip()
+    number = re.fullmatch(r"(\S+) +(?!(?:sin|cos|tan|log|and|or|to)\b)[A-Za-z]{2}[A-Za-z/][A-Za-z /]*", answer)
+    return number[1] if number and _NUMERAL.fullmatch(number[1]) else answer
+
+
+def _no_gold_column(columns: list[str]) -> ValueError:
+    return ValueError(
+        f'MathAnswer needs a "ground_truth" column; the rows have {", ".join(columns) or "no other columns"}. '
+        'Name it with load_rows(..., columns={"ground_truth": "your column"}).'
+    )

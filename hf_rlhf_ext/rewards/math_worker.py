@@ -1,0 +1,120 @@
+"""Runs math-verify in a process of its own.
+
+Its own time limit is a signal: that fails in threads, and cannot stop one long operation such as 9^9^9^9. A process
+can always be stopped. This file is also that process's script, so it imports nothing from the package.
+"""
+
+import contextlib
+import faulthandler
+import json
+import logging
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from typing import Any
+
+_MEMORY_LIMIT = 4 * 2**30
+
+
+class MathWorker:
+    """Compares pairs of LaTeX answers, each within `timeout` seconds. The process starts when first needed."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[str] | None = None
+        self._owner = os.getpid()
+
+    def __reduce__(self) -> tuple[type, tuple[float]]:
+        return type(self), (self.timeout,)
+
+    def equal(self, gold: str, answer: str) -> bool | None:
+        """Whether the two are equal; None if that was not settled in time."""
+        with self._lock:
+            # After a fork, the pipes still belong to the parent.
+            if self._process is None or self._owner != os.getpid() or self._process.poll() is not None:
+                self._process, self._owner = self._start(), os.getpid()
+            process, self._process = self._process, None
+            assert process.stdin and process.stdout
+            print(json.dumps([gold, answer]), file=process.stdin, flush=True)
+            reply = process.stdout.readline()
+            if not reply:
+                self._stop()
+                return None
+            # Kept only now: after an interruption, a late reply must not be taken for the next pair's.
+            self._process = process
+            return json.loads(reply)
+
+    def _start(self) -> "subprocess.Popen[str]":
+        process = subprocess.Popen(
+            [sys.executable, "-P", __file__, str(self.timeout)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"},
+        )
+        self._stop = weakref.finalize(self, _stop, process, os.getpid())
+        assert process.stdout
+        if not process.stdout.readline():
+            raise OSError("The process that runs math-verify did not start; its own error is printed above.")
+        return process
+
+
+def _stop(process: "subprocess.Popen[str]", owner: int) -> None:
+    if owner == os.getpid():
+        process.kill()
+        process.communicate()
+
+
+def _forbid_evaluation() -> None:
+    """SymPy reads a string by running it as Python. Let it read a numeral or a name, and nothing else."""
+    from sympy.parsing import sympy_parser
+
+    parse = sympy_parser.parse_expr
+
+    def atoms_only(text: str, *args: Any, **kwargs: Any) -> Any:
+        if not re.fullmatch(r"[-+]?[\d.]+(?:[eE][-+]?\d+)?|[^\W_]\w*", text):
+            raise ValueError(f"Not a numeral or a name: {text!r}")
+        return parse(text, *args, **kwargs)
+
+    sympy_parser.parse_expr = atoms_only
+
+
+def _serve(timeout: float) -> None:
+    # On these signals a trainer finishes its step, and needs answers for it. This process ends when its input does.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    replies, sys.stdout = sys.stdout, sys.stderr
+    logging.disable(logging.WARNING)
+    from math_verify import LatexExtractionConfig, parse, verify
+
+    def equal(*answers: str) -> bool:
+        config = [LatexExtractionConfig(boxed_match_priority=0)]
+        gold, answer = (
+            parse(f"$\\boxed{{{text}}}$", config, extraction_mode="first_match", parsing_timeout=None)
+            for text in answers
+        )
+        return verify(gold, answer, timeout_seconds=None)
+
+    _forbid_evaluation()
+    equal(r"\frac{(x + 1)^2}{2}", r"\sqrt{x} + 1")  # SymPy's slow first use is not charged to an answer.
+    with contextlib.suppress(ImportError, ValueError, OSError):
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_LIMIT, _MEMORY_LIMIT))
+    print("ready", file=replies, flush=True)
+    with open(os.devnull, "w") as nowhere:
+        for line in sys.stdin:
+            # This watchdog needs no interpreter lock, and works even if the trainer has been killed.
+            faulthandler.dump_traceback_later(timeout, exit=True, file=nowhere)
+            result = equal(*json.loads(line))
+            faulthandler.cancel_dump_traceback_later()
+            print(json.dumps(bool(result)), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    _serve(float(sys.argv[1]))

@@ -1,0 +1,255 @@
+import json
+import os
+import pickle
+import random
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from datasets import Dataset
+
+from hf_rlhf_ext.rewards import MathAnswer
+
+
+@pytest.fixture(scope="module")
+def reward():
+    return MathAnswer()
+
+
+def score(reward, text, gold, **columns):
+    return reward(completions=[text], ground_truth=[gold], **columns)[0]
+
+
+@pytest.mark.parametrize("form", ["{}", "#### {}", "So $\\boxed{{{}}}$.", "The answer is {}.", "3 + 4 = 7\nA: {}"])
+@pytest.mark.parametrize(("gold", "answer"), [("1,000", "1000"), (r"\frac{1}{2}", "0.5"), ("18", "18.00")])
+def test_other_spellings_of_the_gold_answer_are_equal(reward, form, gold, answer):
+    """R9"""
+    assert score(reward, form.format(answer), gold) == 1.0
+    assert score(reward, form.format(gold), answer) == 1.0
+    assert score(reward, form.format("19"), gold) == 0.0
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "16, 17, 18, 19. The answer is 20.",
+        "It could be 17, 18, 19 or 21.",
+        "17 18 19",
+        "#### 17, 18",
+        "The answer is 18 or 19.",
+        "The answer is 17 or 18.",
+        "The answer is not 18.",
+        r"\boxed{17} or \boxed{18}",
+        r"$\boxed{18}$, $\boxed{17}$",
+        r"\boxed{17, 18}",
+        "#### 18\n#### 19",
+        r"First \boxed{18}. No, that is wrong. The final answer is 19.",
+        r"<think>\boxed{18}</think>I do not know.",
+        "9 * 2 = 18\n18 + 1 = 19",
+        "#### 180",
+        "#### -18",
+        "#### 18.5",
+        "#### 1.8",
+        "#### 18/5",
+        r"\boxed{18\pi}",
+        r"\boxed{18x}",
+        r"\boxed{x > 18}",
+        r"\boxed{}",
+        "",
+    ],
+)
+def test_only_the_final_answer_counts(reward, text):
+    """R9"""
+    assert score(reward, text, "18") == 0.0
+
+
+@pytest.mark.parametrize(
+    ("text", "gold"),
+    [
+        ("#### $1,250.", "1250"),
+        ("####18 eggs", 18),
+        ("####\n18", 18.0),
+        ("#### Step 1: add 3 and 4\n3 + 4 = 7\n#### 2. Double it\nSo she has 14 eggs.", "14"),
+        ("#### Final Answer\n\n**18**", "18"),
+        ("**Final Answer:** \\(18\\) dollars, for 2 days", "18"),
+        ("Final Answer: The final answer is $18$. I hope it is correct.", "18"),
+        ("The answer is: 18 ки", "18"),
+        ("The answer is 18 (9 + 9).", "18"),
+        ("The answer is 9 x 2 = 18.", "18"),
+        ("The answer is 18, since 20 - 2 = 18.", "18"),
+        ("The answer is 18 because 18 + 2 = 20.", "18"),
+        ("The answer to the question is 18, not 19.", "18"),
+        ("Answer: 3 bags of 6 eggs are left.\nSo 18 eggs are left.", "18"),
+        ("Answer: 18\nCheck: 18 + 2 = 20", "18"),
+        ("She has 18 eggs. This answer is correct.", "18"),
+        (r"\boxed{18}. This answer is the same as in step 2.", "18"),
+        (r"I guessed \boxed{17}, but it is really \boxed{18}", "18"),
+        (r"\boxed{18}, and then it is cut off: \boxed{1", "18"),
+        (r"\boxed{\$1{,}250}", "1250"),
+        (r"\boxed{1\,250 \text{ square metres}}", "1250"),
+        (r"\boxed{\textbf{18}}", "18"),
+        (r"\[ \text{Eggs left} = 9 \times 2 = 18 \text{ eggs} \]", "18"),
+        ("<answer> 18 </answer>", "18"),
+        ("[answer]-7[/answer]", {"answer": -7, "A_val": 3}),
+        ("答案是18。", "18"),
+        ("So she makes **$18** in 2 days.", "18"),
+        ("She is an 18-year-old.\n\nI hope that helps!", "18"),
+        ("The answer is five.", "5"),
+        ("The answer is −3.", "-3"),
+        ("The answer is 25%.", "25"),
+        ("The answer is 1 1/2 cups.", "1.5"),
+        ("The answer is 3/4.", "0.75"),
+        ("It costs $1.5 million in all.", "1500000"),
+        (r"\boxed{5 km/h}", "5"),
+        ("He can skip 4 classes because 10 - 4 = 6.", "4"),
+        ("The answer is 2√3.", r"\sqrt{12}"),
+        ("The answer is 2*sqrt(3).", r"\sqrt{12}"),
+        ("The answer is x^2 + 2x + 1.", "(x+1)^2"),
+        (r"The answer is $(0,9) \cup (9,36)$.", r"(9,36) \cup (0,9)"),
+        ("The answer is (3, -1).", r"\left( 3, -1 \right)"),
+        (r"The roots are $\boxed{-2}$ and $\boxed{1}$.", "1,-2"),
+        (r"\boxed{x = 5}", "5"),
+        (r"\boxed{5}", "x=5"),
+        (r"\boxed{90}", r"90^\circ"),
+        (r"\boxed{\dfrac{\sqrt3}{3}}", r"\frac{1}{\sqrt{3}}"),
+        (r"\boxed{\{1, 2\}}", r"\{2,1\}"),
+        ("The answer is Evelyn.", r"\text{Evelyn}"),
+        (r"\boxed{C}", r"\text{(C)}"),
+        (r"\boxed{\textbf{(C)}\ 12}", "C"),
+        (r"\boxed{52_{8}}", "52_8"),
+        ("#### 0.3", 0.1 + 0.2),
+        ("#### 7", "007"),
+        ("#### 18", "9 * 2 = 18 and 18 + 0 = 18\n#### 18"),
+        ("#### 18", r"Adding 9 and 9 gives $\boxed{18}$."),
+        ("#### 18", ["17", "18"]),
+    ],
+)
+def test_right_answers_are_found_as_models_write_them(reward, text, gold):
+    assert score(reward, text, gold) == 1.0
+
+
+@pytest.mark.parametrize(
+    ("answer", "gold"),
+    [
+        ("0.0000671", ".0000672"),
+        ("10000000000000001", "10000000000000000"),
+        ("52_9", "52_8"),
+        ("seat", r"\text{east}"),
+        ("(B)", r"\text{(C)}"),
+        ("(3,4)", "(3,4]"),
+        ("(1,-2)", "(-2,1)"),
+        ("1", "1,-2"),
+        ("3.14", r"\pi"),
+        ("x = 3, y = 5", "5"),
+        ("2", "2k"),
+        ("17 18 19", "54"),
+        (r"2 \text{ million}", "2"),
+    ],
+)
+def test_near_misses_are_wrong(reward, answer, gold):
+    assert score(reward, f"\\boxed{{{answer}}}", gold) == 0.0
+
+
+def test_numbers_repeated_from_the_question_are_not_the_result(reward):
+    prompts = [[{"role": "user", "content": "How much does he earn in 2 weeks?"}]]
+    completion = [{"role": "assistant", "content": "Over the 2 weeks he earns $990, paid after 2 weeks."}]
+    assert score(reward, completion, "990", prompts=prompts) == 1.0
+    assert score(reward, completion, "2", prompts=prompts) == 0.0
+
+
+def test_an_endless_comparison_is_stopped_counted_and_recovered_from_in_a_thread():
+    metrics = {}
+    with ThreadPoolExecutor(1) as pool:
+        scores = pool.submit(
+            MathAnswer(timeout=1.0),
+            completions=[r"\boxed{9^{9^{9^{9}}}}", r"\boxed{\frac{2}{4}}"],
+            ground_truth=["3", "0.5"],
+            log_metric=metrics.__setitem__,
+        ).result()
+    assert scores == [0.0, 1.0]
+    assert metrics == {"math_answer/timeouts": 0.5, "math_answer/unanswered": 0.0}
+
+
+def test_a_signal_to_stop_training_does_not_change_a_score(reward):
+    assert score(reward, "#### 2/4", "0.5") == 1.0
+    process = reward._worker._process
+    os.kill(process.pid, signal.SIGTERM)
+    os.kill(process.pid, signal.SIGINT)
+    assert score(reward, "#### 3/6", "0.5") == 1.0
+    assert reward._worker._process is process
+
+
+def test_a_pickled_copy_scores_alike(reward):
+    assert score(pickle.loads(pickle.dumps(reward)), "#### 2/4", "0.5") == 1.0
+
+
+def test_code_in_an_answer_is_not_run(reward, tmp_path):
+    code = f"__import__('pathlib').Path('{tmp_path}/ran').touch()"
+    for text in (f"#### {code}", f"\\boxed{{{code}}}", f"\\boxed{{\\text{{{code}}}, 1}}", f"The answer is 1 + {code}"):
+        assert score(reward, text, "x + 1") == 0.0
+    assert not (tmp_path / "ran").exists()
+
+
+def test_any_text_gets_a_score(reward):
+    pieces = [*"$*{}()=,.\n\\\0 7x", "\\boxed", "\\boxed{", "####", "answer is", "<answer>", "\\[", "\\]", " or ", "**"]
+    generator = random.Random(0)
+    texts = ["".join(generator.choices(pieces, k=generator.randrange(30))) for _ in range(500)]
+    texts += [piece * 50_000 for piece in pieces]
+    assert reward(completions=texts, ground_truth=["Evelyn"] * len(texts)) == [0.0] * len(texts)
+
+
+def test_a_row_without_a_gold_answer_is_skipped_and_counted(reward, caplog):
+    assert reward(completions=["#### 0"] * 3, ground_truth=[None, "", 0]) == [None, None, 1.0]
+    reward.check_dataset(Dataset.from_dict({"ground_truth": ["1", None]}))
+    assert "1 of 2 rows" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"result": ["1"]}, 'needs a "ground_truth" column; the rows have result'),
+        ({"ground_truth": [None]}, "empty in every row"),
+        ({"ground_truth": [{"puzzle": "1 2", "target": 3}]}, "Row 0.*puzzle, target"),
+    ],
+)
+def test_rows_that_cannot_be_checked_are_refused(reward, columns, message):
+    with pytest.raises(ValueError, match=message):
+        reward.check_dataset(Dataset.from_dict(columns))
+
+
+@pytest.fixture(scope="module")
+def gsm8k_gold(real_data):
+    rows = map(json.loads, (real_data / "gsm8k_test.jsonl").read_text().splitlines())
+    return {row["question"]: row["answer"] for row in rows}
+
+
+def agreement(reward, gold, graded):
+    questions, texts, grades = zip(*graded, strict=True)
+    scores = reward(prompts=questions, completions=texts, ground_truth=[gold[question] for question in questions])
+    return sum(score == grade for score, grade in zip(scores, grades, strict=True)) / len(grades)
+
+
+def test_agrees_with_the_grades_of_gsm8k_model_solutions(reward, real_data, gsm8k_gold):
+    graded = [
+        (row["question"], solution["solution"], solution["is_correct"])
+        for row in map(json.loads, (real_data / "gsm8k_solutions.jsonl").read_text().splitlines())
+        for solution in row.values()
+        if isinstance(solution, dict)
+    ]
+    assert len(graded) == 5276
+    assert agreement(reward, gsm8k_gold, graded) >= 0.995
+
+
+def test_agrees_with_the_grades_of_processbench_solutions(reward, real_data, gsm8k_gold):
+    rows = json.loads((real_data / "processbench_gsm8k.json").read_text())
+    graded = [(row["problem"], "\n\n".join(row["steps"]), row["final_answer_correct"]) for row in rows]
+    assert agreement(reward, gsm8k_gold, graded) >= 0.98
+
+
+@pytest.mark.parametrize("form", ["So it is $\\boxed{%s}$.", "The answer is $%s$.", "#### %s"])
+def test_accepts_every_gold_answer_of_math_500(reward, real_data, form):
+    import pyarrow.parquet
+
+    rows = pyarrow.parquet.read_table(real_data / "verl_math.parquet")["reward_model"].to_pylist()
+    golds = [row["ground_truth"] for row in rows]
+    assert reward(completions=[form % gold for gold in golds], ground_truth=golds) == [1.0] * 500
