@@ -5,6 +5,27 @@ from typing import Any, NamedTuple
 Message = dict[str, Any]
 """One turn of a chat: `role`, `content`, and whatever else the chat template reads."""
 
+Row = dict[str, Any]
+"""One example, in one of TRL's dataset formats."""
+
+Content = str | list[Message]
+"""A prompt or an answer: raw text, or turns of a chat."""
+
+
+class Marked(NamedTuple):
+    """The text that a model reads, with the character ranges that it is trained or scored on."""
+
+    text: str
+    ranges: list[tuple[int, int]]
+    templated: bool = False  # a chat template wrote it, special tokens included
+
+
+class Tokens(NamedTuple):
+    """A `Marked` text as token ids. Each range now counts the tokens that hold any of its characters."""
+
+    ids: list[int]
+    ranges: list[tuple[int, int]]
+
 
 class Span(NamedTuple):
     """A score for the characters `text[start:end]` of a completion. It lands on the token that holds the last one."""

@@ -1,0 +1,114 @@
+"""Their column names to ours."""
+
+import re
+from collections.abc import Container, Iterable, Mapping
+
+from .errors import DataError, RowError
+
+# Our name, then the other names that it goes by. Ours wins; two others at once are ambiguous.
+_ALIASES = {
+    "messages": ("conversations", "conversation", "message_data", "dialog", "dialogue", "chat", "context_messages"),
+    "question": ("instruction", "query", "problem"),
+    "response": ("output", "solution", "answer", "answers", "target"),
+    "text": ("sentence", "content", "review"),
+    "system": ("system_prompt",),
+    "tools": ("functions",),
+    "chosen": ("chosen_response", "response_chosen", "text_chosen", "chosen_text", "preferred", "response_j"),
+    "rejected": ("reject", "rejected_response", "response_rejected", "text_rejected", "rejected_text", "response_k"),
+    "rejected_prompt": ("reject_prompt",),
+    "sft_weight": ("weights",),
+    "label": ("value", "score", "reward", "kto_tag"),
+    "completions": ("steps",),
+    "ground_truth": ("gold_answer", "answer"),
+}
+# Names that are ours alone.
+_OWN = (
+    *("prompt", "completion", "input", "context", "history", "instances", "segments", "labels", "chosen_prompt"),
+    *("weight", "margin", "pass_rate", "data_source", "extra_info", "reward_model", "metadata", "split_group"),
+    *("message_id", "parent_id", "role", "rank", "deleted", "chat_template_kwargs"),
+)
+_INDEX = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
+
+KNOWN = frozenset([*_ALIASES, *_OWN, *(alias for aliases in _ALIASES.values() for alias in aliases)])
+
+
+def column_key(name: object) -> str:
+    """`Chosen Prompt` and ` chosen_prompt ` are one name."""
+    return re.sub(r"[\s-]+", "_", str(name).strip(" \t\n\xa0\ufeff\u200b").lower())
+
+
+def is_index(name: object) -> bool:
+    """Whether `name` is what pandas calls a saved index."""
+    return bool(_INDEX.fullmatch(column_key(name)))
+
+
+class Naming:
+    """Which of `columns` holds each of our fields. `overrides` maps our names to theirs."""
+
+    def __init__(self, columns: Iterable[str], overrides: Mapping[str, str]) -> None:
+        columns = list(columns)
+        free = {column_key(name): name for name in columns}
+        given = {}
+        for ours, theirs in overrides.items():
+            if theirs in columns or column_key(theirs) in free:
+                given[ours] = theirs if theirs in columns else free[column_key(theirs)]
+        free = {key: name for key, name in free.items() if name not in given.values()}
+        self.ambiguous: dict[str, list[str]] = {}
+        self.fields = {key: name for key, name in free.items() if key in _OWN or key in _ALIASES}
+        for ours, aliases in _ALIASES.items():
+            found = [free[alias] for alias in aliases if alias in free]
+            if ours == "response":
+                found = [free["solution"]] if {*map(column_key, found)} == {"solution", "answer"} else found
+                # Of several models' responses, the first is the answer.
+                found = found or [name for key, name in free.items() if _is_model_response(key)][:1]
+            if found and ours not in self.fields:
+                self.fields[ours] = found[0]
+                if len(found) > 1 and ours not in given and ours != "ground_truth":
+                    self.ambiguous[ours] = found
+        self.fields |= given
+        self.given = frozenset(given)
+        self._settle(given, free)
+
+    def check(self, used: Container[str]) -> None:
+        """Refuses to guess between two columns for a field that is `used`."""
+        for field, names in self.ambiguous.items():
+            if field in used and field in self.fields:
+                choices = " or ".join(f'columns={{"{field}": "{name}"}}' for name in names)
+                raise RowError(f"the {field} could be in any of the columns {', '.join(names)}; pass {choices}")
+
+    def _settle(self, given: Mapping[str, str], free: Mapping[str, str]) -> None:
+        """Fields that stand in for each other: one that the caller named puts its rivals out."""
+        if "instruction" in free and "output" in free and "completion" not in self.fields and "prompt" not in given:
+            self.fields.pop("prompt", None)  # in Alpaca's copies it is the filled-in template, often with the answer
+        rivals = {
+            "text": ("messages", "prompt", "question", "input", "chosen", "segments", "parent_id", "message_id"),
+            "messages": ("prompt", "question"),
+            "prompt": ("messages", "question"),
+            "question": ("messages", "prompt"),
+            "completion": ("messages", "response", "chosen", "instances"),
+            "response": ("messages", "completion", "chosen", "instances"),
+        }
+        for field in given:
+            for rival in rivals.get(field, ()):
+                if rival not in given:
+                    self.fields.pop(rival, None)
+
+
+def own_names(columns: Mapping[str, str] | None, kind: str) -> dict[str, str]:
+    """`columns=` with our names for its keys, which may be any of their aliases."""
+    if not isinstance(columns, Mapping | None):
+        raise DataError(f'columns={columns!r} is not a dict from our names to the file\'s, like {{"prompt": "query"}}.')
+    names = {}
+    for name, theirs in (columns or {}).items():
+        key = "ground_truth" if kind == "prompt" and name == "answer" else column_key(name)
+        if key not in KNOWN:
+            raise DataError(
+                f"columns= maps our names to the file's, and {name!r} is not one of ours: "
+                f"{', '.join(sorted([*_ALIASES, *_OWN]))}."
+            )
+        names[next((ours for ours, aliases in _ALIASES.items() if key in aliases), key)] = theirs
+    return names
+
+
+def _is_model_response(key: str) -> bool:
+    return key.endswith("_response") and key not in KNOWN

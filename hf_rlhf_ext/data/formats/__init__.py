@@ -1,0 +1,1 @@
+"""Records to examples: a module for each family of formats, listed in `catalogue`."""

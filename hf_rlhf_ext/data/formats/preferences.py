@@ -1,0 +1,56 @@
+"""Pairs: TRL's explicit and implicit prompts, HH transcripts, ShareGPT pairs and whole texts."""
+
+from collections.abc import Iterator
+
+from ...records import Content, Row
+from ..errors import RowError
+from ..messages import as_content, as_messages, as_turns
+from ..pairs import Side, is_transcript, split_pair
+from .example import Example
+from .instructions import question_of, with_opening
+
+_SIDES = ("chosen", "rejected")
+
+
+def holds_its_prompt(fields: Row) -> bool:
+    """Whether each side is a whole text, which starts with its prompt."""
+    sides = [(fields[side], fields.get(f"{side}_prompt", fields.get("prompt"))) for side in _SIDES if side in fields]
+    return all(isinstance(text, str) and isinstance(start, str) and text.startswith(start) for text, start in sides)
+
+
+def read_whole_texts(fields: Row) -> Iterator[Example]:
+    yield _example(fields, fields.get("prompt"), whole=True)
+
+
+def read_pair(fields: Row) -> Iterator[Example]:
+    prompt = _prompt_of(fields)
+    yield _example(fields, prompt, whole=is_transcript(prompt) if prompt else "chosen_prompt" not in fields)
+
+
+def _example(fields: Row, prompt: Content | None, *, whole: bool) -> Example:
+    twin = {"rejected": fields["chosen"], "rejected_prompt": fields.get("chosen_prompt")}
+    chosen, rejected = split_pair(
+        fields | {"prompt": prompt} | ({} if "rejected" in fields else twin), may_repeat=whole
+    )
+    if not prompt and not chosen.prompt:
+        raise RowError('there is no prompt, and the two sides share no start; name it with columns={"prompt": ...}')
+    if isinstance(chosen.prompt, list) and chosen.prompt and fields.get("system"):
+        system = {"system": fields["system"]}
+        chosen, rejected = (Side(with_opening(side.prompt, system), side.answer) for side in (chosen, rejected))
+    chat = not whole or isinstance(chosen.answer, list)
+    return Example(*chosen, chat=chat, rejected=rejected if "rejected" in fields else None)
+
+
+def _prompt_of(fields: Row) -> Content | None:
+    if "messages" in fields:
+        messages = as_messages(fields["messages"], "messages")
+        if messages[-1]["role"] != "assistant":
+            return with_opening(messages, fields)
+        # Otherwise it is a copy of the chosen side, as in UltraFeedback.
+        answer_alone = len(as_turns(as_content(fields["chosen"], "chosen"), "assistant")) == 1
+        if answer_alone and fields.keys().isdisjoint(("prompt", "question")):
+            return with_opening(messages[:-1], fields) if len(messages) > 1 else None
+    if any(fields.get(field) for field in ("prompt", "question", "input")):
+        repeated = "prompt" in fields and "input" in fields and str(fields["input"]) in str(fields["prompt"])
+        return question_of(fields | {"input": None} if repeated else fields)
+    return None

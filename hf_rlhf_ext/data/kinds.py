@@ -1,0 +1,161 @@
+"""Examples written as rows in TRL's dataset formats."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from ..records import Content, Row
+from .columns import Naming, column_key, is_index
+from .errors import Dropped, RowError
+from .formats.example import Example, Format
+from .messages import as_tools, as_turns, split_last_answer
+from .pairs import is_transcript, transcript_turns
+from .plain import GAP, plain_chat, plain_prompt
+from .values import as_number, as_object
+
+PAIR_NUMBERS = ("weight", "margin", "sft_weight")
+NUMERIC_COLUMNS = ("label", "pass_rate", *PAIR_NUMBERS)
+
+_NOT_FOR_REWARDS = {"messages", "chosen", "rejected", "chosen_prompt", "rejected_prompt", "completions", "prompt"}
+_NOT_FOR_REWARDS |= {"ground_truth", "tools", "chat_template_kwargs", "split_group"}
+
+
+def rows_of(example: Example, fields: Row, kind: str, as_chat: bool | None) -> Iterator[Row]:
+    """The rows that `example` gives for `kind`. `fields` are those of the record that it was read from."""
+    chat = example.chat if as_chat is None else as_chat
+    shared = _shared(example, fields)
+    for row in _WRITERS[kind](example, fields):
+        if as_chat is False:
+            row = as_raw(row, kind)
+        elif chat or any(isinstance(row.get(field), list) for field in ("prompt", "completion")):
+            row = as_conversational(row)
+        if kind == "sft" and chat:
+            row = _as_one_conversation(row)
+        yield row | shared
+
+
+def as_conversational(row: Row, *, answers: bool = True) -> Row:
+    """`row` with its prompts, and with `answers` its answers, as messages."""
+    row, transcript = dict(row), is_transcript(row.get("prompt", ""))
+    for field in ("prompt", "rejected_prompt"):
+        if field in row:
+            text = row[field]
+            row[field] = transcript_turns(text) if is_transcript(text) else as_turns(text, "user") if text else []
+    for field in ("completion", "chosen", "rejected") if answers else ():
+        if isinstance(row.get(field), str):
+            row[field] = as_turns(row[field].strip() if transcript else row[field], "assistant")
+    return row
+
+
+def as_raw(row: Row, kind: str) -> Row:
+    """`row` with its messages in the plain rendering."""
+    row = dict(row)
+    if "messages" in row:
+        row["prompt"], answer = split_last_answer(row.pop("messages"))
+        row["completion"] = answer[:1]
+    for field in ("prompt", "rejected_prompt"):
+        if isinstance(row.get(field), list):
+            lone_question = [message["role"] for message in row[field]] == ["user"]
+            row[field] = plain_prompt(row[field], "") + (GAP if lone_question and kind != "prompt" else "")
+    for field in ("completion", "chosen", "rejected"):
+        if isinstance(row.get(field), list):
+            row[field] = plain_chat(row[field], (), "").text.removeprefix("Assistant:\n")
+    return row
+
+
+def other_columns(record: Row, fields: Row, naming: Naming, format: Format, kind: str) -> Row:
+    """What a row keeps of its record: for prompts, all that a reward may need; for pairs, the numbers."""
+    if kind == "preference":
+        used = naming.fields.values()
+        numbers = {name: value for name, value in record.items() if type(value) in (int, float) and name not in used}
+        numbers = {name: value for name, value in numbers.items() if not is_index(name)}
+        return numbers | {name: float(as_number(fields[name], name)) for name in PAIR_NUMBERS if name in fields}
+    if kind != "prompt":
+        return {}
+    used_up = {naming.fields.get(field) for field in _NOT_FOR_REWARDS | format.fields}
+    ours = {
+        theirs: name for name, theirs in naming.fields.items() if name in naming.given or name == column_key(theirs)
+    }
+    kept = {ours.get(name, name.strip()): record[name] for name in record if name not in used_up and not is_index(name)}
+    if "pass_rate" in fields:
+        kept["pass_rate"] = float(as_number(fields["pass_rate"], "pass_rate"))
+    elif "pass_rate" in kept:
+        kept["pass_rate"] = None
+    if kept.get("data_source") is None and (source := _inside(fields, "metadata", "data_source")) is not None:
+        kept["data_source"] = source
+    return kept
+
+
+def _shared(example: Example, fields: Row) -> Row:
+    shared: Row = {}
+    if "tools" in fields and (tools := as_tools(fields["tools"])):
+        shared["tools"] = json.dumps(tools, ensure_ascii=False)  # schemas differ in shape; TRL takes them as text too
+    if fields.get("chat_template_kwargs"):
+        shared["chat_template_kwargs"] = as_object(fields["chat_template_kwargs"], "chat_template_kwargs")
+    if (group := example.group or fields.get("split_group")) is not None:
+        shared["split_group"] = str(group)
+    return shared
+
+
+def _as_one_conversation(row: Row) -> Row:
+    if "text" in row:
+        return {"messages": as_turns(row["text"], "assistant")}
+    return {"messages": row["prompt"] + row["completion"]} if "prompt" in row else row
+
+
+def _sft(example: Example, fields: Row) -> Iterator[Row]:
+    if example.text is not None:
+        yield {"text": example.text}
+    elif example.segments is not None:
+        yield {"segments": example.segments}
+    elif example.answer is not None:
+        yield {"prompt": example.prompt, "completion": example.answer}
+    elif any(message["role"] == "assistant" for message in as_turns(example.prompt, "user")):
+        yield {"messages": example.prompt}
+    else:
+        raise Dropped("the assistant never speaks")
+
+
+def _preference(example: Example, fields: Row) -> Iterator[Row]:
+    assert example.rejected is not None
+    if example.rejected == (example.prompt, example.answer):
+        raise Dropped("the two sides are the same")
+    own = {"rejected_prompt": example.rejected.prompt} if example.rejected.prompt != example.prompt else {}
+    yield {"prompt": example.prompt, "chosen": example.answer, "rejected": example.rejected.answer, **own}
+
+
+def _prompt(example: Example, fields: Row) -> Iterator[Row]:
+    prompt: Content = example.text or example.prompt
+    if not (prompt.strip() if isinstance(prompt, str) else prompt):
+        raise Dropped("the prompt is empty")
+    truths = [example.ground_truth, fields.get("ground_truth")]
+    if "reward_model" in fields:
+        truths.append(as_object(fields["reward_model"], "reward_model").get("ground_truth"))
+    truths += [_inside(fields, "metadata", "gold_answer"), _inside(fields, "metadata", "ground_truth")]
+    truth = next((truth for truth in truths if truth is not None), None)
+    yield {"prompt": prompt} | ({} if truth is None else {"ground_truth": truth})
+
+
+def _value(example: Example, fields: Row) -> Iterator[Row]:
+    if example.rejected is not None:
+        (pair,) = _preference(example, fields)
+        yield {"prompt": pair["prompt"], "completion": pair["chosen"], "label": True}
+        yield {"prompt": example.rejected.prompt, "completion": pair["rejected"], "label": False}
+    elif example.steps is not None and example.step_labels is not None:
+        prompt = example.prompt + GAP if isinstance(example.prompt, str) else example.prompt
+        yield {"prompt": prompt, "completion": GAP.join(example.steps), "label": all(example.step_labels)}
+    elif (completion := example.text or example.answer) is None:
+        raise RowError("does not end on the assistant's turn, so there is no answer to value", "messages")
+    else:
+        yield {"prompt": example.prompt, "completion": completion, "label": as_number(fields["label"], "label")}
+
+
+def _stepwise(example: Example, fields: Row) -> Iterator[Row]:
+    yield {"prompt": example.prompt, "completions": example.steps, "labels": example.step_labels}
+
+
+def _inside(fields: Row, field: str, key: str) -> Any:
+    return fields[field].get(key) if isinstance(fields.get(field), dict) else None
+
+
+_WRITERS = {"sft": _sft, "preference": _preference, "prompt": _prompt, "value": _value, "stepwise": _stepwise}

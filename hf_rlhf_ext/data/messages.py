@@ -1,0 +1,117 @@
+"""Chat messages, tool calls and tool lists in any common spelling, brought to the one that chat templates read."""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+from ..records import Content, Message
+from .errors import RowError, wrong_type
+from .values import as_list, as_object, unpacked
+
+_ROLES = {
+    **dict.fromkeys(["system", "developer"], "system"),
+    **dict.fromkeys(["user", "human", "prompter"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "bing", "bard", "bot", "model", "ai"], "assistant"),
+    **dict.fromkeys(["function_call", "tool_call"], "assistant"),
+    **dict.fromkeys(["tool", "observation", "function", "function_response", "tool_response", "ipython"], "tool"),
+}
+_KEPT_KEYS = ("name", "tool_call_id", "reasoning_content", "thinking", "weight")
+_SPELLED_OUT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+
+
+def turn(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def as_turns(content: Content, role: str) -> list[Message]:
+    """`content` as messages: text becomes one turn of `role`."""
+    return [turn(role, content)] if isinstance(content, str) else content
+
+
+def as_content(value: Any, field: str) -> Content:
+    """Text as it is, or messages."""
+    if isinstance(value, str) and not _SPELLED_OUT.match(value):
+        return value
+    if isinstance(value, dict) and ("role" in value or "from" in value):
+        value = [value]
+    if not isinstance(value, str | list | tuple):
+        raise wrong_type(field, value, "text or a list of messages")
+    return as_messages(value, field)
+
+
+def as_messages(value: Any, field: str) -> list[Message]:
+    items = unpacked(value, field)
+    if not isinstance(items, list | tuple) or not items:
+        raise wrong_type(field, items, "a list of messages")
+    return [_message(item, field) for item in items]
+
+
+def as_role(name: Any, field: str) -> str:
+    role = _ROLES.get(name.strip().lower()) if isinstance(name, str) else None
+    if role is None:
+        raise RowError(f"has the unknown role {name!r:.40}; expected system, user, assistant or tool", field)
+    return role
+
+
+def as_tools(value: Any) -> list[dict[str, Any]] | None:
+    """Tool schemas, each wrapped as `{"type": "function", "function": ...}`; None where there are none."""
+    value = unpacked(value, "tools")
+    if not value:
+        return None
+    tools = [as_object(tool, "tools") for tool in as_list([value] if isinstance(value, dict) else value, "tools")]
+    return [{"type": "function", "function": tool} if "name" in tool and "type" not in tool else tool for tool in tools]
+
+
+def split_last_answer(messages: list[Message]) -> tuple[list[Message], list[Message]]:
+    """The turns before the last assistant turn, and the rest, which is empty where the assistant never speaks."""
+    at = max((i for i, message in enumerate(messages) if message["role"] == "assistant"), default=len(messages))
+    return messages[:at], messages[at:]
+
+
+def _message(item: Any, field: str) -> Message:
+    if not isinstance(item, dict):
+        raise RowError(f"holds {item!r:.40}; expected messages, each with a role and content", field)
+    name = item.get("role") or item.get("from")
+    role = as_role(name, field)
+    content = next((item[key] for key in ("content", "value", "text") if item.get(key) is not None), None)
+    calls = item.get("tool_calls") or item.get("function_call") or item.get("function_calls")
+    if str(name).strip().lower().endswith("_call"):
+        content, calls = None, content
+    if content is None and not calls:
+        raise RowError(f"has a message from {role} with no content", field)
+    message = turn(role, _text(content, role, field))
+    if calls:
+        calls = unpacked(calls, field)
+        message["tool_calls"] = [_call(call, field) for call in (calls if isinstance(calls, list) else [calls])]
+    if len(item) > 2:
+        message |= {key: item[key] for key in _KEPT_KEYS if item.get(key) is not None}
+    return message
+
+
+def _text(content: Any, role: str, field: str) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    parts = [content] if isinstance(content, dict) else content
+    if isinstance(parts, list):
+        texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
+        if all(isinstance(text, str) for text in texts):
+            return "".join(map(str, texts))
+    if role == "tool":
+        return json.dumps(content, ensure_ascii=False, default=str)
+    if isinstance(parts, list):
+        types = [part.get("type") for part in parts if isinstance(part, dict) and part.get("text") is None]
+        raise RowError(f"has content parts that are not text ({types!r:.60}); only text can be trained on", field)
+    raise RowError(f"has a message from {role} whose content is {content!r:.40}; expected text", field)
+
+
+def _call(call: Any, field: str) -> dict[str, Any]:
+    function = call.get("function") or call if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise RowError(f"has a tool call with no name: {call!r:.60}", field)
+    arguments = function.get("arguments") or function.get("parameters") or {}
+    if isinstance(arguments, str):  # OpenAI's spelling; templates would quote it a second time
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+    identity = {"id": call["id"]} if call.get("id") is not None else {}
+    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}

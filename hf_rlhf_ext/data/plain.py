@@ -1,0 +1,57 @@
+"""A chat as plain text, for tokenizers with no chat template and for templates that know nothing of tools."""
+
+import json
+from collections.abc import Collection
+from typing import Any
+
+from ..records import Marked, Message
+from .messages import turn
+
+GAP = "\n\n"
+
+
+def plain_chat(messages: list[Message], targets: Collection[int], eos: str) -> Marked:
+    """Each message under its role's name, with `eos` after the assistant's; the turns at `targets` are marked.
+
+    An opening user message and the reply to it have no names, so that a lone prompt is just its text, and that text
+    is also how its training examples begin.
+    """
+    text, ranges = "", []
+    for index, message in enumerate(calls_as_text(messages)):
+        unnamed = messages[0]["role"] == "user" and (index == 0 or (index == 1 and message["role"] == "assistant"))
+        text += (GAP if index else "") + ("" if unnamed else f"{message['role'].capitalize()}:\n")
+        start = len(text)
+        text += message["content"] + (eos if message["role"] == "assistant" else "")
+        if index in targets:
+            ranges.append((start, len(text)))
+    return Marked(text, ranges)
+
+
+def plain_prompt(messages: list[Message], eos: str) -> str:
+    """The text that the assistant's next turn follows."""
+    if len(messages) == 1 and messages[0]["role"] == "user":
+        return messages[0]["content"]
+    return plain_chat([*messages, turn("assistant", "")], (), eos).text.removesuffix(eos)
+
+
+def calls_as_text(messages: list[Message]) -> list[Message]:
+    """`messages` with each tool call written into its turn's content, as a line of JSON."""
+    return [_with_calls_written(message) if message.get("tool_calls") else message for message in messages]
+
+
+def tools_as_text(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
+    """`messages` with the tools listed in the system message, a line of JSON each."""
+    listing = "\n".join(["Tools:", *(_json(tool.get("function", tool)) for tool in tools)])
+    if messages[0]["role"] == "system":
+        return [turn("system", messages[0]["content"] + GAP + listing), *messages[1:]]
+    return [turn("system", listing), *messages]
+
+
+def _with_calls_written(message: Message) -> Message:
+    lines = [message["content"], *(_json(call["function"]) for call in message["tool_calls"])]
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": "\n".join(filter(None, lines))}
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

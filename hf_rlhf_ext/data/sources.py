@@ -1,0 +1,165 @@
+"""What a source names: files, a Hub dataset or rows in memory, and how much of it."""
+
+import json
+import logging
+import math
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import datasets
+import fsspec
+
+from .errors import DataError, counted
+from .files.reading import SUFFIXES, arrow_records, read_file
+from .files.streams import File, Record
+from .hub import load_from_hub
+
+logger = logging.getLogger(__name__)
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_SPLIT = re.compile(r"([\w.-]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
+_SPLIT_WORDS = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test|testing|eval"}
+_METADATA = ("dataset_info.json", "dataset_infos.json", "readme.txt", "license.txt", "requirements.txt")
+
+Part = tuple[str, Iterator[Record]]
+"""The name and the records of one file or dataset. Each part has a format of its own."""
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Any
+    name: str | None = None
+    split: str = "train"
+    columns: Mapping[str, str] | None = None
+    ratio: float = 1.0
+
+
+def parse_sources(sources: Any, split: str, columns: Mapping[str, str] | None) -> list[Source]:
+    """`split` and `columns` serve the sources that do not give their own."""
+    listed = list(sources) if isinstance(sources, list | tuple) else [sources]
+    if not listed:
+        raise DataError("No source was given. Name a file, a folder or a Hub dataset.")
+    return [_parse(source, Source(None, split=split, columns=columns)) for source in listed]
+
+
+def open_source(source: Source, known: Collection[str]) -> tuple[list[Part], str | None]:
+    """The source's parts, unread as yet, and the split whose slice is still to be taken from their rows."""
+    data, name = source.path, "the dataset"
+    if isinstance(data, str):
+        name = data
+        try:
+            filesystem, path = fsspec.url_to_fs(data)
+        except (ImportError, ValueError) as error:
+            raise DataError(f"{data} cannot be opened: {error}") from None
+        if any(filesystem.isfile(f"{path}/{marker}") for marker in ("state.json", "dataset_dict.json")):
+            data = datasets.load_from_disk(data)
+        elif files := _files(filesystem, path, source):
+            return [(file.name, read_file(file, known)) for file in files], source.split
+        elif _HUB_ID.fullmatch(data) and File(filesystem, path, name).suffix not in (*SUFFIXES, "xlsx"):
+            return [(name, _records(load_from_hub(data, source.name, source.split)))], None
+        else:
+            raise FileNotFoundError(f"{data}: no such file or folder (looked for {path}).")
+    if isinstance(data, datasets.DatasetDict | datasets.IterableDatasetDict):
+        split = _split_parts(source.split)[0]
+        if split not in data:
+            raise DataError(f"{name} has no split {split!r}; it has {', '.join(map(str, data))}. Pass split=.")
+        data = data[split]
+    return [(name, _records(data))], source.split
+
+
+def split_slice(split: str, count: int) -> slice:
+    """The rows that `train[:100]` or `train[10%:]` takes of `count`, rounded as `datasets` does."""
+    bounds = _split_parts(split)[1:]
+    return slice(*(b and (round(int(b[:-1]) * count / 100) if b.endswith("%") else int(b)) for b in bounds))
+
+
+def _split_parts(split: str) -> tuple[Any, ...]:
+    match = _SPLIT.fullmatch(split.replace(" ", ""))
+    if not match:
+        raise DataError(f"split={split!r} is not a name with an optional slice, like train, train[:100] or test[5%:].")
+    return match.groups()
+
+
+def _parse(source: Any, default: Source) -> Source:
+    if isinstance(source, str) and source.lstrip().startswith("{"):  # a command line can give only strings
+        try:
+            source = json.loads(source)
+        except ValueError as error:
+            raise DataError(f"The source {source!r} starts like a JSON object, but is not one: {error}.") from None
+    if isinstance(source, datasets.Dataset | datasets.IterableDataset | datasets.DatasetDict):
+        return replace(default, path=source)
+    if isinstance(source, str | os.PathLike):
+        path, mark, ratio = str(os.fspath(source)).rpartition("::")
+        if not mark or "://" in ratio:
+            return replace(default, path=path + mark + ratio)
+        return replace(default, path=path, ratio=_ratio(ratio, path))
+    keys = [field.name for field in fields(Source)]
+    if not isinstance(source, Mapping) or source.get("path") is None or not source.keys() <= set(keys):
+        raise DataError(
+            f"{source!r:.100} is not a source. Give a path, a Hub id, a Dataset (Dataset.from_list makes one of rows), "
+            f"or a dict with `path` and any of {', '.join(keys[1:])}."
+        )
+    given = {key: value for key, value in source.items() if value is not None and key != "path"}
+    if "ratio" in given:
+        given["ratio"] = _ratio(given["ratio"], source["path"])
+    return replace(_parse(source["path"], default), **given)
+
+
+def _ratio(value: Any, path: Any) -> float:
+    try:
+        ratio = float(value)
+    except (TypeError, ValueError):
+        ratio = math.nan
+    if not 0 < ratio < math.inf:
+        raise DataError(
+            f"{path}: the ratio {value!r} is not a number above 0, such as 0.3 for 30% or 2 for two passes."
+        )
+    return ratio
+
+
+def _files(filesystem: Any, path: str, source: Source) -> list[File]:
+    if filesystem.isfile(path):
+        return [File(filesystem, path, source.path)]
+    if not filesystem.isdir(path):
+        matches = filesystem.glob(path) if re.search(r"[*?\[]", path) else []
+        return [File(filesystem, match, match) for match in sorted(matches) if filesystem.isfile(match)]
+    root = path.rstrip("/")
+    inside = {found[len(root) + 1 :]: found for found in sorted(filesystem.find(root))}
+    files = {
+        name: File(filesystem, found, f"{source.path.rstrip('/')}/{name}")
+        for name, found in inside.items()
+        if not re.search(r"(^|/)(\.|__|~\$)", name) and name.rsplit("/", 1)[-1].lower() not in _METADATA
+    }
+    files = {name: file for name, file in files.items() if file.suffix in SUFFIXES}
+    if not files:
+        raise FileNotFoundError(f"{source.path}: the folder holds no file that ends in {', '.join(SUFFIXES)}.")
+    return _of_split(files, source)
+
+
+def _of_split(files: dict[str, File], source: Source) -> list[File]:
+    """A folder's files for the split, so that its test set is never trained on."""
+
+    def named(words: str) -> list[str]:
+        return [name for name in files if re.search(rf"(?<![a-z])({words})(?![a-z])", name.lower())]
+
+    split = _split_parts(source.split)[0]
+    names = named(_SPLIT_WORDS.get(split, re.escape(split.lower())))
+    if not names and split == "train":
+        names = sorted(files.keys() - set(named("|".join(_SPLIT_WORDS.values()))))
+    if source.name:
+        names = [name for name in names if source.name in name.split("/")]
+    if not names:
+        raise DataError(f"{source.path} has no file for the split {split!r}: it holds {', '.join(list(files)[:10])}.")
+    if others := [name for name in files if name not in names]:
+        left = counted(len(others), "file")
+        logger.warning("%s: left out %s not of the split %r: %s.", source.path, left, split, ", ".join(others[:5]))
+    return [files[name] for name in names]
+
+
+def _records(data: Any) -> Iterator[Record]:
+    if isinstance(data, datasets.Dataset) and data.format["type"] != "custom":
+        return arrow_records(data.with_format("arrow").iter(batch_size=1000))
+    return ((f"row {number}", row) for number, row in enumerate(data, 1))

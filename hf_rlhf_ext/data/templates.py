@@ -1,0 +1,136 @@
+"""Where the assistant's turns lie in a chat template's output.
+
+Searching the output for a turn's text fails when the user said the same, or the template trims it. So the template is
+asked instead: a turn starts where the generation prompt before it ends, and ends where the chat cut after it ends.
+Where a template rewrites earlier turns those renderings are no prefixes of the whole; then the turn is swapped for a
+marker, and is whatever lies between the text before the marker and the text after it.
+"""
+
+import re
+from collections.abc import Callable, Collection
+from functools import cached_property
+from typing import Any
+
+from ..records import Marked, Message
+from .errors import RowError
+from .messages import turn
+from .plain import GAP, calls_as_text, tools_as_text
+
+_MARKER = "ZQX7MARK7XQZ"
+_END_TOKEN = re.compile(r"\s*<[^<>\s]+>")
+_QUESTION = turn("user", "Q")
+
+
+class ChatTemplate:
+    """A tokenizer's chat template. `tell` is given each notice, and may be given it many times."""
+
+    def __init__(self, tokenizer: Any, tell: Callable[[str], None]) -> None:
+        self.tokenizer, self.tell = tokenizer, tell
+        self.name = f"the chat template of {tokenizer.name_or_path or type(tokenizer).__name__}"
+
+    def prompt(self, messages: list[Message], options: dict[str, Any]) -> str:
+        messages, options = self._adapted(messages, options)
+        return self._render(messages, options, add_generation_prompt=True)
+
+    def chat(self, messages: list[Message], targets: Collection[int], options: dict[str, Any]) -> Marked:
+        """The rendered chat, with the turns at `targets` marked, each through its end-of-turn token."""
+        adapted, options = self._adapted(messages, options)
+        shift = len(adapted) - len(messages)  # only a leading system message comes or goes
+        text = self._render(adapted, options)
+        return Marked(text, [self._locate(adapted, index + shift, text, options) for index in targets], templated=True)
+
+    def _locate(self, messages: list[Message], index: int, text: str, options: dict[str, Any]) -> tuple[int, int]:
+        before = self._attempt(messages[:index], options, add_generation_prompt=True) if self._cues_answers else ""
+        through = text if index == len(messages) - 1 else self._attempt(messages[: index + 1], options)
+        start = len(before) if before and text.startswith(before) else None
+        end = self._end_of(through) if through and text.startswith(through) else None
+        if start is None or end is None:
+            swapped = [*messages[:index], turn("assistant", _MARKER), *messages[index + 1 :]]
+            head, *tails = self._attempt(swapped, options).split(_MARKER)
+            if len(tails) == 1 and start is None and text.startswith(head):
+                start = len(head)
+            if len(tails) == 1 and end is None and text.endswith(tails[0]):
+                end = len(text) - len(tails[0]) + len(self._closer_in(tails[0]))
+        if start is not None and end is not None and start <= end:
+            written = text[start:end].removesuffix(self._closer).strip()
+            if written or not messages[index]["content"].strip():
+                return start, end
+        raise RowError(f"{self.name} drops or rewrites message {index + 1}, so that its tokens cannot be told apart")
+
+    def _end_of(self, through: str) -> int:
+        if self._ending and through.endswith(self._ending):
+            return len(through) - len(self._ending) + len(self._closer)
+        return len(through.rstrip() if self._ending else through)
+
+    def _closer_in(self, tail: str) -> str:
+        if tail.startswith(self._closer):
+            return self._closer
+        token = _END_TOKEN.match(tail)  # some templates close the last turn with another token than the earlier ones
+        return token.group() if token else ""
+
+    @cached_property
+    def _ending(self) -> str:
+        """All that follows the last answer."""
+        return self._attempt([_QUESTION, turn("assistant", _MARKER)], {}).partition(_MARKER)[2]
+
+    @cached_property
+    def _closer(self) -> str:
+        """The part of `_ending` that the model writes: generation stops at EOS, before any newline."""
+        head, eos, _ = self._ending.partition(self.tokenizer.eos_token or _MARKER)
+        return head + eos if eos else self._ending.rstrip()
+
+    @cached_property
+    def _cues_answers(self) -> bool:
+        """False where `add_generation_prompt` is ignored, so that the role's name would count as part of the answer."""
+        cued = self._attempt([_QUESTION], {}, add_generation_prompt=True)
+        head = self._attempt([_QUESTION, turn("assistant", _MARKER)], {}).partition(_MARKER)[0]
+        return cued != self._attempt([_QUESTION], {}) or not head[len(cued) :].strip()
+
+    @cached_property
+    def _shown(self) -> set[str]:
+        """Which optional parts of a chat reach the output. Many templates pass over the others in silence."""
+
+        def call(name: str) -> Message:
+            function = {"name": name, "arguments": {"a": 1}}
+            return turn("assistant", "") | {"tool_calls": [{"id": "a" * 9, "type": "function", "function": function}]}
+
+        parameters = {"type": "object", "properties": {"a": {"type": "integer", "description": "A"}}, "required": ["a"]}
+        tool = {"type": "function", "function": {"name": _MARKER, "description": "D", "parameters": parameters}}
+        result = turn("tool", _MARKER) | {"name": "f", "tool_call_id": "a" * 9}
+        trials = {
+            "system messages": self._attempt([turn("system", _MARKER), _QUESTION], {}),
+            "tools": self._attempt([_QUESTION], {"tools": [tool]}),
+            "tool calls": self._attempt([_QUESTION, call(_MARKER)], {}),
+            "tool results": self._attempt([_QUESTION, call("f"), result], {}),
+        }
+        return {part for part, text in trials.items() if _MARKER in text}
+
+    def _lacks(self, part: str, remedy: str) -> bool:
+        if part not in self._shown:
+            self.tell(f"As {self.name} has no place for {part}, they are written {remedy}.")
+        return part not in self._shown
+
+    def _adapted(self, messages: list[Message], options: dict[str, Any]) -> tuple[list[Message], dict[str, Any]]:
+        if options.get("tools") and self._lacks("tools", "into the system message"):
+            messages, options = tools_as_text(messages, options["tools"]), options | {"tools": None}
+        if any("tool_calls" in m for m in messages) and self._lacks("tool calls", "as JSON in the assistant's turn"):
+            messages = calls_as_text(messages)
+        if any(m["role"] == "tool" for m in messages) and self._lacks("tool results", "as user turns"):
+            messages = [turn("user", m["content"]) if m["role"] == "tool" else m for m in messages]
+        opening = [message["role"] for message in messages[:2]]
+        if opening == ["system", "user"] and self._lacks("system messages", "into the first user turn"):
+            messages = [turn("user", messages[0]["content"] + GAP + messages[1]["content"]), *messages[2:]]
+        return messages, options
+
+    def _render(self, messages: list[Message], options: dict[str, Any], **flags: bool) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(messages, tokenize=False, **options | flags)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise RowError(f"{self.name} refuses this chat: {error}") from error
+
+    def _attempt(self, messages: list[Message], options: dict[str, Any], **flags: bool) -> str:
+        """The rendering, or nothing where the template refuses a chat that we made up or cut short."""
+        try:
+            return self._render(messages, options, **flags) if messages else ""
+        except RowError:
+            return ""
