@@ -1,0 +1,54 @@
+"""Finding the parts of any causal language model, and steering them for the length of a call."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+
+def causal_lm(model: Any) -> Any:
+    """The `transformers` model itself, from under its adapter if it has one."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def decoder_layers(model: Any) -> nn.ModuleList | None:
+    """The model's stack of blocks, bottom first."""
+    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    stacks = (module for module in causal_lm(model).get_decoder().modules() if isinstance(module, nn.ModuleList))
+    return next((stack for stack in stacks if len(stack) == depth), None)
+
+
+def train_top_layers(model: Any, count: int) -> None:
+    """Freeze everything outside the top `count` blocks: lower blocks, embeddings, final norm and LM head."""
+    layers = decoder_layers(model)
+    if layers is None:
+        raise ValueError(f"num_layers_unfrozen is set, but {type(model).__name__} has no single stack of blocks.")
+    top = {id(parameter) for layer in list(layers)[-count:] for parameter in layer.parameters()}
+    for parameter in model.parameters():
+        if id(parameter) not in top:
+            parameter.requires_grad_(False)
+
+
+def switch_dropout_off(model: nn.Module) -> None:
+    """Evaluation mode, except that blocks with activation checkpointing keep the flag that it depends on."""
+    model.eval()
+    for module in model.modules():
+        if getattr(module, "gradient_checkpointing", False):
+            module.training = True
+            for name, rate in vars(module).items():
+                if "drop" in name and isinstance(rate, float):
+                    setattr(module, name, 0.0)
+
+
+@contextmanager
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Run `forward` in place of the module's own. The module's hooks still fire."""
+    earlier = vars(module).get("forward")  # Accelerate keeps its device hooks here
+    module.forward = forward
+    try:
+        yield
+    finally:
+        del module.forward
+        if earlier is not None:
+            module.forward = earlier

@@ -1,0 +1,110 @@
+"""Loading a model: whole, quantised, with a new adapter, or with a saved one."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from accelerate import PartialState
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+    BitsAndBytesConfig,
+)
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import find_adapter_config_file
+
+Task = Literal["causal_lm", "sequence_classification", "token_classification"]
+
+_TASKS = {
+    "causal_lm": (AutoModelForCausalLM, "CAUSAL_LM"),
+    "sequence_classification": (AutoModelForSequenceClassification, "SEQ_CLS"),
+    "token_classification": (AutoModelForTokenClassification, "TOKEN_CLS"),
+}
+QUANTISED_WITHOUT_ADAPTER = (
+    "8-bit and 4-bit weights cannot be trained themselves. Add an adapter with --use_peft "
+    "(use_peft=True or peft_config= in Python), or load the model whole."
+)
+
+
+def load_model(
+    model_name_or_path: str | Path,
+    *,
+    task: Task = "causal_lm",
+    use_peft: bool = False,
+    peft_config: Any = None,
+    load_in_8bit: bool = False,
+    load_in_4bit: bool = False,
+    dtype: torch.dtype | str = torch.float32,
+    **from_pretrained_kwargs: Any,
+) -> Any:
+    """A model that is ready to train.
+
+    Args:
+        model_name_or_path: A Hub id or a folder. A saved adapter comes back on its base model, and goes on training.
+        task: Which Auto class loads it.
+        use_peft: Train a LoRA adapter of rank 16 in place of the weights. `peft_config` gives any other adapter.
+        load_in_8bit, load_in_4bit: Quantise the base model with bitsandbytes. Needs an adapter.
+        dtype: Of the weights. Small updates vanish in 16-bit ones, so the default is float32 whatever was saved.
+    """
+    from peft import LoraConfig, PeftModel
+
+    if task not in _TASKS:
+        raise ValueError(f"task is {task!r}; expected one of {', '.join(_TASKS)}.")
+    if load_in_8bit and load_in_4bit:
+        raise ValueError("Choose one of load_in_8bit and load_in_4bit.")
+    name, (auto_class, peft_task) = str(model_name_or_path), _TASKS[task]
+    if use_peft and peft_config is None:
+        peft_config = LoraConfig(r=16, lora_alpha=32)
+    kwargs = from_pretrained_kwargs
+    saved_adapter = find_adapter_config_file(name, revision=kwargs.get("revision"), token=kwargs.get("token"))
+
+    if load_in_8bit or load_in_4bit:
+        kwargs.setdefault("quantization_config", quantization(load_in_8bit, dtype))
+    if kwargs.get("quantization_config") is not None:
+        if peft_config is None and saved_adapter is None:
+            raise ValueError(QUANTISED_WITHOUT_ADAPTER)
+        kwargs.setdefault("device_map", {"": PartialState().device})
+
+    if saved_adapter is None:
+        model = auto_class.from_pretrained(name, dtype=dtype, **kwargs)
+        return model if peft_config is None else with_adapter(model, peft_config, peft_task)
+    revision = kwargs.pop("revision", None)
+    base_name = json.loads(Path(saved_adapter).read_text())["base_model_name_or_path"]
+    base = auto_class.from_pretrained(base_name, dtype=dtype, **kwargs)
+    model = PeftModel.from_pretrained(base, name, is_trainable=True, revision=revision)
+    model.loaded_from = name  # its config names the base model, and PPO looks for a value head beside the adapter
+    return model
+
+
+def quantization(in_8bit: bool, dtype: torch.dtype | str) -> BitsAndBytesConfig:
+    if in_8bit:
+        # With a threshold, outlier columns are chosen over the batch, so a row's logits depend on its neighbours.
+        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0)
+    compute_dtype = torch.float32 if dtype == "auto" else dtype
+    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute_dtype)
+
+
+def with_adapter(model: Any, peft_config: Any, peft_task: str = "CAUSAL_LM") -> Any:
+    """`model` with a new adapter. Settings that follow from the model are filled in on a copy of `peft_config`."""
+    from peft import get_peft_model
+
+    config = copy.deepcopy(peft_config)
+    config.task_type = peft_task
+    if hasattr(config, "fan_in_fan_out") and any(isinstance(module, Conv1D) for module in model.modules()):
+        config.fan_in_fan_out = True
+    return get_peft_model(model, config)
+
+
+def merge_adapter(model: Any) -> Any:
+    """A plain `transformers` model that computes what `model` and its adapter do. `model` is used up."""
+    from peft import get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+
+    if getattr(model, "is_quantized", False):
+        # Merged into quantised weights, the adapter's small changes would be rounded away.
+        adapter, config = get_peft_model_state_dict(model), model.active_peft_config
+        model = get_peft_model(model.unload().dequantize(), config)
+        set_peft_model_state_dict(model, adapter)
+    return model.merge_and_unload()

@@ -1,0 +1,79 @@
+"""The critic: a linear read-out of the policy's last hidden state."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from .layers import causal_lm
+
+FILE = "value_head.safetensors"
+_FORMAT = 1
+
+
+class ValueHead(nn.Module):
+    """Starts at 0, and reads standardised features.
+
+    A language model's hidden state has a few huge, nearly constant coordinates. Left in, they take up all of each
+    update, and the critic learns little but the mean.
+    """
+
+    center: Tensor
+    scale: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(1, size, dtype=torch.float32))
+        self.bias = nn.Parameter(torch.zeros(1, dtype=torch.float32))
+        self.register_buffer("center", torch.zeros(size, dtype=torch.float32))
+        self.register_buffer("scale", torch.ones(size, dtype=torch.float32))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        with torch.autocast(hidden.device.type, enabled=False):
+            features = (hidden.float() - self.center) / self.scale
+            return nn.functional.linear(features, self.weight.float(), self.bias.float())[..., 0]
+
+    @property
+    def is_calibrated(self) -> bool:
+        return bool(self.center.any())
+
+    def calibrate(self, mean: Tensor, variance: Tensor) -> None:
+        """Fix the standardisation, once, while the weights are still 0 and so no value changes."""
+        # The floor keeps a coordinate that happened to be constant from being blown up later.
+        floor = 0.5 * (variance + mean.square()).sqrt().median()
+        self.center.copy_(mean)
+        self.scale.copy_(variance.sqrt().clamp(min=floor.clamp(min=1e-6)))
+
+    def save(self, folder: Path) -> None:
+        tensors = {name: tensor.detach().float().cpu().clone() for name, tensor in self.state_dict().items()}
+        save_file(tensors, folder / FILE, metadata={"format_version": str(_FORMAT)})
+
+    def load(self, folder: Path) -> None:
+        with safe_open(folder / FILE, "pt") as file:
+            if (version := int(file.metadata()["format_version"])) > _FORMAT:
+                raise ValueError(f"{folder / FILE} has format {version}; upgrade hf-rlhf-ext to read it.")
+            self.load_state_dict({name: file.get_tensor(name) for name in self.state_dict()})
+
+
+def attach_value_head(model: Any) -> ValueHead:
+    """Make a value head part of `model`, so that every engine trains it, but keep it out of the model's own files.
+
+    It is saved beside them instead, so the model or adapter loads in plain `transformers` with no stray weights.
+    """
+    lm = causal_lm(model)
+    if not isinstance(getattr(lm, "value_head", None), ValueHead):
+        head = lm.get_output_embeddings()
+        lm.value_head = ValueHead(head.in_features).to(head.weight.device)
+        names = {f"value_head.{name}" for name in lm.value_head.state_dict()}
+        lm._keys_to_ignore_on_save = {*(lm._keys_to_ignore_on_save or ()), *names}
+        lm.register_load_state_dict_post_hook(_expect_unsaved_keys)
+    return lm.value_head.requires_grad_()
+
+
+def _expect_unsaved_keys(lm: Any, result: Any) -> None:
+    """Neither the value head nor the second name of a tied weight is in the model's file, so neither is missing."""
+    unsaved = {*lm._keys_to_ignore_on_save, *lm.all_tied_weights_keys}
+    result.missing_keys[:] = [key for key in result.missing_keys if key not in unsaved]
