@@ -1,0 +1,10 @@
+"""Reward functions, and adapters for those written for other libraries. See docs/rewards.md."""
+
+from ..records import Span
+from .math_answer import MathAnswer
+from .router import Router
+from .sentiment import Sentiment, SentimentArc
+from .trlx import from_trlx
+from .verl import from_verl
+
+__all__ = ["MathAnswer", "Router", "Sentiment", "SentimentArc", "Span", "from_trlx", "from_verl"]

@@ -1,0 +1,102 @@
+"""Running a sequence-classification model on many texts."""
+
+import copy
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from accelerate import PartialState
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from ..engines import unsharded_loading
+from .protocol import prompt_text, texts_of
+
+logger = logging.getLogger(__name__)
+
+_TOKENS_IN_A_BATCH = {"cpu": 256, "other": 16384}
+_LOADED: WeakValueDictionary[str, Any] = WeakValueDictionary()
+
+
+class Classifier:
+    """`model` is a Hub id, a folder or a loaded model. Rewards that name the same one share its weights."""
+
+    def __init__(self, model: Any, tokenizer: Any = None) -> None:
+        if isinstance(model, str | Path):
+            name = str(model)
+            with unsharded_loading():
+                model = _LOADED.get(name) or AutoModelForSequenceClassification.from_pretrained(name)
+            _LOADED[name] = model
+        self.model = model.eval()
+        self.name = model.config.name_or_path or type(model).__name__
+        self.tokenizer = tokenizer or AutoTokenizer.from_pretrained(self.name)
+        positions = getattr(model.config, "max_position_embeddings", None) or 2**31
+        self.max_length = min(self.tokenizer.model_max_length, positions)
+        self._warned = False
+
+    def index_of(self, label: str) -> int:
+        labels = self.model.config.id2label
+        for index, name in labels.items():
+            if name.casefold() == label.casefold() and len(labels) > 1:
+                return int(index)
+        raise ValueError(f"{self.name} has no label {label!r} to choose; its labels are {', '.join(labels.values())}.")
+
+    @torch.no_grad()
+    def logits(self, texts: Sequence[str], *, add_special_tokens: bool = True) -> Tensor:
+        """(texts, labels), on the CPU. A text that is too long for the model loses its end."""
+        logits = torch.zeros(len(texts), self.model.config.num_labels)
+        if not texts:
+            return logits
+        if self.model.device.type == "cpu" and PartialState().device.type != "cpu":
+            self.model.to(PartialState().device)
+        rows = self.tokenizer(
+            list(texts), add_special_tokens=add_special_tokens, truncation=True, max_length=self.max_length
+        )["input_ids"]
+        if (cut := sum(len(ids) == self.max_length for ids in rows)) and not self._warned:
+            self._warned = True
+            logger.warning(f"{self.name} reads {self.max_length} tokens; {cut} of {len(rows)} texts were cut to that.")
+
+        # A decoder's head finds the last token by its pad id; without one, it can take only a row at a time.
+        pad_id = self.model.config.get_text_config().pad_token_id
+        budget = 0 if pad_id is None else _TOKENS_IN_A_BATCH["cpu" if self.model.device.type == "cpu" else "other"]
+        order = sorted((row for row, ids in enumerate(rows) if ids), key=lambda row: -len(rows[row]))
+        while order:
+            size = max(budget // len(rows[order[0]]), 1)
+            batch, order = order[:size], order[size:]
+            ids = [torch.tensor(rows[row], device=self.model.device) for row in batch]
+            inputs = {
+                "input_ids": pad_sequence(ids, batch_first=True, padding_value=pad_id or 0),
+                "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], batch_first=True),
+            }
+            logits[batch] = self.model(**inputs).logits.float().cpu()
+        return logits
+
+
+class RewardModel:
+    """A model with one output, as TRL's `RewardTrainer` makes, scoring prompt and completion together."""
+
+    def __init__(self, model: Any, tokenizer: Any = None) -> None:
+        self.classifier = Classifier(model, tokenizer)
+        self.__name__ = Path(self.classifier.name).name
+        if len(labels := self.classifier.model.config.id2label) != 1:
+            raise ValueError(
+                f"{self.classifier.name} has the labels {', '.join(labels.values())}, where a reward model has one "
+                f"output. Choose a label with Sentiment(label, model={self.classifier.name!r})."
+            )
+        # A prompt that is too long must not push the completion out.
+        self.classifier.tokenizer = copy.deepcopy(self.classifier.tokenizer)
+        self.classifier.tokenizer.truncation_side = "left"
+
+    def __call__(self, prompts: list[Any], completions: list[Any], **_columns: Any) -> list[float]:
+        tokenizer, is_chat = self.classifier.tokenizer, not isinstance(prompts[0], str)
+        if is_chat and tokenizer.chat_template:
+            chats = [prompt + reply for prompt, reply in zip(prompts, completions, strict=True)]
+            texts = tokenizer.apply_chat_template(chats, tokenize=False)
+            return self.classifier.logits(texts, add_special_tokens=False)[:, 0].tolist()
+        replies = texts_of(completions, None)
+        texts = [prompt_text(prompt) + reply for prompt, reply in zip(prompts, replies, strict=True)]
+        return self.classifier.logits(texts)[:, 0].tolist()

@@ -1,0 +1,134 @@
+"""Calling all of a run's reward functions on a batch of completions."""
+
+import asyncio
+import inspect
+import threading
+from collections import defaultdict
+from collections.abc import Awaitable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .placing import place
+from .protocol import RewardError, RewardFunction, call_by_keyword, name_of
+
+
+@dataclass
+class Scores:
+    tokens: Tensor
+    """(functions, batch, tokens), each function's times its weight."""
+    placed: Tensor
+    """(functions, batch, tokens), true where a function put a score, be it 0."""
+    span_ends: Tensor
+    """(batch, tokens)"""
+    logged: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    """Figures to average: each function's unweighted totals, and what it passed to `log_metric`."""
+    extra: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
+    """Columns passed to `log_extra`."""
+
+
+class Scorer:
+    def __init__(self, functions: Sequence[RewardFunction], weights: Sequence[float] | None, tokenizer: Any) -> None:
+        self.functions, self.tokenizer = list(functions), tokenizer
+        self.weights = [1.0] * len(functions) if weights is None else list(weights)
+        names = [name_of(function) for function in functions]
+        self.names = [f"{name}_{i}" if names.count(name) > 1 else name for i, name in enumerate(names)]
+        self._loop: asyncio.AbstractEventLoop | None = None
+        for function in functions:
+            if hasattr(function, "use_tokenizer"):
+                function.use_tokenizer(tokenizer)
+
+    def score(self, arguments: dict[str, Any], width: int, rows: Sequence[int]) -> Scores:
+        """Scores on `width` token positions. `rows` are the prompts' places in the dataset, for error messages."""
+        ids, texts = arguments["completion_ids"], arguments["completion_texts"]
+        tokens = torch.zeros(len(self.functions), len(ids), width)
+        scores = Scores(
+            tokens, torch.zeros_like(tokens, dtype=torch.bool), torch.zeros(len(ids), width, dtype=torch.bool)
+        )
+        loggers = {
+            # Once for each row, so that processes with more rows count for more.
+            "log_metric": lambda name, value: scores.logged[name].extend([float(value)] * len(ids)),
+            "log_extra": lambda column, values: scores.extra[column].extend(values),
+        }
+
+        for index, rewards in enumerate(self._call_all(arguments, loggers, rows)):
+            name = self.names[index]
+            for row, reward in enumerate(rewards):
+                try:
+                    placed = place(reward, ids[row], texts[row], self.tokenizer)
+                except (ValueError, TypeError) as error:
+                    raise RewardError(f"Reward function {name}, {_where(rows[row], texts[row])}: {error}.") from None
+                if placed is not None:
+                    positions, values = list(placed.scores), list(placed.scores.values())
+                    scores.tokens[index, row, positions] = torch.tensor(values) * self.weights[index]
+                    scores.placed[index, row, positions] = True
+                    scores.span_ends[row, positions] |= placed.from_spans
+                    scores.logged[f"rewards/{name}/mean"].append(sum(values))
+        return scores
+
+    def _call_all(self, arguments: dict[str, Any], loggers: dict[str, Any], rows: Sequence[int]) -> list[Sequence[Any]]:
+        """Async functions are started as they come, and run together while the others are called."""
+        results = []
+        for function in self.functions:
+            try:
+                # Each gets its own lists, so one that sorts or pops does not misplace the next one's scores.
+                own = {key: list(value) if isinstance(value, list) else value for key, value in arguments.items()}
+                own["completion_ids"] = [list(ids) for ids in own["completion_ids"]]
+                result = call_by_keyword(function, own | loggers)
+                results.append(self._start(result) if inspect.isawaitable(result) else result)
+            except Exception as error:
+                raise self._blame(function, error, arguments, rows) from error
+
+        for index, (function, name) in enumerate(zip(self.functions, self.names, strict=True)):
+            try:
+                result = results[index].result() if isinstance(results[index], Future) else results[index]
+                results[index] = result = list(result) if inspect.isgenerator(result) else result
+            except Exception as error:
+                raise self._blame(function, error, arguments, rows) from error
+            is_list = isinstance(result, list | tuple) or getattr(result, "ndim", 0) > 0
+            if not is_list or len(result) != len(rows):
+                given = f"{len(result)} rewards" if is_list else f"{result!r:.80}"
+                first = _where(rows[0], arguments["completion_texts"][0])
+                raise RewardError(
+                    f"Reward function {name} returned {given} for {len(rows)} completions (the first is {first}); "
+                    "expected a list with one entry for each."
+                )
+            results[index] = result.tolist() if hasattr(result, "tolist") else result
+        return results
+
+    def _blame(
+        self, function: RewardFunction, error: Exception, arguments: dict[str, Any], rows: Sequence[int]
+    ) -> RewardError:
+        """An exception does not say which row caused it, so try them one at a time."""
+        texts = arguments["completion_texts"]
+        where = f"on a batch of {len(rows)}, though on no row alone; the first is {_where(rows[0], texts[0])}"
+        silent = dict.fromkeys(["log_metric", "log_extra"], lambda *_args, **_kwargs: None)
+        for row in range(len(rows)):
+            one = {key: value[row : row + 1] if isinstance(value, list) else value for key, value in arguments.items()}
+            try:
+                if inspect.isawaitable(result := call_by_keyword(function, one | silent)):
+                    self._start(result).result()
+            except Exception as again:
+                if type(again) is type(error):
+                    where = f"on {_where(rows[row], texts[row])}"
+                    break
+        return RewardError(f"Reward function {name_of(function)} raised {type(error).__name__} ({error}) {where}.")
+
+    def _start(self, awaitable: Awaitable[Any]) -> Future[Any]:
+        # One loop for the whole run, in its own thread: users' clients are tied to the loop that first used them,
+        # and a notebook's main thread already runs one.
+        if self._loop is None:
+            self._loop = asyncio.new_event_loop()
+            threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+        async def wait() -> Any:
+            return await awaitable
+
+        return asyncio.run_coroutine_threadsafe(wait(), self._loop)
+
+
+def _where(row: int, text: str) -> str:
+    return f"row {row} of the dataset, completion {text[:200]!r}"

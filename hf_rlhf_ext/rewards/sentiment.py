@@ -1,0 +1,133 @@
+"""Rewards from a sentiment classifier. Only the completion is judged: the prompt earns nothing."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..records import Span
+from .classifier import Classifier
+from .parts import cut_into_parts, words_of
+from .protocol import DenseReward, texts_of
+
+DEFAULT_JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+_FEWEST_WORDS = 3
+
+
+class _Verdict(NamedTuple):
+    score: float
+    passed: bool
+
+
+class _Judge:
+    """Scores a text by the log-odds of a label, within ±`limit`: past that, more certainty is not worth more KL."""
+
+    def __init__(self, labels: Sequence[str], model: Any, tokenizer: Any, limit: float) -> None:
+        if not limit > 0:
+            raise ValueError(f"max_log_odds is {limit}; it must be above 0.")
+        self.classifier, self.limit = Classifier(model, tokenizer), limit
+        self.labels = [self.classifier.index_of(label) for label in labels]
+
+    def __call__(self, texts: Sequence[str], labels: Sequence[int]) -> list[_Verdict]:
+        logits, wanted = self.classifier.logits(texts), torch.tensor(labels, dtype=torch.long)[:, None]
+        log_odds = logits.gather(1, wanted)[:, 0] - logits.scatter(1, wanted, -torch.inf).logsumexp(1)
+        scores = log_odds.clamp(-self.limit, self.limit).tolist()
+        agreed = (logits.argmax(1) == wanted[:, 0]).tolist()
+        return [self._guarded(*row) for row in zip(texts, scores, agreed, strict=True)]
+
+    def _guarded(self, text: str, score: float, agreed: bool) -> _Verdict:
+        """A judge has opinions on blank and repeated text too, and a policy soon finds them."""
+        words = words_of(text)
+        different = len(set(words))
+        if different >= _FEWEST_WORDS:
+            return _Verdict(score, agreed)
+        if different == 0 or different < len(words):
+            return _Verdict(-self.limit, False)
+        # "Dull." is better than "Great." where negative is wanted, but both stay in the lowest quarter of the range.
+        return _Verdict((score + self.limit) / 4 - self.limit, False)
+
+
+class Sentiment:
+    """Scores the whole completion for one label. Logs `<label>_rate`, the share that the judge gives that label.
+
+    Args:
+        label: One of the judge's labels, in any case.
+        model: The judge: a Hub id, a folder, or a sequence-classification model.
+        tokenizer: The judge's, where it is not found under the model's name.
+        max_log_odds: The score is the label's log-odds, kept within plus and minus this.
+    """
+
+    def __init__(
+        self, label: str = "positive", *, model: Any = DEFAULT_JUDGE, tokenizer: Any = None, max_log_odds: float = 4.0
+    ) -> None:
+        self.label = label
+        self._judge = _Judge([label], model, tokenizer, max_log_odds)
+
+    def __call__(
+        self,
+        *,
+        completions: Sequence[Any] | None = None,
+        completion_texts: Sequence[str] | None = None,
+        log_metric: Callable[[str, float], None] | None = None,
+        **_columns: Any,
+    ) -> list[float]:
+        verdicts = self._verdicts(texts_of(completions, completion_texts))
+        if log_metric is not None:
+            log_metric(f"{self.label.lower()}_rate", _share([verdict.passed for verdict in verdicts]))
+        return [verdict.score for verdict in verdicts]
+
+    def rate(self, texts: Sequence[str]) -> float:
+        """The share of `texts` that have three different words and get the label."""
+        return _share([verdict.passed for verdict in self._verdicts(texts)])
+
+    def _verdicts(self, texts: Sequence[str]) -> list[_Verdict]:
+        return self._judge(texts, self._judge.labels * len(texts))
+
+
+class SentimentArc(DenseReward):
+    """Cuts the completion into one part for each of `labels`, and scores each part for its label. Logs `arc_rate`.
+
+    Cuts fall at the sentence ends nearest to equal parts, else between words. The other arguments are `Sentiment`'s.
+    """
+
+    def __init__(
+        self,
+        labels: Sequence[str] = ("negative", "positive"),
+        *,
+        model: Any = DEFAULT_JUDGE,
+        tokenizer: Any = None,
+        max_log_odds: float = 4.0,
+    ) -> None:
+        if isinstance(labels, str) or not labels:
+            raise ValueError(f'labels is {labels!r}; expected a list such as ["negative", "positive"].')
+        self.labels = tuple(labels)
+        self._judge = _Judge(labels, model, tokenizer, max_log_odds)
+
+    def __call__(
+        self,
+        *,
+        completions: Sequence[Any] | None = None,
+        completion_texts: Sequence[str] | None = None,
+        log_metric: Callable[[str, float], None] | None = None,
+        **_columns: Any,
+    ) -> list[list[Span]]:
+        spans, passed = self._judged(texts_of(completions, completion_texts))
+        if log_metric is not None:
+            log_metric("arc_rate", _share(passed))
+        return spans
+
+    def rate(self, texts: Sequence[str]) -> float:
+        """The share of `texts` whose every part has three different words and gets its label."""
+        return _share(self._judged(texts)[1])
+
+    def _judged(self, texts: Sequence[str]) -> tuple[list[list[Span]], list[bool]]:
+        cuts = [cut_into_parts(text, len(self.labels)) for text in texts]
+        parts = [text[start:end].strip() for text, edges in zip(texts, cuts, strict=True) for start, end in edges]
+        verdicts = iter(self._judge(parts, self._judge.labels * len(texts)))
+        rows = [[(start, end, next(verdicts)) for start, end in edges] for edges in cuts]
+        spans = [[Span(start, end, verdict.score) for start, end, verdict in row] for row in rows]
+        return spans, [all(verdict.passed for *_, verdict in row) for row in rows]
+
+
+def _share(flags: Sequence[bool]) -> float:
+    return sum(flags) / max(len(flags), 1)
