@@ -1,0 +1,58 @@
+"""Extending a batch by one token at a time."""
+
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..algorithms.sampling import draw_tokens
+from ..models.policy import Policy, Prediction
+
+
+class Step(NamedTuple):
+    """One new token for each row. All are (batch) but `trunk`, which is (batch, positions just read, hidden)."""
+
+    tokens: Tensor
+    logprobs: Tensor
+    values: Tensor
+    entropy: Tensor
+    trunk: Tensor | None
+
+
+class Decoder:
+    """Decodes with the model's own growing cache, or with none. Finished rows can leave."""
+
+    def __init__(self, policy: Policy, top_k: int, top_p: float, input_ids: Tensor, attention_mask: Tensor) -> None:
+        self.policy, self.top_k, self.top_p = policy, top_k, top_p
+        self.input_ids, self.attention_mask = input_ids, attention_mask
+        self.cache: Any = None
+        self.unread = input_ids.shape[1]
+
+    def step(self, uniforms: Tensor) -> Step:
+        ids = self.input_ids if self.cache is None else self.input_ids[:, -1:]
+        inputs = self.policy.inputs(ids, self.attention_mask)
+        if self.policy.use_cache:
+            inputs |= {"use_cache": True, "cache": self.cache}
+        step, prediction = self._draw(inputs, uniforms, self.unread)
+        self.cache, self.unread = prediction.cache, 1
+        self.input_ids = torch.cat([self.input_ids, step.tokens[:, None]], 1)
+        self.attention_mask = torch.nn.functional.pad(self.attention_mask, (0, 1), value=1)
+        return step
+
+    def keep(self, rows: Tensor) -> Tensor:
+        """Go on with at least `rows`. Returns the rows that stay."""
+        self.input_ids, self.attention_mask = self.input_ids[rows], self.attention_mask[rows]
+        if self.cache is not None:
+            self.cache.reorder_cache(rows)
+        return rows
+
+    def _draw(self, inputs: dict[str, Any], uniforms: Tensor, unread: int) -> tuple[Step, Prediction]:
+        trunk = self.policy.trunk
+        with trunk.recording() if trunk else nullcontext([]) as recorded:
+            prediction = self.policy.predict(None, **inputs)
+        logprobs = self.policy.distribution(prediction)
+        tokens, entropy = draw_tokens(logprobs, uniforms, self.top_k, self.top_p)
+        chosen = logprobs.gather(1, tokens[:, None])[:, 0]
+        hidden = recorded[0][:, -unread:] if recorded else None
+        return Step(tokens, chosen, prediction.values, entropy, hidden), prediction

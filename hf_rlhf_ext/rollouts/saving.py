@@ -1,0 +1,67 @@
+"""PPO's part of a checkpoint: what carries over between rollouts, and each process's unfinished rollout."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from ..algorithms.shaping import RunningSpread
+from .records import Rollout
+
+_STATE = "ppo_state.json"
+_FORMAT = 1
+
+
+@dataclass
+class SavedState:
+    fixed: dict[str, Any]
+    """What must be the same in a run that resumes this one, by the name that a user knows it by."""
+    reference_signature: list[float]
+    kl_coef: float
+    spread: RunningSpread
+    figures: dict[str, float]
+    """The last rollout's, for the logs."""
+
+    def save(self, folder: Path) -> None:
+        (folder / _STATE).write_text(json.dumps({"format_version": _FORMAT, **asdict(self)}, indent=1))
+
+    @classmethod
+    def load(cls, folder: Path) -> "SavedState":
+        if not (folder / _STATE).is_file():
+            raise ValueError(f"{folder} is not a PPO checkpoint: it has no {_STATE}.")
+        saved = json.loads((folder / _STATE).read_text())
+        if (version := saved.pop("format_version")) > _FORMAT:
+            raise ValueError(f"{folder / _STATE} has format {version}; upgrade hf-rlhf-ext to read it.")
+        return cls(**saved | {"spread": RunningSpread(**saved["spread"])})
+
+    def check_fixed(self, fixed: dict[str, Any], folder: Path) -> None:
+        changed = [f"{name} was {was} and is {fixed[name]}" for name, was in self.fixed.items() if fixed[name] != was]
+        if changed:
+            raise ValueError(
+                f"Cannot resume {folder}: {'; '.join(changed)}. Put that back, or start a new run with this "
+                "checkpoint as its model."
+            )
+
+    def check_reference(self, signature: list[float], exact: bool) -> None:
+        distance = (torch.tensor(signature) - torch.tensor(self.reference_signature)).abs().mean()
+        if distance > (1e-3 if exact else 0.5):
+            raise ValueError(
+                "Cannot resume: the model is not the one that this run started from, so the KL penalty would change "
+                "its meaning. Give the first model again, in the same precision; the checkpoint supplies the rest."
+            )
+
+
+def save_rollout(rollout: Rollout, folder: Path, rank: int) -> None:
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in rollout.tensors().items() if tensor is not None}
+    save_file(tensors, folder / f"rollout_{rank}.safetensors", metadata={"format_version": str(_FORMAT)})
+
+
+def load_rollout(folder: Path, rank: int, device: torch.device) -> Rollout | None:
+    """None if the checkpoint fell between two rollouts."""
+    if not (path := folder / f"rollout_{rank}.safetensors").is_file():
+        return None
+    tensors: dict[str, Any] = {"trunk": None, **load_file(path, device=str(device))}
+    return Rollout(**tensors)

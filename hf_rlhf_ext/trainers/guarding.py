@@ -1,0 +1,140 @@
+"""Making any `Trainer` safe to stop: whole checkpoints, Ctrl-C and SIGTERM, and resuming."""
+
+import logging
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from ..rewards.protocol import RewardError
+from .checkpoints import is_whole, mark_whole, processes_of, rotate, starting_point, unmark
+from .devices import check_launch
+from .processes import failing_together, total
+
+logger = logging.getLogger(__name__)
+
+
+class Guarded:
+    """Inherit from this before `Trainer`, and `train` runs inside `guarded`."""
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        with guarded(self, resume_from_checkpoint) as checkpoint:
+            if checkpoint is not None:
+                self._restore(Path(checkpoint))
+            return super().train(checkpoint, *args, **kwargs)  # type: ignore[misc]
+
+    def _restore(self, folder: Path) -> None:
+        """Load whatever this trainer keeps in a checkpoint beyond what `Trainer` does."""
+
+
+@contextmanager
+def guarded(trainer: Any, resume_from_checkpoint: str | bool | None) -> Iterator[str | None]:
+    """Yields what to pass to `Trainer.train`. After a signal, raises KeyboardInterrupt or SystemExit on leaving."""
+    args = trainer.args
+    check_launch(args)
+    resume = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+    with failing_together():
+        checkpoint = starting_point(args.output_dir, resume)
+    if checkpoint is not None and processes_of(checkpoint) != args.world_size:
+        raise ValueError(
+            f"Cannot resume {checkpoint}: the number of processes was {processes_of(checkpoint)} and is "
+            f"{args.world_size}. Launch as before, or start a new run with this checkpoint as its model."
+        )
+    if str(resume).lower() not in ("none", "false") and args.should_log:
+        logger.warning(f"Resuming {checkpoint}." if checkpoint else f"No checkpoint in {args.output_dir}: starting.")
+
+    guard = _Guard(trainer.accelerator, args.save_total_limit)
+    trainer.add_callback(guard)
+    # Trainer would delete the old checkpoints before the new one is whole.
+    args.save_total_limit = None
+    try:
+        with guard.catching_signals():
+            yield None if checkpoint is None else str(checkpoint)
+    except RewardError:
+        # Rewards are computed between updates, and fail on all processes together, so the state is sound.
+        if guard.saved_step not in (None, trainer.state.global_step):
+            guard.before_save(args, trainer.state)
+            trainer._save_checkpoint(trainer.model_wrapped, None)
+            trainer.callback_handler.on_save(args, trainer.state, trainer.control)
+            guard.announce(args)
+        raise
+    finally:
+        args.save_total_limit = guard.limit
+        trainer.remove_callback(guard)
+    if guard.stopped_by:
+        guard.announce(args)
+        raise KeyboardInterrupt if guard.stopped_by == signal.SIGINT else SystemExit(128 + guard.stopped_by)
+
+
+class _Guard(TrainerCallback):
+    def __init__(self, accelerator: Any, limit: int | None) -> None:
+        self.accelerator, self.limit = accelerator, limit
+        self.received = self.stopped_by = 0
+        self.saved_step: int | None = None
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+
+        def receive(number: int, _frame: Any) -> None:
+            # A launcher passes on a Ctrl-C that its processes may also get from the terminal.
+            if self.received and number == signal.SIGINT and self.accelerator.num_processes == 1:
+                raise KeyboardInterrupt
+            self.received = number
+            logger.warning("Finishing this step, then saving.")
+
+        earlier = {number: signal.signal(number, receive) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.saved_step = state.global_step
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        number = self.received
+        if args.world_size > 1:  # a signal may reach one process alone, or each during another step
+            votes = total(torch.tensor([number == signal.SIGINT, number == signal.SIGTERM], device=args.device).int())
+            number = signal.SIGTERM if votes[1] else signal.SIGINT if votes[0] else 0
+        if number:
+            self.stopped_by = number
+            control.should_save = control.should_training_stop = True
+            # Trainer drops the save after an evaluation that is not the best, if it saves only the best.
+            control.should_evaluate &= args.save_strategy != "best"
+        if control.should_save:
+            self.before_save(args, state)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self.stopped_by:  # the epoch did not really end
+            control.should_save = control.should_evaluate = False
+        elif control.should_save:
+            self.before_save(args, state)
+
+    def before_save(self, args: Any, state: Any) -> None:
+        """A run that resumed an early checkpoint writes over the later ones."""
+        if args.should_save:
+            unmark(_folder(args, state.global_step))
+        self.accelerator.wait_for_everyone()
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.saved_step = state.global_step
+        self.accelerator.wait_for_everyone()
+        if args.should_save:
+            mark_whole(folder := _folder(args, state.global_step), args.world_size)
+            rotate(folder, self.limit, state.best_model_checkpoint)
+        self.accelerator.wait_for_everyone()
+
+    def announce(self, args: Any) -> None:
+        if args.should_log and is_whole(folder := _folder(args, self.saved_step or 0)):
+            logger.warning(f"Stopped, and saved {folder}. train(resume_from_checkpoint=True) goes on from there.")
+
+
+def _folder(args: Any, step: int) -> Path:
+    return Path(args.output_dir) / f"checkpoint-{step}"

@@ -1,0 +1,106 @@
+"""Turning what a user gives `PPOTrainer` into the objects that it works with."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import set_seed
+from torch import nn
+from transformers import AutoTokenizer, GenerationConfig
+
+from ..models import value_head
+from ..models.layers import causal_lm, train_top_layers
+from ..models.loading import QUANTISED_WITHOUT_ADAPTER, load_model, with_adapter
+from ..rewards.classifier import RewardModel
+from ..rewards.protocol import RewardFunction
+from ..rollouts.stopping import eos_ids_of
+from .ppo_config import PPOConfig
+
+
+def reward_functions(given: Any, tokenizers: Any, args: PPOConfig, datasets: Sequence[Any]) -> list[RewardFunction]:
+    given = list(given) if isinstance(given, list | tuple) else [given]
+    if not given or not all(callable(function) or isinstance(function, str | Path) for function in given):
+        raise ValueError(f"reward_funcs is {given!r:.80}; expected a function, a reward model, or a list of them.")
+    tokenizers = tokenizers if isinstance(tokenizers, list | tuple) else [tokenizers] * len(given)
+    for name, values in (("reward_weights", args.reward_weights), ("reward_processing_classes", tokenizers)):
+        if values is not None and len(values) != len(given):
+            raise ValueError(f"{name} has {len(values)} entries for {len(given)} reward functions.")
+    for function in given:
+        if hasattr(function, "check_dataset"):
+            for dataset in datasets:
+                function.check_dataset(dataset)
+    return [
+        RewardModel(function, tokenizer) if isinstance(function, str | Path) or _is_model(function) else function
+        for function, tokenizer in zip(given, tokenizers, strict=True)
+    ]
+
+
+def _is_model(function: Any) -> bool:
+    return isinstance(function, nn.Module) and hasattr(function, "config")
+
+
+def model_and_tokenizer(model: Any, tokenizer: Any, peft_config: Any, args: PPOConfig) -> tuple[Any, Any]:
+    """The model with its adapter, frozen layers and sampling settings."""
+    set_seed(args.seed)  # an adapter starts from random numbers
+    name = str(model) if isinstance(model, str | Path) else model.config.name_or_path
+    if tokenizer is None and not name:
+        raise ValueError("This model has no name to find its tokenizer by; pass it as processing_class=.")
+    tokenizer = tokenizer or AutoTokenizer.from_pretrained(name)
+    if isinstance(model, str | Path):
+        model = load_model(model, peft_config=peft_config)
+    elif peft_config is not None:
+        if model is not causal_lm(model):
+            raise ValueError("The model already has an adapter; leave out peft_config, or merge that adapter first.")
+        model = with_adapter(model, peft_config)
+
+    lm = causal_lm(model)
+    if lm.config.is_encoder_decoder or lm.get_output_embeddings() is None:
+        raise ValueError(f"PPO needs a causal language model, and {type(lm).__name__} is not one.")
+    if model is lm and getattr(lm, "is_quantized", False):
+        raise ValueError(QUANTISED_WITHOUT_ADAPTER)
+    if model is not lm and model.active_peft_config.is_prompt_learning:
+        raise ValueError("Prompt and prefix tuning do not work with PPO, as they shift the positions. Use LoRA.")
+    if args.num_layers_unfrozen is not None:
+        train_top_layers(model, args.num_layers_unfrozen)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise ValueError("No weight of the model is trainable. Load a saved adapter with load_model(folder).")
+
+    lm.generation_config = GenerationConfig(
+        do_sample=True,
+        temperature=float(args.temperature),
+        top_k=args.top_k,
+        top_p=float(args.top_p),
+        max_new_tokens=args.max_completion_length,
+        stop_strings=args.stop_strings,
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=eos_ids_of(lm, tokenizer) or None,
+        pad_token_id=tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+        use_cache=True,
+    )
+    return model, tokenizer
+
+
+def saved_value_head(model: Any) -> Path | None:
+    """The folder that `model` was loaded from, if PPO left a value head there."""
+    folder = Path(getattr(model, "loaded_from", None) or model.config.name_or_path)
+    is_new = not isinstance(getattr(causal_lm(model), "value_head", None), value_head.ValueHead)
+    return folder if is_new and folder.name and (folder / value_head.FILE).is_file() else None
+
+
+def prompt_limit(model: Any, args: PPOConfig) -> int | None:
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if positions is None:
+        return args.max_prompt_length
+    room = positions - args.max_completion_length
+    if room < (args.max_prompt_length or 1):
+        raise ValueError(
+            f"The model reads {positions} tokens: too few for max_completion_length={args.max_completion_length} "
+            f"after max_prompt_length={args.max_prompt_length or 1}. Lower one of them."
+        )
+    return args.max_prompt_length or room
+
+
+def check_engine(trainer: Any) -> None:
+    plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
+    if plugin is not None and plugin.fsdp_version != 2:
+        raise ValueError("PPO does not work with FSDP 1, whose weights are flattened. Set fsdp_version: 2.")
