@@ -1,0 +1,30 @@
+"""`hf-rlhf-ext COMMAND ...`: the recipes, and `inspect`."""
+
+import argparse
+import sys
+from importlib import import_module
+
+_RECIPES = {
+    "ppo_imdb": "PPO: reviews that start negative and end positive",
+    "rl_math": "PPO or GRPO with a checked answer",
+    "sft": "supervised fine-tuning on any mix of files",
+    "dpo": "DPO on preference pairs",
+    "value_model": "a value model or a step model",
+}
+
+
+def main(argv: list[str] | None = None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    commands = {**_RECIPES, "inspect": "show what a data file would train"}
+    parser = argparse.ArgumentParser(prog="hf-rlhf-ext", epilog="hf-rlhf-ext COMMAND --help lists a command's flags.")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, purpose in commands.items():
+        subparsers.add_parser(name, help=purpose)
+    command = parser.parse_args(argv[:1]).command
+
+    # Imported only now, so that `inspect` and `--help` do not wait for torch.
+    if command == "inspect":
+        import_module("hf_rlhf_ext.reports.inspection").main(argv[1:])
+    else:
+        recipe = import_module(f"hf_rlhf_ext.recipes.{command}")
+        import_module("hf_rlhf_ext.scripting").run(lambda: recipe.main(argv[1:]))

@@ -1,0 +1,106 @@
+"""A recipe's command line: flags, over a JSON first argument, over `--config file.yaml`, over its defaults."""
+
+import difflib
+import json
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
+from itertools import count
+from pathlib import Path
+from typing import Any, TypeVar
+
+from accelerate.utils import broadcast_object_list, set_seed
+from trl import TrlParser
+from yaml import YAMLError
+
+from ..compat import trlx
+from ..trainers.checkpoints import starting_point
+from ..trainers.devices import check_launch, fill_in_device
+
+Script = TypeVar("Script")
+Config = TypeVar("Config")
+
+_UNCHOSEN = "runs/*"
+
+
+def parse_arguments(
+    script_class: type[Script],
+    config_class: type[Config],
+    argv: Sequence[str] | None = None,
+    *,
+    name: str,
+    defaults: Mapping[str, Any] | None = None,
+) -> tuple[Script, Config]:
+    """The recipe's own arguments and its `TrainingArguments`, all checked before anything is downloaded.
+
+    `defaults` replace those of either class. Device and precision are found, the seed is set, and with no
+    `--output_dir` each run gets its own: runs/`name`, runs/`name`-2, and so on.
+    """
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = _Parser([script_class, config_class], allow_abbrev=False)
+    parser.set_defaults(output_dir=_UNCHOSEN, use_cpu=None, bf16=None)
+    parser.set_defaults_with_config(**defaults or {})
+    if argv and argv[0].lstrip().startswith("{"):
+        parser.take_json(argv.pop(0))
+
+    argv = [part for word in argv for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
+    if argv[-1:] == ["--config"]:
+        raise ValueError("--config needs a YAML file.")
+    try:
+        script, config = parser.parse_args_and_config(argv)
+    except YAMLError as error:
+        raise ValueError(f"The --config file is not YAML: {error}") from None
+
+    check_launch(config)
+    if config.output_dir == _UNCHOSEN:
+        resuming = str(config.resume_from_checkpoint).lower() == "true"
+        config.output_dir = broadcast_object_list([_default_folder(name, resuming)])[0]
+    starting_point(config.output_dir, config.resume_from_checkpoint)
+    set_seed(config.seed)
+    return script, config
+
+
+class _Parser(TrlParser):
+    def __init__(self, classes: list[Any], **kwargs: Any) -> None:
+        super().__init__(classes, **kwargs)
+        self.names = [field.name for kind in classes for field in fields(kind) if field.init]
+        self.from_json: dict[str, Any] = {}
+
+    def take_json(self, text: str) -> None:
+        try:
+            self.from_json = trlx.translated(json.loads(text))
+        except json.JSONDecodeError as error:
+            raise ValueError(f"The first argument is not JSON: {error}.") from None
+        self.set_defaults_with_config()
+
+    def set_defaults_with_config(self, **settings: Any) -> list[str]:
+        settings |= self.from_json
+        for key in settings:
+            if key not in self.names:
+                raise ValueError(f"There is no setting {key!r}.{_nearest(key, [*self.names, *trlx.NAMES])}")
+        return super().set_defaults_with_config(**settings)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
+        namespace, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            word = unknown[0].split("=")[0]
+            raise ValueError(f"There is no flag {word}.{_nearest(word, (f'--{name}' for name in self.names))}")
+        fill_in_device(namespace)
+        return namespace, unknown
+
+    def error(self, message: str) -> None:
+        """Without the usage, which runs to pages."""
+        self.exit(2, f"error: {message}\n")
+
+
+def _nearest(word: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.3)
+    return f" The nearest is {nearest[0]}." if nearest else " --help lists them."
+
+
+def _default_folder(name: str, resuming: bool) -> str:
+    def folder(number: int) -> Path:
+        return Path("runs", name if number == 1 else f"{name}-{number}")
+
+    free = next(number for number in count(1) if not folder(number).exists())
+    return str(folder(max(free - 1, 1) if resuming else free))

@@ -1,0 +1,93 @@
+"""Training to the end, and what is left behind."""
+
+import copy
+import json
+import os
+import shlex
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ..engines import unsharded_loading
+from ..models.loading import merge_adapter
+from ..rewards.protocol import RewardError
+from ..trainers.checkpoints import checkpoints_in, is_whole
+from ..trainers.guarding import Guarded, guarded
+from .arguments import RecipeArguments
+
+_SUMMARY_FORMAT = 1
+
+
+def run(main: Callable[[], Any]) -> None:
+    """Call a recipe's `main`, showing a mistake in its input as a message and not a traceback."""
+    try:
+        main()
+    except (ValueError, OSError) as error:
+        if os.environ.get("HF_RLHF_EXT_TRACEBACK"):
+            raise
+        if isinstance(error, RewardError) and error.__cause__ is not None:
+            traceback.print_exception(error.__cause__)
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def train_and_save(trainer: Any, script: RecipeArguments) -> None:
+    """Train any `Trainer` so that it is safe to stop, resuming if asked to, and save the model in `output_dir`."""
+    args = trainer.args
+    try:
+        if isinstance(trainer, Guarded):
+            trainer.train()
+        else:
+            with guarded(trainer, None) as checkpoint:
+                trainer.train(checkpoint)
+    except (KeyboardInterrupt, SystemExit, RewardError):
+        if args.should_log and any(map(is_whole, checkpoints_in(Path(args.output_dir)))):
+            print(f"To resume: {_resume_command(args.output_dir)}", file=sys.stderr, flush=True)
+        raise
+    trainer.model.config.use_cache = True  # Trainer turned it off, and would save it so
+    trainer.save_model()
+    trainer.accelerator.wait_for_everyone()
+    if script.merge_adapter:
+        _save_merged(trainer, script)
+
+
+def write_summary(script: Any, config: Any, **results: Any) -> None:
+    """Write `summary.json` in `output_dir`: `settings`, with every flag as it was resolved, and the `results`."""
+    if config.should_save:
+        summary = {"format_version": _SUMMARY_FORMAT, "settings": config.to_dict() | asdict(script), **results}
+        text = json.dumps(summary, indent=1, ensure_ascii=False, default=str)
+        Path(config.output_dir, "summary.json").write_text(text + "\n", encoding="utf-8")
+
+
+def _save_merged(trainer: Any, script: RecipeArguments) -> None:
+    """From the saved adapter, as the model in training may be split across processes."""
+    trained, folder = trainer.accelerator.unwrap_model(trainer.model), Path(trainer.args.output_dir)
+    task = {"SEQ_CLS": "sequence_classification", "TOKEN_CLS": "token_classification"}.get(
+        trained.active_peft_config.task_type, "causal_lm"
+    )
+    if trainer.args.should_save:
+        with unsharded_loading():
+            saved = replace(script, model_name_or_path=str(folder), model_revision=None)
+            merged = merge_adapter(saved.load_model(task, config=copy.deepcopy(trained.config)))
+        if task == "causal_lm":
+            merged.generation_config = trained.generation_config
+        merged.save_pretrained(folder / "merged")
+        (trainer.processing_class or script.load_tokenizer()).save_pretrained(folder / "merged")
+    trainer.accelerator.wait_for_everyone()
+
+
+def _resume_command(output_dir: str) -> str:
+    process = psutil.Process()
+    words = (process.parent() or process if "LOCAL_RANK" in os.environ else process).cmdline()
+    if output_dir not in words:
+        words += ["--output_dir", output_dir]
+    if words[-2:] != ["--resume_from_checkpoint", "true"]:
+        words += ["--resume_from_checkpoint", "true"]
+    return shlex.join(words)

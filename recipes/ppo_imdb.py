@@ -1,0 +1,123 @@
+"""Teach a language model to write movie reviews that start negative and end positive. See docs/imdb.md."""
+
+import random
+import sys
+from dataclasses import dataclass, field
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+from hf_rlhf_ext import PPOConfig, PPOTrainer, load_rows
+from hf_rlhf_ext.compat.trlx import imdb_reward
+from hf_rlhf_ext.rewards import Sentiment, SentimentArc
+from hf_rlhf_ext.scripting import RecipeArguments, parse_arguments, run, train_and_save, write_report, write_summary
+
+DEFAULTS = {
+    "total_episodes": 4096,
+    "num_rollouts": 32,
+    "per_device_train_batch_size": 16,
+    "num_ppo_epochs": 1,
+    "num_layers_unfrozen": 2,
+    "max_completion_length": 20,
+    "temperature": 0.7,
+    "learning_rate": 3e-4,
+    "kl_coef": 0.05,
+    "center_rewards": True,
+    "stop_credit_at_spans": True,
+    "logging_steps": 8,
+    "save_steps": 64,
+    "save_total_limit": 1,
+}
+BUILT_IN_OPENINGS = Path(__file__).parent / "samples" / "review_openings.txt"  # model-written
+
+
+@dataclass
+class Arguments(RecipeArguments):
+    reward: str = field(default="arc", metadata={"choices": ["arc", "positive", "trlx"], "help": "What to reward."})
+    reward_model: str = field(
+        default="distilbert/distilbert-base-uncased-finetuned-sst-2-english", metadata={"help": "The sentiment judge."}
+    )
+    negative_label: str = field(default="negative", metadata={"help": "The judge's name for negative."})
+    positive_label: str = field(default="positive", metadata={"help": "The judge's name for positive."})
+    prompt_template: str = field(default="Movie review: {prompt}", metadata={"help": "Text with {prompt} in it."})
+    eval_prompts: list[str] | None = field(
+        default=None, metadata={"help": "Openings to evaluate on, or a file of them. By default some are held out."}
+    )
+    eval_episodes: int = field(default=256, metadata={"help": "Completions in each evaluation."})
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.reward not in ("arc", "positive", "trlx"):
+            raise ValueError(f"reward is {self.reward!r}; expected arc, positive or trlx.")
+        if "{prompt}" not in self.prompt_template:
+            raise ValueError(f"--prompt_template is {self.prompt_template!r}; it must have {{prompt}} in it.")
+        if isinstance(self.eval_prompts, str | int):
+            self.eval_prompts = [str(self.eval_prompts)]
+        if self.eval_prompts and len(self.eval_prompts) == 1 and self.eval_prompts[0].isdigit():
+            self.eval_episodes, self.eval_prompts = int(self.eval_prompts[0]), None
+        if self.eval_episodes < 1:
+            raise ValueError(f"--eval_episodes is {self.eval_episodes}; it must be 1 or more.")
+
+
+def read_texts(sources: Any) -> list[str]:
+    rows = load_rows(sources, kind="sft", as_chat=False)
+    if "text" not in rows.column_names or None in (texts := list(rows["text"])):
+        raise ValueError(f"{sources} should hold reviews as plain text, but has {', '.join(rows.column_names)}.")
+    return texts
+
+
+def load_prompts(script: Arguments, seed: int) -> tuple[list[dict[str, str]], list[dict[str, str]]]:
+    """Training and evaluation rows that share no opening."""
+    try:
+        reviews = read_texts(script.dataset or "stanfordnlp/imdb")
+    except OSError:
+        if script.dataset:
+            raise
+        print("stanfordnlp/imdb can't be reached, so the built-in review openings are used.", file=sys.stderr)
+        reviews = read_texts(str(BUILT_IN_OPENINGS))
+    openings = [" ".join(review.split()[:4]) for review in reviews]
+
+    if not (held_out := script.eval_prompts):
+        different = list(dict.fromkeys(openings))
+        held_out = random.Random(seed).sample(different, min(script.eval_episodes, max(len(different) // 5, 1)))
+    elif len(held_out) == 1 and Path(held_out[0]).suffix[1:].isalpha() and " " not in Path(held_out[0]).name:
+        held_out = read_texts(held_out[0])
+    unseen = set(held_out)
+    if not (train := [opening for opening in openings if opening not in unseen]):
+        raise ValueError("No opening is left to train on: the reviews must start in at least two different ways.")
+    evaluation = list(islice(cycle(held_out), max(script.eval_episodes, len(held_out))))
+    train_rows, eval_rows = (
+        [{"prompt": script.prompt_template.replace("{prompt}", text)} for text in texts]
+        for texts in (train, evaluation)
+    )
+    return train_rows, eval_rows
+
+
+def main(argv: list[str] | None = None) -> None:
+    script, config = parse_arguments(Arguments, PPOConfig, argv, name="ppo_imdb", defaults=DEFAULTS)
+    train_rows, eval_rows = load_prompts(script, config.seed)
+
+    labels = (script.negative_label, script.positive_label)
+    arc = SentimentArc(labels, model=script.reward_model)
+    positive = Sentiment(script.positive_label, model=script.reward_model)
+    reward = {"arc": arc, "positive": positive, "trlx": imdb_reward(script.reward_model, labels)}[script.reward]
+
+    def measure(completion_texts: list[str], completion_ids: list[list[int]]) -> dict[str, float]:
+        bigrams = [pair for ids in completion_ids[:32] for pair in zip(ids, ids[1:], strict=False)]
+        return {
+            "arc_rate": arc.rate(completion_texts),
+            "positive_rate": positive.rate(completion_texts),
+            "distinct_bigrams": len(set(bigrams)) / max(len(bigrams), 1),
+        }
+
+    model, tokenizer = script.load_model(), script.load_tokenizer()
+    trainer = PPOTrainer(model, reward, config, train_rows, eval_rows, tokenizer, compute_metrics=measure)
+    train_and_save(trainer, script)
+
+    before, after = trainer.sample(reference=True), trainer.sample()
+    write_summary(script, trainer.args, before=before.summary(), after=after.summary())
+    write_report(trainer, before=before, after=after)
+
+
+if __name__ == "__main__":
+    run(main)
