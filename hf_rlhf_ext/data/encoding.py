@@ -61,15 +61,14 @@ class Encoder:
         return Marked("".join(text for text, _ in rest) + last, ranges)
 
     def steps(self, prompt: Content, steps: Sequence[str], separator: str, row: Mapping[str, Any]) -> Marked:
-        """A prompt and its steps, with a range for each step: its last visible character, or nothing if it is blank."""
+        """A prompt and its steps, with a range for each step that ends on its last visible character."""
         head = self.prompt(prompt, row)
         parts = [head.text]
         if not head.templated and head.text[-1:].strip() and steps and steps[0][:1].strip():
             parts.append(separator or "\n")
         ranges, position = [], sum(map(len, parts))
         for step in steps:
-            end = position + len(step.rstrip())
-            ranges.append((end - bool(step.strip()), end))
+            ranges.append((position, position + len(step.rstrip())))
             position += len(step) + len(separator)
         return Marked("".join(parts) + separator.join(steps), ranges, head.templated)
 
@@ -92,17 +91,27 @@ class Encoder:
         )
         results = []
         for index, (text, ids) in enumerate(zip(texts, batch["input_ids"], strict=True)):
-            opening = [] if text.templated or ids[: len(self._opening)] == self._opening else self._opening
+            opening = [] if text.templated or ids[: len(self.opening)] == self.opening else self.opening
             offsets = batch.encodings[index].offsets if text.ranges else []
-            ranges = [_token_range(offsets, start, end) for start, end in text.ranges]
+            ranges = [token_range(offsets, start, end) for start, end in text.ranges]
             results.append(Tokens(opening + ids, [(low + len(opening), high + len(opening)) for low, high in ranges]))
         return results
 
+    def bos_count(self, ids: list[int]) -> int:
+        """1 if `ids` start with BOS, which a cut must keep, and otherwise 0."""
+        return int(bool(ids) and ids[0] in (self.tokenizer.bos_token_id, *self.opening[:1]))
+
     @cached_property
-    def _opening(self) -> list[int]:
+    def opening(self) -> list[int]:
         """The special tokens that the tokenizer puts before any text."""
         probe = self.tokenizer("a", return_special_tokens_mask=True)
         return probe["input_ids"][: [*probe["special_tokens_mask"], 0].index(0)]
+
+    @cached_property
+    def closing(self) -> list[int]:
+        """Those that it puts after any text, such as BERT's `[SEP]`. `tokenize` leaves them out."""
+        bare = self.tokenizer("a", add_special_tokens=False)["input_ids"]
+        return self.tokenizer("a")["input_ids"][len(self.opening) + len(bare) :]
 
     def _unclosed(self, messages: list[Message]) -> list[Message]:
         """`messages` less any EOS that an answer ends in, as the rendering writes its own."""
@@ -150,7 +159,7 @@ def _options(row: Mapping[str, Any]) -> dict[str, Any]:
     return {"tools": as_tools(row.get("tools"))} | options
 
 
-def _token_range(offsets: list[tuple[int, int]], start: int, end: int) -> tuple[int, int]:
+def token_range(offsets: list[tuple[int, int]], start: int, end: int) -> tuple[int, int]:
     """The tokens that hold any of the characters from `start` to `end`."""
     low = bisect_right(offsets, start, key=itemgetter(1))
     if start == end:

@@ -1,0 +1,1 @@
+"""Rows to batches: thin layers over the one encoder."""

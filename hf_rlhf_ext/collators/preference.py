@@ -1,0 +1,119 @@
+"""Batches of preference pairs, in TRL's layout."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import datasets
+import torch
+
+from ..data.errors import DataError, Dropped, RowError
+from ..data.pairs import Side, shared_length, split_pair
+from ..data.values import as_number
+from ..records import Marked, Row, Tokens
+from .base import IDS, Collator
+
+# The value that a row without the key gets; None where every row must have it.
+_NUMBERS = {"weight": 1.0, "margin": 0.0, "sft_weight": 1.0, "ref_chosen_logps": None, "ref_rejected_logps": None}
+_PFPO_NAMES = {"reject": "rejected", "reject_prompt": "rejected_prompt"}
+
+
+class DPOCollator(Collator):
+    """Gives TRL's batch: `input_ids`, `attention_mask` and `completion_mask`, each (2B, T), chosen first.
+
+    Rows hold `chosen`, `rejected` and an optional `prompt`, which `chosen_prompt` and `rejected_prompt` override for
+    their side. `weight`, `margin`, `sft_weight` and TRL's reference log-probs become float tensors (B) where the rows
+    have them. There are no `labels`, so that a stock `Trainer` cannot learn the rejected side.
+
+    Args:
+        extra_keys: More numeric columns to give as float tensors (B).
+        padding_side: `right`, which TRL's trainer assumes, or `left`, which adds `position_ids`.
+    """
+
+    _formats = "chosen + rejected, with or without prompt"
+    _prepared_column = "chosen_ids"
+    _default_side = "right"
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        max_length: int | None = None,
+        *,
+        extra_keys: Sequence[str] = (),
+        padding_side: str | None = None,
+        pad_to_multiple_of: int | None = None,
+    ) -> None:
+        super().__init__(tokenizer, max_length, padding_side=padding_side, pad_to_multiple_of=pad_to_multiple_of)
+        self.extra_keys = (extra_keys,) if isinstance(extra_keys, str) else tuple(extra_keys)
+        self._numbers = dict.fromkeys(self.extra_keys) | _NUMBERS
+
+    def _texts(self, row: Row) -> list[Marked] | None:
+        if "chosen" not in row or row.keys().isdisjoint(("rejected", "reject")):
+            return None
+        return [self._encoder.completion(*side, row) for side in _split(row)]
+
+    def _kept(self, row: Row, tokens: list[Tokens], counts: Counter[str]) -> Row:
+        for key in self.extra_keys:
+            if key not in row and self._numbers[key] is None:
+                raise RowError("is in extra_keys, but is missing or null", key)
+        numbers = {key: float(as_number(row[key], key)) for key in self._numbers if key in row}
+        if not tokens:
+            self._already_fits(*(len(prompt) + len(answer) for prompt, answer in _sides(row)))
+            return row | numbers
+        return self._cut(row, tokens, counts) | numbers
+
+    def _cut(self, row: Row, tokens: list[Tokens], counts: Counter[str]) -> Row:
+        chosen, rejected = (side.ids for side in tokens)
+        if chosen == rejected:
+            raise Dropped("the two sides are the same")
+        if not all(side.ranges for side in tokens):
+            raise Dropped("a side has no answer")
+        starts, shared = [side.ranges[0][0] for side in tokens], shared_length(chosen, rejected)
+        first, second = _split(row)
+        if first.prompt == second.prompt:
+            # The answers may change how the prompt's end is tokenised, so the context is what both sides share.
+            starts = [min(*starts, shared)] * 2
+            windows = [self._window(chosen, starts[0], shared, max(len(chosen), len(rejected)))] * 2
+        else:
+            windows = [self._window(side.ids, start, start) for side, start in zip(tokens, starts, strict=True)]
+        kept = [window.of(side.ids) for window, side in zip(windows, tokens, strict=True)]
+        starts = [start - window.skip for start, window in zip(starts, windows, strict=True)]
+        if kept[0] == kept[1] or any(start >= len(ids) for start, ids in zip(starts, kept, strict=True)):
+            raise Dropped("the sides do not differ within max_length")
+        cuts: Counter[str] = Counter()
+        for window, side in zip(windows, tokens, strict=True):
+            window.count(len(side.ids), cuts)
+        counts.update(cuts.keys())  # a pair counts once
+        prompts = [ids[:start] for ids, start in zip(kept, starts, strict=True)]
+        answers = {"chosen_ids": kept[0][starts[0] :], "rejected_ids": kept[1][starts[1] :]}
+        own = {"rejected_prompt_ids": prompts[1]} if prompts[0] != prompts[1] else {}
+        return {"prompt_ids": prompts[0]} | answers | own
+
+    def _features(self, rows: Any) -> dict[str, Any]:
+        columns = rows.column_names if isinstance(rows, datasets.Dataset) else {key for row in rows for key in row}
+        features = dict.fromkeys(["prompt_ids", "chosen_ids", "rejected_ids", "rejected_prompt_ids"], IDS)
+        return features | {key: datasets.Value("float64") for key in self._numbers if key in columns}
+
+    def _batch(self, rows: list[Row]) -> dict[str, Any]:
+        sides = [_sides(row)[side] for side in (0, 1) for row in rows]
+        batch = self._padder.inputs([a + b for a, b in sides], positions=self._padder.side == "left")
+        # With no prompt at all, nothing predicts the answer's first token.
+        masks = [[0] * max(len(prompt), 1) + [1] * (len(answer) - (not prompt)) for prompt, answer in sides]
+        batch["completion_mask"] = self._padder.pad(masks, 0)
+        for key, default in self._numbers.items():
+            if key in self.extra_keys or any(key in row for row in rows):
+                values = [row.get(key, default) for row in rows]
+                if None in values:
+                    raise DataError(f'{self._name}: "{key}" is in only some rows of this batch.')
+                batch[key] = torch.tensor(values, dtype=torch.float32)
+        return batch
+
+
+def _split(row: Row) -> tuple[Side, Side]:
+    return split_pair({_PFPO_NAMES.get(key, key): value for key, value in row.items()})
+
+
+def _sides(row: Row) -> list[tuple[list[int], list[int]]]:
+    prompt: list[int] = row.get("prompt_ids", [])
+    own: list[int] = row.get("rejected_prompt_ids", prompt)
+    return [(prompt, row["chosen_ids"]), (own, row["rejected_ids"])]

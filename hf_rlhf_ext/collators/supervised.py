@@ -1,0 +1,109 @@
+"""Batches for supervised fine-tuning."""
+
+from collections import Counter
+from typing import Any
+
+from ..data.errors import DataError, Dropped, RowError
+from ..data.messages import as_content, as_messages, as_turns
+from ..data.padding import IGNORE, labels_of
+from ..data.values import as_segments, as_text
+from ..records import Marked, Message, Row, Tokens
+from .base import Collator
+from .isolation import require_isolation
+
+
+class SFTCollator(Collator):
+    """Gives `input_ids`, `attention_mask`, `position_ids` and `labels`, for a causal LM under a stock `Trainer`.
+
+    Rows hold `text`, `messages`, `prompt` + `completion`, `segments`, or `input_ids` with optional `labels`.
+
+    Args:
+        completion_only_loss: In `prompt` + `completion` rows, no loss on the prompt.
+        assistant_only_loss: In chats, loss on the assistant's turns alone.
+        padding_free: Lay each batch out as one row. Needs `model`, which is checked once to keep rows apart.
+        padding_side: `left` or `right`; by default the tokenizer's.
+    """
+
+    _formats = "text, messages, prompt + completion, or segments"
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        max_length: int | None = None,
+        *,
+        completion_only_loss: bool = True,
+        assistant_only_loss: bool = True,
+        padding_free: bool = False,
+        model: Any = None,
+        padding_side: str | None = None,
+        pad_to_multiple_of: int | None = None,
+    ) -> None:
+        super().__init__(tokenizer, max_length, padding_side=padding_side, pad_to_multiple_of=pad_to_multiple_of)
+        self.completion_only_loss, self.assistant_only_loss = completion_only_loss, assistant_only_loss
+        self.padding_free = padding_free
+        if padding_free:
+            if model is None:
+                raise DataError("padding_free=True needs model=, to check that its rows cannot see each other.")
+            require_isolation(model)
+
+    def _texts(self, row: Row) -> list[Marked] | None:
+        if "segments" in row:
+            return [self._encoder.segments(as_segments(row["segments"]))]
+        if "prompt" in row and "completion" in row:
+            return [self._completion(row)]
+        if "messages" in row:
+            return [self._chat(as_messages(row["messages"], "messages"), row)]
+        if "text" in row:
+            text = as_text(row["text"], "text")
+            return [self._encoder.segments([(text, bool(text))])]
+        return None
+
+    def _completion(self, row: Row) -> Marked:
+        prompt, completion = as_content(row["prompt"], "prompt"), as_content(row["completion"], "completion")
+        if isinstance(prompt, str) and isinstance(completion, str):
+            return self._encoder.segments([(prompt, not self.completion_only_loss), (completion, True)])
+        if self.completion_only_loss:
+            chat = self._encoder.completion(prompt, completion, row)
+            return chat if self.assistant_only_loss or not chat.ranges else _marked_from(chat, chat.ranges[0][0])
+        return self._chat(as_turns(prompt, "user") + as_turns(completion, "assistant"), row)
+
+    def _chat(self, messages: list[Message], row: Row) -> Marked:
+        if self.assistant_only_loss:
+            return self._encoder.chat(messages, row)
+        return _marked_from(self._encoder.chat(messages, row, start=len(messages)), 0)
+
+    def _kept(self, row: Row, tokens: list[Tokens], counts: Counter[str]) -> Row:
+        ids, labels = (tokens[0].ids, labels_of(*tokens[0])) if tokens else self._given(row)
+        first = next((index for index, label in enumerate(labels) if label != IGNORE), None)
+        if first is None:
+            raise Dropped("no token to train on")
+        window = self._window(ids, first, first)
+        window.count(len(ids), counts)
+        return {"input_ids": window.of(ids), "labels": window.of(labels)}
+
+    def _given(self, row: Row) -> tuple[list[int], list[int]]:
+        """The ids and labels of a row that was tokenised before, by `prepare` or in TRL's columns."""
+        ids = row["input_ids"]
+        labels: list[int] = row.get("labels") or ids
+        masks = {"attention_mask": True, "completion_mask": self.completion_only_loss}
+        masks["assistant_masks"] = self.assistant_only_loss
+        for name in ("labels", *masks):
+            if name in row and (not isinstance(row[name], list) or len(row[name]) != len(ids)):
+                raise RowError("is not a list as long as input_ids", name)
+        for name in (name for name, applies in masks.items() if applies and name in row):
+            labels = [label if keep else IGNORE for label, keep in zip(labels, row[name], strict=True)]
+        if 0 in row.get("attention_mask", ()):
+            real = [index for index, keep in enumerate(row["attention_mask"]) if keep]
+            ids, labels = [ids[index] for index in real], [labels[index] for index in real]
+        return ids, [IGNORE, *labels[1:]]
+
+    def _batch(self, rows: list[Row]) -> dict[str, Any]:
+        ids, labels = [row["input_ids"] for row in rows], [row["labels"] for row in rows]
+        if self.padding_free:
+            # transformers finds the rows in `position_ids` only where there is no attention mask and no cache.
+            return self._padder.packed(ids, labels) | {"use_cache": False}
+        return self._padder.inputs(ids, positions=True) | {"labels": self._padder.pad(labels, IGNORE)}
+
+
+def _marked_from(text: Marked, start: int) -> Marked:
+    return text._replace(ranges=[(start, len(text.text))])
