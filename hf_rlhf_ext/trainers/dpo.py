@@ -1,0 +1,169 @@
+"""TRL's DPO, on our rows, with numbers for each pair and a shared prompt."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import trl
+from accelerate.utils import is_peft_model
+from datasets import Dataset
+from torch import Tensor
+from transformers import AutoTokenizer
+
+from ..algorithms.preference import dpo_loss, sft_loss
+from ..collators.preference import DPOCollator
+from ..models.shared_prompt import right_padded
+from .dpo_config import DPOConfig
+from .dpo_rows import PAIR_NUMBERS, check_columns, check_honoured, has_images, prepared_stream
+from .float_targets import sealed, unsealed
+from .guarding import Guarded
+from .pair_passes import TOKENS, PairPasses
+
+
+class DPOTrainer(Guarded, trl.DPOTrainer):
+    """`trl.DPOTrainer`, with its arguments. See docs/dpo.md.
+
+    Rows are any that `DPOCollator` takes. Three optional columns hold a number for each pair: `weight` and `margin`
+    make the "sigmoid" loss `weight * -log sigmoid(beta * delta - margin)`, and `sft_weight` scales the "sft" loss.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        ref_model: Any = None,
+        args: trl.DPOConfig | None = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        *others: Any,
+        peft_config: Any = None,
+        **options: Any,
+    ) -> None:
+        args = DPOConfig() if args is None else args
+        if data_collator is None and train_dataset is not None and not has_images(train_dataset):
+            if args.truncation_mode != "keep_start":
+                raise ValueError("Leave truncation_mode unset: a long pair loses its prompt's start, then its end.")
+            processing_class = processing_class or _tokenizer_of(model, args)
+            multiple = 128 if args.pad_to_multiple_of == "auto" else args.pad_to_multiple_of
+            tokenizer = getattr(processing_class, "tokenizer", processing_class)
+            data_collator = DPOCollator(tokenizer, args.max_length, pad_to_multiple_of=multiple)
+        if ref_model is None and peft_config is None and _needs_a_copy(model, args):
+            ref_model = copy.deepcopy(model).requires_grad_(False)
+        # TRL's constructor already prepares the rows, and may run the reference on them.
+        self._collator, self._columns = data_collator, {"ref_chosen_logps", "ref_rejected_logps"}
+        datasets = train_dataset, eval_dataset
+        super().__init__(
+            model,
+            ref_model,
+            args,
+            data_collator,
+            *datasets,
+            processing_class,
+            *others,
+            peft_config=peft_config,
+            **options,
+        )
+        if self._is_vision_dataset:
+            check_columns(train_dataset, self.data_collator, args)
+
+    @cached_property
+    def _passes(self) -> PairPasses:
+        return PairPasses(self)
+
+    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
+        if not isinstance(self._collator, DPOCollator):
+            dataset = super()._prepare_dataset(dataset, processing_class, args, dataset_name)
+        elif isinstance(dataset, Dataset | list):
+            dataset = self._collator.prepare(dataset)
+        else:
+            dataset = prepared_stream(dataset, self._collator)
+        check_columns(dataset, self._collator, args)
+        self._columns |= set(next(iter(dataset), ()))
+        return dataset
+
+    def _set_signature_columns_if_needed(self) -> None:
+        super()._set_signature_columns_if_needed()
+        self._signature_columns: list[str] = sorted({*self._signature_columns, *self._columns})
+
+    def training_step(self, model: Any, inputs: Mapping[str, Any], *args: Any, **kwargs: Any) -> Tensor:
+        return super().training_step(model, sealed(inputs) if self.is_deepspeed_enabled else inputs, *args, **kwargs)
+
+    def prediction_step(self, model: Any, inputs: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        return super().prediction_step(model, sealed(inputs) if self.is_deepspeed_enabled else inputs, *args, **kwargs)
+
+    def compute_ref_log_probs(self, model: Any, inputs: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+        batch = self._model_batch(inputs)
+        with self._passes.running(model, batch):
+            return super().compute_ref_log_probs(model, batch)
+
+    def _compute_loss(self, model: Any, inputs: Mapping[str, Any], return_outputs: bool) -> Any:
+        inputs = unsealed(inputs, self.args.device)
+        numbers = {key: inputs[key] for key in PAIR_NUMBERS if key in inputs}
+        numbers = {key: values for key, values in numbers.items() if (values != PAIR_NUMBERS[key]).any()}
+        check_honoured(numbers, self.args)
+        batch = self._model_batch(inputs)
+        if self.precompute_ref_logps:
+            reference = inputs["ref_chosen_logps"], inputs["ref_rejected_logps"]
+        else:
+            reference = self.compute_ref_log_probs(self.ref_model or self.model, batch)
+
+        # TRL works out the metrics and every term that has no numbers of ours; the others it is told to weigh by 0.
+        own_terms = {"sft" if key == "sft_weight" else "sigmoid" for key in numbers}
+        terms = list(zip(self.loss_types, self.loss_weights, strict=True))
+        outputs = []
+
+        def policy(**model_inputs: Any) -> Any:
+            outputs.append(model(**model_inputs))
+            return outputs[-1]
+
+        trl_weights = [0.0 if name in own_terms else weight for name, weight in terms]
+        trl_batch = batch | {"ref_chosen_logps": reference[0], "ref_rejected_logps": reference[1]}
+        with self._passes.running(model, batch), _set(self, precompute_ref_logps=True, loss_weights=trl_weights):
+            result = super()._compute_loss(policy, trl_batch, return_outputs)
+
+        loss = result[0] if return_outputs else result
+        mask = batch["completion_mask"][:, 1:].bool()
+        token_logps = outputs[0].log_probs[:, -mask.shape[1] :]
+        for name, weight in terms:
+            if name == "sigmoid" and name in own_terms:
+                chosen, rejected = token_logps.sum(1).chunk(2)
+                scales = numbers.get("weight", 1.0), numbers.get("margin", 0.0)
+                loss = loss + weight * dpo_loss(chosen, rejected, *reference, self.beta, *scales)
+            elif name == "sft" and name in own_terms:
+                loss = loss + weight * sft_loss(token_logps.chunk(2)[0], mask.chunk(2)[0], numbers["sft_weight"])
+        return (loss, result[1]) if return_outputs else loss
+
+    def _model_batch(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The batch without the numbers of its pairs, padded on the right as TRL assumes."""
+        if "completion_mask" not in inputs:
+            raise ValueError(f"The batch has {', '.join(inputs)}, but no completion_mask. Use hf_rlhf_ext.DPOCollator.")
+        if not isinstance(self._collator, DPOCollator) and inputs.keys() - {*TOKENS, *self._columns, "position_ids"}:
+            return {key: value for key, value in inputs.items() if key not in PAIR_NUMBERS}  # Images, for one.
+        return dict(zip(TOKENS, right_padded(*(inputs[key] for key in TOKENS)), strict=True))
+
+
+def _tokenizer_of(model: Any, args: trl.DPOConfig) -> Any:
+    name = model if isinstance(model, str) else model.config.name_or_path
+    if not name:
+        raise ValueError("This model has no name to find its tokenizer by; pass it as processing_class=.")
+    revision = (args.model_init_kwargs or {}).get("revision")
+    return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=args.trust_remote_code)
+
+
+def _needs_a_copy(model: Any, args: trl.DPOConfig) -> bool:
+    """TRL loads the reference again by the model's name, which misses whatever was done to the model since."""
+    sharded = args.fsdp or getattr(args.deepspeed_plugin, "zero_stage", 0) == 3
+    return not (isinstance(model, str) or is_peft_model(model) or args.precompute_ref_log_probs or sharded)
+
+
+@contextmanager
+def _set(owner: Any, **values: Any) -> Iterator[None]:
+    earlier = {name: getattr(owner, name) for name in values}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        vars(owner).update(earlier)

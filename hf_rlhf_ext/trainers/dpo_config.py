@@ -1,0 +1,28 @@
+"""DPO's settings."""
+
+from dataclasses import dataclass, field
+
+import trl
+
+from .devices import check_launch, fill_in_device
+
+
+@dataclass
+class DPOConfig(trl.DPOConfig):
+    """TRL's `DPOConfig`, with the device and precision found and not assumed. See docs/dpo.md."""
+
+    shared_prompt: bool = field(
+        default=True,
+        metadata={"help": "Run a pair's prompt once for both answers, where that is exact and saves work."},
+    )
+    use_cpu: bool | None = field(default=None, metadata={"help": "By default, true where there is no accelerator."})
+    bf16: bool | None = field(
+        default=None, metadata={"help": "Mixed precision in bfloat16. By default, true on a GPU that has it."}
+    )
+
+    def __post_init__(self) -> None:
+        fill_in_device(self)
+        if self.use_cpu and self.gradient_checkpointing is None and self.activation_checkpointing is None:
+            self.activation_checkpointing: bool | None = False  # TRL's default spends a CPU's time to save memory.
+        super().__post_init__()
+        check_launch(self)

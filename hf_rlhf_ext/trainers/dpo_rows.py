@@ -1,0 +1,70 @@
+"""Checks that every column of a preference dataset will have its effect, before any training."""
+
+from collections.abc import Collection
+from itertools import islice
+from typing import Any
+
+from datasets import Dataset
+
+from ..collators.preference import DPOCollator
+
+PAIR_NUMBERS = {"weight": 1.0, "margin": 0.0, "sft_weight": 1.0}
+"""The columns with a number for each pair, and the value that changes nothing."""
+
+
+def check_honoured(columns: Collection[str], args: Any) -> None:
+    """Raises if the loss that `args` describes has no place for one of `columns`."""
+    for column in columns:
+        term = "sft" if column == "sft_weight" else "sigmoid"
+        obstacles = {
+            f'loss_type={args.loss_type}, which lacks "{term}"': term not in args.loss_type,
+            "use_weighting=True": args.use_weighting,
+        }
+        if term == "sigmoid":
+            obstacles |= {
+                f"loss_type={args.loss_type}": bool(set(args.loss_type) - {"sigmoid", "sft"}),
+                f"f_divergence_type={args.f_divergence_type!r}": args.f_divergence_type != "reverse_kl",
+                f"ld_alpha={args.ld_alpha}": args.ld_alpha is not None,
+            }
+        for setting, in_the_way in obstacles.items():
+            if in_the_way:
+                raise ValueError(
+                    f'The column "{column}" belongs to the plain "{term}" loss, and cannot be used with {setting}. '
+                    f'Change that setting, or drop the column: rows.remove_columns("{column}").'
+                )
+
+
+def check_columns(dataset: Any, collator: Any, args: Any) -> None:
+    """Checks all rows of a `Dataset`, and the first of a stream."""
+    head = list(islice(dataset, 1 if isinstance(dataset, Dataset) else 100))
+    if not head:
+        return
+    used = []
+    for column in PAIR_NUMBERS.keys() & head[0].keys():
+        values = list(dataset[column]) if isinstance(dataset, Dataset) else [row.get(column) for row in head]
+        if column != "margin" and (negative := [value for value in values if value is not None and value < 0]):
+            raise ValueError(f'The column "{column}" holds {negative[0]}; a weight must be 0 or more.')
+        if set(values) - {None, PAIR_NUMBERS[column]}:
+            used.append(column)
+    check_honoured(sorted(used), args)
+    if not isinstance(collator, DPOCollator):
+        ignored = ({*used} - collator(head[:1]).keys()) | ({"chosen_prompt", "rejected_prompt"} & head[0].keys())
+        if ignored:
+            raise ValueError(
+                f"{type(collator).__name__} would ignore the columns {', '.join(sorted(ignored))}. "
+                "Use hf_rlhf_ext.DPOCollator, or drop them."
+            )
+
+
+def has_images(dataset: Any) -> bool:
+    return not {"image", "images"}.isdisjoint(next(iter(dataset), ()))
+
+
+def prepared_stream(stream: Any, collator: DPOCollator) -> Any:
+    """An `IterableDataset` that is tokenised as it is read."""
+
+    def prepare(columns: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+        return collator.prepare(rows).to_dict()
+
+    return stream.map(prepare, batched=True, remove_columns=stream.column_names or list(next(iter(stream))))
