@@ -1,0 +1,53 @@
+"""What a value model keeps beside its weights, so that it is later given text in the form that it was trained on."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+from transformers.utils import cached_file
+
+from .layers import causal_lm
+from .loading import Task
+
+_KEY = "value_model"
+_FORMAT = 1
+# An adapter is saved without its model's config, and a config.json beside it would pass it off as a whole model.
+_ADAPTER_FILE = "value_model_config.json"
+
+
+def record_settings(model: Any, step_separator: str) -> None:
+    setattr(model.config, _KEY, {"format_version": _FORMAT, "step_separator": step_separator})
+    model.config.architectures = [type(causal_lm(model)).__name__]
+
+
+def saved_separator(config: Any) -> str:
+    """The model's step separator; a blank line if it has saved none."""
+    settings = getattr(config, _KEY, None) or {"format_version": _FORMAT, "step_separator": "\n\n"}
+    if settings["format_version"] > _FORMAT:
+        raise ValueError(f"This value model has format {settings['format_version']}; upgrade hf-rlhf-ext to read it.")
+    return settings["step_separator"]
+
+
+def save_beside_adapter(config: Any, folder: str | Path) -> None:
+    config.to_json_file(Path(folder, _ADAPTER_FILE))
+
+
+def load_config(name: str) -> Any:
+    """The config of a saved value model, be it whole or an adapter."""
+    beside_adapter = cached_file(name, _ADAPTER_FILE, _raise_exceptions_for_missing_entries=False)
+    if beside_adapter is None:
+        return AutoConfig.from_pretrained(name)
+    return AutoConfig.for_model(**json.loads(Path(beside_adapter).read_text(encoding="utf-8")))
+
+
+def task_of(architecture: str) -> Task | None:
+    """The kind of value model that a class name such as `GPT2ForTokenClassification` stands for."""
+    if architecture.endswith("ForTokenClassification"):
+        return "token_classification"
+    return "sequence_classification" if architecture.endswith("ForSequenceClassification") else None
+
+
+def longest_input(config: Any, tokenizer: Any) -> int:
+    positions = getattr(config and config.get_text_config(), "max_position_embeddings", None)
+    return min(tokenizer.model_max_length, positions or 2**31)

@@ -1,0 +1,144 @@
+"""A value model as a reward at the end of each step."""
+
+import logging
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from accelerate import PartialState
+from torch import Tensor
+from transformers import AutoTokenizer
+
+from ..collators.stepwise import StepCollator
+from ..collators.value import ValueCollator
+from ..data.padding import pad_id_of
+from ..engines import unsharded_loading
+from ..models.layers import causal_lm
+from ..models.loading import load_model
+from ..models.value_settings import load_config, longest_input, saved_separator, task_of
+from ..records import Span
+from .protocol import DenseReward, texts_of
+
+logger = logging.getLogger(__name__)
+
+_REDUCTIONS: dict[str, Callable[[float, float], float]] = {"min": min, "product": operator.mul}
+
+
+class StepModel(DenseReward):
+    """Rewards each step of a completion on its last token, with a model from `ValueTrainer`.
+
+    The model gives each step a value from 0 to 1, and a completion is worth their minimum or product. A step's reward
+    is how it changes that worth: the first earns its own value, and a later one loses what it takes away. So the
+    rewards add up to the scalar form, and writing one more step never raises it.
+
+    Args:
+        model: A folder or Hub id, or a loaded token- or sequence-classification model with its `tokenizer`.
+        reduce: "min" or "product".
+        step_separator: By default, the one saved with the model.
+        max_length: By default, what the model reads. A step that ends past it has the value 0.
+        batch_size: Texts in one forward pass.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        reduce: Literal["min", "product"] = "min",
+        tokenizer: Any = None,
+        step_separator: str | None = None,
+        max_length: int | None = None,
+        batch_size: int = 8,
+    ) -> None:
+        if reduce not in _REDUCTIONS:
+            raise ValueError(f'reduce is {reduce!r}; expected "min" or "product".')
+        if step_separator == "" or batch_size < 1:
+            raise ValueError("step_separator must not be empty, and batch_size must be 1 or more.")
+        is_name = isinstance(model, str | Path)
+        name = str(model) if is_name else model.config.name_or_path
+        config = load_config(name) if is_name else model.config
+        architecture = (config.architectures or [config.model_type])[0] if is_name else type(causal_lm(model)).__name__
+        if (task := task_of(architecture)) is None:
+            raise ValueError(
+                f"{name or 'This'} is a {architecture}, which has no value head. Train one with ValueTrainer."
+            )
+        self.step_separator = step_separator or saved_separator(config)
+        if is_name:
+            with unsharded_loading():
+                model = load_model(name, task=task, config=config).requires_grad_(False)
+        self.model, self.reduce, self.batch_size = model.eval(), reduce, batch_size
+        tokenizer = tokenizer or AutoTokenizer.from_pretrained(name)
+        max_length = max_length or longest_input(config, tokenizer)
+        self._per_step = task == "token_classification"
+        self._steps = StepCollator(tokenizer, max_length, step_separator=self.step_separator, padding_side="right")
+        self._prefixes = ValueCollator(tokenizer, max_length, padding_side="right")
+        model.config.get_text_config().pad_token_id = pad_id_of(tokenizer)
+
+    def __call__(
+        self,
+        prompts: Sequence[Any],
+        completions: Sequence[Any] | None = None,
+        *,
+        completion_texts: Sequence[str] | None = None,
+        **_columns: Any,
+    ) -> list[list[Span]]:
+        rewards = []
+        for steps in self.step_values(prompts, texts_of(completions, completion_texts)):
+            worth = list(accumulate((step.score for step in steps), _REDUCTIONS[self.reduce]))
+            changes = map(operator.sub, worth, [0.0, *worth])
+            rewards.append([step._replace(score=change) for step, change in zip(steps, changes, strict=True)])
+        return rewards
+
+    def step_values(self, prompts: Sequence[Any], texts: Sequence[str]) -> list[list[Span]]:
+        """Each step of each text that is not blank, with the model's own value for it."""
+        found: list[list[Span]] = [[] for _ in texts]
+        unread = 0
+        order = sorted(range(len(texts)), key=lambda row: len(str(prompts[row])) + len(texts[row]))
+        for batch in self._batches([row for row in order if any(self._places(texts[row]))]):
+            rows = [{"prompt": prompts[row], "completions": texts[row].split(self.step_separator)} for row in batch]
+            inputs, ends = self._steps.locate(rows)
+            token_values = self._values(inputs) if self._per_step else None
+            for index, row in enumerate(batch):
+                steps = [step for step in zip(self._places(texts[row]), ends[index], strict=True) if step[0]]
+                read = [(place, token) for place, token in steps if token is not None]
+                if token_values is not None:
+                    values = token_values[index, [token for _, token in read]].tolist()
+                else:
+                    values = self._prefix_values(prompts[row], [texts[row][: place[1]] for place, _ in read])
+                known = dict(zip((place for place, _ in read), values, strict=True))
+                found[row] = [Span(place[0], place[1], known.get(place, 0.0)) for place, _ in steps]
+                unread += len(read) < len(steps)
+        if unread:
+            logger.warning(
+                f"StepModel reads {self._steps.max_length} tokens: in {unread} of {len(texts)} completions, "
+                "the steps past that have the value 0."
+            )
+        return found
+
+    def _places(self, text: str) -> Iterator[tuple[int, ...]]:
+        """Where each step starts and ends, less the white space around it; nothing for a blank one."""
+        start = 0
+        for step in text.split(self.step_separator):
+            yield (start + len(step) - len(step.lstrip()), start + len(step.rstrip())) if step.strip() else ()
+            start += len(step) + len(self.step_separator)
+
+    def _prefix_values(self, prompt: Any, prefixes: list[str]) -> list[float]:
+        """A model of whole trajectories values a step by the text up to it."""
+        rows = [{"prompt": prompt, "completion": prefix, "label": 0} for prefix in prefixes]
+        return [value for batch in self._batches(rows) for value in self._values(self._prefixes(batch)).tolist()]
+
+    def _batches(self, items: list[Any]) -> list[list[Any]]:
+        return [items[start : start + self.batch_size] for start in range(0, len(items), self.batch_size)]
+
+    @torch.no_grad()
+    def _values(self, batch: dict[str, Tensor]) -> Tensor:
+        """The expected class, with class 0 as 0 and the last as 1: for two classes, the chance of being right."""
+        if self.model.device.type == "cpu" and PartialState().device.type != "cpu":
+            self.model.to(PartialState().device)
+        inputs = {key: batch[key].to(self.model.device) for key in ("input_ids", "attention_mask")}
+        logits = self.model(**inputs).logits.float().cpu()
+        if logits.shape[-1] == 1:
+            return logits[..., 0].sigmoid() if self._per_step else logits[..., 0].clamp(0, 1)
+        return (logits.softmax(-1) * torch.linspace(0, 1, logits.shape[-1])).sum(-1).clamp(max=1)

@@ -1,0 +1,88 @@
+import math
+import random
+
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
+
+from hf_rlhf_ext.rewards.placing import place
+from hf_rlhf_ext.rewards.step_model import StepModel
+from tests.pairs import small_tokenizer
+from tests.tiny import tiny_model
+
+
+def judge(tokenizer, auto=AutoModelForTokenClassification, **config):
+    return tiny_model("gpt2", tokenizer, auto=auto, initializer_range=0.2, **config)
+
+
+def last_logits(model, tokenizer, text):
+    logits = model(**tokenizer(text, return_tensors="pt")).logits[0]
+    return logits[-1] if logits.ndim == 2 else logits
+
+
+@pytest.mark.parametrize("auto", [AutoModelForTokenClassification, AutoModelForSequenceClassification])
+def test_a_steps_value_is_the_models_own_on_the_text_up_to_it(gpt2_tokenizer, auto):
+    model = judge(gpt2_tokenizer, auto)
+    texts = ["2+2=4\n\n4+1=5", "", " So 🙂  \n\n\n\n \n\nDone.\n\n", " \n", "One"]
+    ends = [[5, 12], [], [5, 19], [], [3]]
+    found = StepModel(model, tokenizer=gpt2_tokenizer, batch_size=2).step_values(["Sum: "] * 5, texts)
+    assert [[step.end for step in steps] for steps in found] == ends
+    for text, steps in zip(texts, found, strict=True):
+        expected = [last_logits(model, gpt2_tokenizer, "Sum: " + text[: step.end]).softmax(-1)[1] for step in steps]
+        assert [step.score for step in steps] == pytest.approx([value.item() for value in expected], abs=1e-5)
+
+
+def test_chat_prompts_get_the_step_models_own_template(smol_tokenizer):
+    model, prompt = judge(smol_tokenizer), [{"role": "user", "content": "2+2?"}]
+    [[step]] = StepModel(model, tokenizer=smol_tokenizer)([prompt], [[{"role": "assistant", "content": "It is 4"}]])
+    text = smol_tokenizer.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True) + "It is 4"
+    assert step.score == pytest.approx(last_logits(model, smol_tokenizer, text).softmax(-1)[1].item(), abs=1e-5)
+
+
+def test_scores_land_on_each_steps_last_token_of_another_tokenizer(gpt2_tokenizer, smol_tokenizer):
+    text = "12 + 30 = 42\n\nThat is nice 🙂\n\n#### 42"
+    ids = [*smol_tokenizer(text).input_ids, smol_tokenizer.eos_token_id]
+    [spans] = StepModel(judge(gpt2_tokenizer), tokenizer=gpt2_tokenizer, reduce="product")(["Q"], [text])
+    placed = place(spans, ids, text, smol_tokenizer).scores
+    assert [smol_tokenizer.decode(ids[: token + 1]) for token in placed] == [text[:12], text[:28], text]
+    assert list(placed.values()) == [span.score for span in spans]
+
+
+@pytest.mark.parametrize(("reduce", "function"), [("min", min), ("product", math.prod)])
+def test_rewards_add_up_to_the_scalar_form_and_another_step_never_pays(reduce, function):
+    tokenizer, generator = small_tokenizer(), random.Random(0)
+    reward = StepModel(judge(tokenizer), tokenizer=tokenizer, reduce=reduce)
+    for _ in range(10):
+        steps = ["".join(generator.choices("abc12", k=3)) for _ in range(6)]
+        texts = ["\n\n".join(steps[:count]) for count in range(1, 7)]
+        values = [step.score for step in reward.step_values(["Q"], texts[-1:])[0]]
+        totals = [sum(span.score for span in spans) for spans in reward(["Q"] * 6, texts)]
+        assert totals == pytest.approx([function(values[:count]) for count in range(1, 7)], abs=1e-5)
+        assert reward.scalar()(prompts=["Q"] * 6, completions=texts) == pytest.approx(totals)
+        assert all(later <= earlier + 1e-5 for earlier, later in zip(totals, totals[1:], strict=False))
+    assert reward.scalar()(prompts=["Q"], completions=["\n\n"]) == [0.0]
+
+
+@pytest.mark.parametrize("auto", [AutoModelForTokenClassification, AutoModelForSequenceClassification])
+def test_steps_that_the_model_cannot_read_are_worth_nothing_and_counted(caplog, auto):
+    tokenizer = small_tokenizer()
+    reward = StepModel(judge(tokenizer, auto), tokenizer=tokenizer, max_length=16)
+    [[seen, unseen]] = reward.step_values(["Q: "], ["good\n\n" + "junk" * 10])
+    assert seen.score > 0 and unseen.score == 0
+    assert "in 1 of 1 completions" in caplog.text
+
+
+def test_several_classes_give_their_expected_rank_and_a_float_is_kept_within_0_and_1():
+    tokenizer = small_tokenizer()
+    for labels in (4, 1):
+        model = judge(tokenizer, AutoModelForSequenceClassification, num_labels=labels)
+        found = StepModel(model, tokenizer=tokenizer).scalar()(prompts=["Q: "] * 8, completions=list("abcdefgh"))
+        logits = torch.stack([last_logits(model, tokenizer, f"Q: {text}") for text in "abcdefgh"])
+        expected = logits.softmax(-1) @ torch.tensor([0, 1, 2, 3]).div(3) if labels == 4 else logits[:, 0].clamp(0, 1)
+        assert found == pytest.approx(expected.tolist(), abs=1e-5)
+
+
+def test_a_model_without_a_trained_head_is_refused(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="GPT2LMHeadModel, which has no value head"):
+        StepModel(tmp_path)
