@@ -9,7 +9,7 @@ from transformers.integrations import deepspeed
 
 @contextmanager
 def unsharded_loading() -> Iterator[None]:
-    """Under ZeRO-3 or FSDP, `from_pretrained` gives each process a part of the weights, or none. In here it gives all."""
+    """Under ZeRO-3 or FSDP, `from_pretrained` gives a process some of the weights, or none. In here it gives all."""
     zero3, deepspeed._hf_deepspeed_config_weak_ref = deepspeed._hf_deepspeed_config_weak_ref, None
     fsdp = os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
     try:

@@ -1,7 +1,8 @@
 """Real architectures at toy sizes."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 ARCHITECTURES = ["gpt2", "llama", "qwen2", "gpt_neox"]
 
@@ -27,3 +28,12 @@ def tiny_model(architecture="gpt2", tokenizer=None, *, auto=AutoModelForCausalLM
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         return auto.from_config(tiny_config(architecture, tokenizer, **overrides)).eval()
+
+
+def byte_tokenizer():
+    """A byte-level BPE with no merges: 257 tokens, and nothing to download."""
+    vocabulary = {token: i for i, token in enumerate(["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>", bos_token="<eos>")

@@ -48,7 +48,7 @@ def guarded(trainer: Any, resume_from_checkpoint: str | bool | None) -> Iterator
     if str(resume).lower() not in ("none", "false") and args.should_log:
         logger.warning(f"Resuming {checkpoint}." if checkpoint else f"No checkpoint in {args.output_dir}: starting.")
 
-    guard = _Guard(trainer.accelerator, args.save_total_limit)
+    guard = _Guard(trainer)
     trainer.add_callback(guard)
     # Trainer would delete the old checkpoints before the new one is whole.
     args.save_total_limit = None
@@ -66,14 +66,17 @@ def guarded(trainer: Any, resume_from_checkpoint: str | bool | None) -> Iterator
     finally:
         args.save_total_limit = guard.limit
         trainer.remove_callback(guard)
+        if guard.was_finished:
+            del trainer.get_batch_samples
     if guard.stopped_by:
         guard.announce(args)
         raise KeyboardInterrupt if guard.stopped_by == signal.SIGINT else SystemExit(128 + guard.stopped_by)
 
 
 class _Guard(TrainerCallback):
-    def __init__(self, accelerator: Any, limit: int | None) -> None:
-        self.accelerator, self.limit = accelerator, limit
+    def __init__(self, trainer: Any) -> None:
+        self.trainer, self.accelerator, self.limit = trainer, trainer.accelerator, trainer.args.save_total_limit
+        self.was_finished = False
         self.received = self.stopped_by = 0
         self.saved_step: int | None = None
 
@@ -97,6 +100,10 @@ class _Guard(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.saved_step = state.global_step
+        if state.global_step >= state.max_steps:
+            # Trainer looks at the step count only after a step, so it would take one more.
+            self.was_finished = control.should_training_stop = True
+            self.trainer.get_batch_samples = lambda *_: ([], None)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         number = self.received
@@ -112,7 +119,7 @@ class _Guard(TrainerCallback):
             self.before_save(args, state)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self.stopped_by:  # the epoch did not really end
+        if self.stopped_by or self.was_finished:  # no epoch really ended
             control.should_save = control.should_evaluate = False
         elif control.should_save:
             self.before_save(args, state)

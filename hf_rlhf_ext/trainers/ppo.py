@@ -124,8 +124,8 @@ class PPOTrainer(Guarded, Trainer):
         )
         if critic_folder is not None:
             self._policy.value_head.load(critic_folder)
-        if optimizers[0] is not None:
-            optimizers[0].add_param_group({"params": list(self._policy.value_head.parameters())})
+        if self.optimizer is not None:
+            ppo_setup.give_critic_its_rate(self.optimizer, self.lr_scheduler, self._policy.value_head, args)
         with whole_weights(model):
             reference = Reference(model, args.device)
         stopping = Stopping(tokenizer, eos_ids_of(model, tokenizer), args.stop_strings or ())
@@ -146,13 +146,20 @@ class PPOTrainer(Guarded, Trainer):
             self._policy.value_head.load(Path(self.state.best_model_checkpoint))
         return output
 
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        is_new = self.optimizer is None
+        optimizer = super().create_optimizer(*args, **kwargs)
+        if is_new:
+            ppo_setup.give_critic_its_rate(optimizer, None, self._policy.value_head, self.args)
+        return optimizer
+
     def get_train_dataloader(self) -> DataLoader:
         """Only a tick for each micro-batch, so that `Trainer`'s epoch is one pass through the prompts."""
         ticks: Any = range(self._schedule.steps_for(len(self._prompts)) * self.args.gradient_accumulation_steps)
         return DataLoader(ticks)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], Any]:
-        """This step's micro-batches and the minibatch's count of tokens. Collects a rollout when the last is used up."""
+        """This step's micro-batches and their count of tokens. Collects a rollout when the last is used up."""
         started, step = time.perf_counter(), self.state.global_step
         if self._steps_taken == 0:
             self._check_reference()

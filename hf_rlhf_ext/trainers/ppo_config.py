@@ -25,7 +25,17 @@ _COUNTS = (
     "gradient_accumulation_steps",
 )
 _POSITIVE = ("temperature", "top_p", "kl_target", "cliprange", "cliprange_value", "cliprange_reward")
-_NOT_NEGATIVE = ("top_k", "kl_coef", "vf_coef", "gamma", "lam", "learning_rate", "seed", "data_seed")
+_NOT_NEGATIVE = (
+    "top_k",
+    "kl_coef",
+    "vf_coef",
+    "gamma",
+    "lam",
+    "learning_rate",
+    "critic_learning_rate",
+    "seed",
+    "data_seed",
+)
 _AT_MOST_ONE = ("top_p", "gamma", "lam")
 _UNSUPPORTED = {
     "auto_find_batch_size": "the minibatch's size is part of the algorithm",
@@ -77,6 +87,7 @@ class PPOConfig(TrainingArguments):
     cliprange: float = _setting(0.2, "How far from 1 the ratio of probabilities may move for a gain.")
     cliprange_value: float = _setting(0.2, "How far a value may move for a gain.")
     vf_coef: float = _setting(0.1, "Weight of the value loss.")
+    critic_learning_rate: float = _setting(3e-3, "For the value head. It follows the same schedule.")
     detach_critic: bool = _setting(True, "Let the value loss train the value head alone, and not the model under it.")
 
     learning_rate: float = _setting(1e-5, "For AdamW.")

@@ -104,3 +104,15 @@ def check_engine(trainer: Any) -> None:
     plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
     if plugin is not None and plugin.fsdp_version != 2:
         raise ValueError("PPO does not work with FSDP 1, whose weights are flattened. Set fsdp_version: 2.")
+
+
+def give_critic_its_rate(optimizer: Any, scheduler: Any, head: nn.Module, args: PPOConfig) -> None:
+    """The value head starts from nothing, so it needs a far higher learning rate than a pretrained model can bear."""
+    own = list(head.parameters())
+    for group in optimizer.param_groups:
+        group["params"] = [parameter for parameter in group["params"] if not any(parameter is p for p in own)]
+    if scheduler is not None:
+        # It was made for the groups that there were, so the value head can only join one of them.
+        optimizer.param_groups[0]["params"] += own
+    else:
+        optimizer.add_param_group({"params": own, "lr": args.critic_learning_rate, "weight_decay": 0.0})

@@ -1,0 +1,55 @@
+"""PPO runs that take a second."""
+
+import torch
+from transformers import TrainerCallback
+
+from hf_rlhf_ext import PPOConfig, PPOTrainer
+from tests.tiny import byte_tokenizer, tiny_model
+
+PROMPTS = [{"prompt": text, "topic": i} for i, text in enumerate(["a", "the film", "so", "it was long", "ok then"])]
+
+
+def letters(completion_texts, **_):
+    return [float(sum(character.isascii() and character.isalpha() for character in text)) for text in completion_texts]
+
+
+def make_trainer(folder, model="gpt2", reward=letters, *, tokenizer=None, prompts=PROMPTS, trainer=None, **settings):
+    tokenizer = tokenizer or byte_tokenizer()
+    defaults = {
+        "max_steps": 8,
+        "num_rollouts": 8,
+        "per_device_train_batch_size": 4,
+        "num_ppo_epochs": 2,
+        "max_completion_length": 6,
+        "learning_rate": 1e-3,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "use_cpu": True,
+    }
+    model = tiny_model(model, tokenizer) if isinstance(model, str) and "/" not in model else model
+    config = PPOConfig(output_dir=str(folder), **defaults | settings)
+    return PPOTrainer(model, reward, config, prompts, processing_class=tokenizer, **trainer or {})
+
+
+def weights(trainer):
+    return {name: tensor.detach().cpu().clone() for name, tensor in trainer.model.state_dict().items()}
+
+
+def logged(trainer, name):
+    return [entry[name] for entry in trainer.state.log_history if name in entry]
+
+
+def assert_same_weights(found, expected, atol=0.0):
+    torch.testing.assert_close(found, expected, atol=atol, rtol=0)
+
+
+class AtStep(TrainerCallback):
+    """Calls `action(control)` when a step has ended."""
+
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == self.step:
+            self.action(control)

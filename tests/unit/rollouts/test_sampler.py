@@ -1,0 +1,112 @@
+import numpy as np
+import pytest
+import torch
+
+from hf_rlhf_ext.models.layers import train_top_layers
+from hf_rlhf_ext.models.policy import Policy
+from hf_rlhf_ext.rollouts import sampler as sampler_module
+from hf_rlhf_ext.rollouts.replaying import logprobs_of
+from hf_rlhf_ext.rollouts.sampler import Sampler
+from hf_rlhf_ext.rollouts.stopping import Stopping, eos_ids_of
+from tests.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
+
+TOKENIZER = byte_tokenizer()
+PROMPTS = [np.array(TOKENIZER(text)["input_ids"]) for text in ["a", "a longer prompt", "mid one", "xy", "and more"]]
+MANY_ENDS = range(0, 257, 9)
+
+
+def make_sampler(architecture="gpt2", eos_ids=MANY_ENDS, stop_strings=(), **settings):
+    model = tiny_model(architecture, TOKENIZER, initializer_range=0.2)
+    train_top_layers(model, 1)
+    policy = Policy(model, temperature=0.7)
+    torch.nn.init.normal_(policy.value_head.weight, generator=torch.Generator().manual_seed(0))
+    return Sampler(policy, Stopping(TOKENIZER, eos_ids, stop_strings), **settings)
+
+
+def uniforms(tokens=12):
+    return torch.rand(len(PROMPTS), tokens, generator=torch.Generator().manual_seed(1))
+
+
+@pytest.mark.parametrize("architecture", [*ARCHITECTURES, "bloom", "opt"])
+def test_what_sampling_records_is_what_the_model_gives_each_row_alone(architecture):
+    sampler = make_sampler(architecture, top_k=20, batch_size=3)
+    policy, completions = sampler.policy, sampler.sample(PROMPTS, uniforms())
+    assert len({len(ids) for ids in completions.ids()}) > 1 and completions.trunk is not None
+
+    for row, (prompt, ids) in enumerate(zip(PROMPTS, completions.ids(), strict=True)):
+        output = policy.model(torch.tensor([[*prompt, *ids]]), output_hidden_states=True)
+        before_each = slice(len(prompt) - 1, -1)
+        plain = torch.distributions.Categorical(logits=output.logits[0, before_each] / 0.7)
+        values = policy.value_head(output.hidden_states[-1][0, before_each])
+        for found, expected in [
+            (completions.logprobs, plain.log_prob(torch.tensor(ids))),
+            (completions.entropy, plain.entropy()),
+            (completions.values, values),
+        ]:
+            torch.testing.assert_close(found[row, : len(ids)], expected, atol=1e-4, rtol=0)
+            assert not found[row, len(ids) :].any()
+    torch.testing.assert_close(logprobs_of(policy, completions, 2), completions.logprobs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_p2_a_prompt_gets_the_same_completion_padded_alone_or_without_a_cache(architecture):
+    sampler = make_sampler(architecture)
+    together = sampler.sample(PROMPTS, uniforms()).ids()
+    assert [sampler.sample([prompt], uniforms()[[i]]).ids()[0] for i, prompt in enumerate(PROMPTS)] == together
+    sampler.policy.use_cache = False
+    assert sampler.sample(PROMPTS, uniforms()).ids() == together
+
+
+def test_p2_the_models_generation_config_has_no_say():
+    sampler = make_sampler()
+    expected = sampler.sample(PROMPTS, uniforms()).ids()
+    sampler.policy.model.generation_config.update(do_sample=True, top_k=1, repetition_penalty=9.0, temperature=0.1)
+    assert sampler.sample(PROMPTS, uniforms()).ids() == expected
+
+
+def test_top_k_of_one_is_transformers_greedy_search():
+    sampler = make_sampler("llama", eos_ids=[0], top_k=1)
+    for prompt, ids in zip(PROMPTS, sampler.sample(PROMPTS, uniforms()).ids(), strict=True):
+        greedy = sampler.policy.model.generate(torch.tensor(prompt)[None], do_sample=False, max_new_tokens=12)
+        assert ids == greedy[0, len(prompt) :].tolist()
+
+
+def test_p3_a_completion_ends_with_its_first_eos_of_several_or_at_the_limit():
+    endless = make_sampler(eos_ids=[]).sample(PROMPTS, uniforms()).ids()
+    assert all(len(ids) == 12 for ids in endless)
+    eos_ids = [endless[0][0], endless[1][4]]
+    expected = [ids[: next((i + 1 for i, token in enumerate(ids) if token in eos_ids), 12)] for ids in endless]
+    assert len(expected[0]) == 1
+    assert make_sampler(eos_ids=eos_ids).sample(PROMPTS, uniforms()).ids() == expected
+
+
+def test_p3_eos_ids_come_from_the_tokenizer_and_the_generation_config():
+    model = tiny_model("llama", TOKENIZER)
+    model.generation_config.eos_token_id = [7, 9]
+    assert eos_ids_of(model, TOKENIZER) == [0, 7, 9]
+
+
+@pytest.mark.parametrize("unseen", [1, 3, 100])
+@pytest.mark.parametrize(
+    "text, stop, kept",
+    [
+        ("One.\n\nTwo.\n\n", "\n\n", "One.\n\n"),
+        ("say unbelievable things", "believ", "say unbelievable"),
+        ("fine 😀 more", "😀", "fine 😀"),
+        ("done<|im_start|>user", "<|im_start|>", "done<|im_start|>"),
+        ("no stop here", "END", None),
+    ],
+)
+def test_p3_a_stop_string_ends_on_the_token_that_completes_it(smol_tokenizer, unseen, text, stop, kept):
+    stopping, ids = Stopping(smol_tokenizer, [2], [stop]), smol_tokenizer(text)["input_ids"]
+    looks = ((ids[: seen + unseen], min(unseen, len(ids) - seen)) for seen in range(0, len(ids), unseen))
+    length = next(filter(None, (stopping.length(*look) for look in looks)), None)
+    assert (length and smol_tokenizer.decode(ids[:length])) == kept
+
+
+def test_a_trunk_too_large_to_keep_is_computed_again(monkeypatch):
+    monkeypatch.setattr(sampler_module, "_MOST_TRUNK_BYTES", 100)
+    sampler = make_sampler()
+    completions = sampler.sample(PROMPTS, uniforms())
+    assert completions.trunk is None
+    torch.testing.assert_close(logprobs_of(sampler.policy, completions, 8), completions.logprobs, atol=1e-4, rtol=0)
