@@ -49,7 +49,7 @@ class Detector:
                 )
         formats = formats_of(kind)
         main = self._main(sample, formats)
-        if main is None and kind in ("sft", "prompt", "value") and (column := self._one_text_column(sample)):
+        if main is None and kind in ("sft", "prompt") and (column := self._one_text_column(sample)):
             self._overrides["text"] = column
             self._naming.cache_clear()
             main = self._main(sample, formats)

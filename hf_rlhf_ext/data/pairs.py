@@ -8,7 +8,7 @@ from ..records import Content, Message
 from .errors import RowError
 from .messages import as_content, as_role, as_turns, split_last_answer, turn
 
-_CUE = "\n\nAssistant:"
+CUE = "\n\nAssistant:"
 _TRANSCRIPT = re.compile(r"\s*Human:")
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
 
@@ -54,7 +54,7 @@ def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
 
 def is_transcript(prompt: Content) -> bool:
     """Whether `prompt` is a dialogue in the style of Anthropic's HH data that ends on the assistant's cue."""
-    return isinstance(prompt, str) and bool(_TRANSCRIPT.match(prompt)) and prompt.rstrip().endswith(_CUE)
+    return isinstance(prompt, str) and bool(_TRANSCRIPT.match(prompt)) and prompt.rstrip().endswith(CUE)
 
 
 def transcript_turns(prompt: str) -> list[Message]:
@@ -70,8 +70,8 @@ def _prompt(row: Mapping[str, Any], own: str) -> Content:
 def _shared_text(chosen: str, rejected: str) -> str:
     """The prompt of two whole texts: up to the last assistant's cue that they share, or else the last whole word."""
     shared = chosen[: shared_length(chosen, rejected)]
-    if _CUE in shared:
-        return shared[: shared.rindex(_CUE) + len(_CUE)]
+    if CUE in shared:
+        return shared[: shared.rindex(CUE) + len(CUE)]
     if all(not text[len(shared) : len(shared) + 1].strip() for text in (chosen, rejected)):
         return shared.rstrip(" ")
     words = max(shared.rfind(" "), shared.rfind("\n") + 1)

@@ -8,6 +8,7 @@ marker, and is whatever lies between the text before the marker and the text aft
 
 import re
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -37,6 +38,8 @@ class ChatTemplate:
         adapted, options = self._adapted(messages, options)
         shift = len(adapted) - len(messages)  # only a leading system message comes or goes
         text = self._render(adapted, options)
+        if targets and not self._closer:
+            self.tell(f"As {self.name} writes no token at the end of an answer, the model will not learn to stop.")
         return Marked(text, [self._locate(adapted, index + shift, text, options) for index in targets], templated=True)
 
     def _locate(self, messages: list[Message], index: int, text: str, options: dict[str, Any]) -> tuple[int, int]:
@@ -69,9 +72,23 @@ class ChatTemplate:
         return token.group() if token else ""
 
     @cached_property
+    def _wants_parts(self) -> bool:
+        """True for the templates of vision models that print nothing of content that is a plain string."""
+        asked = [turn("user", _MARKER)]
+        with suppress(Exception):
+            if _MARKER in self.tokenizer.apply_chat_template(asked, tokenize=False):
+                return False
+        with suppress(Exception):
+            return _MARKER in self.tokenizer.apply_chat_template(_in_parts(asked), tokenize=False)
+        return False
+
+    @cached_property
     def _ending(self) -> str:
         """All that follows the last answer."""
-        return self._attempt([_QUESTION, turn("assistant", _MARKER)], {}).partition(_MARKER)[2]
+        trial = self._attempt([_QUESTION, turn("assistant", _MARKER)], {})
+        if trial and _MARKER not in trial:
+            raise RowError(f"{self.name} drops or rewrites what the assistant says")
+        return trial.partition(_MARKER)[2]
 
     @cached_property
     def _closer(self) -> str:
@@ -124,6 +141,7 @@ class ChatTemplate:
 
     def _render(self, messages: list[Message], options: dict[str, Any], **flags: bool) -> str:
         try:
+            messages = _in_parts(messages) if self._wants_parts else messages
             return self.tokenizer.apply_chat_template(messages, tokenize=False, **options | flags)
         except Exception as error:  # a template is a program, and may raise anything
             raise RowError(f"{self.name} refuses this chat: {error}") from error
@@ -134,3 +152,7 @@ class ChatTemplate:
             return self._render(messages, options, **flags) if messages else ""
         except RowError:
             return ""
+
+
+def _in_parts(messages: list[Message]) -> list[Message]:
+    return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]

@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 _SAMPLE_ROWS = 50
 _MAX_TITLE_ROWS = 10
+_FENCE = re.compile(r"```(csv|tsv|text)?")  # left over where a table was copied from Markdown
 _PROSE = re.compile(r"[.?!。？！]\s*$|(\S+\s+){4}\S|.{60}|^\s*[\d.]+\s*$")
 
 
@@ -65,7 +66,7 @@ def _rows(file: File, encoding: str, **dialect: Any) -> Iterator[tuple[int, list
         line = 1
         try:
             for cells in reader:
-                if any(cell.strip() for cell in cells):
+                if any(cell.strip() for cell in cells) and not (len(cells) == 1 and _FENCE.fullmatch(cells[0])):
                     yield line, cells
                 line = reader.line_num + 1
         except csv.Error as error:
@@ -98,10 +99,11 @@ def _layout(file: File, encoding: str, delimiter: str, known: Collection[str]) -
 def _dialect(file: File, encoding: str, layout: _Layout) -> dict[str, Any]:
     dialect: dict[str, Any] = {"delimiter": layout.delimiter}
     header, *body = layout.sample[layout.header :]
-    if len(header) > 1 and all(cell.startswith(" ") for cells in (header, *body) for cell in cells[1:] if cell):
+    if body and len(header) > 1 and all(cell.startswith(" ") for cell in header[1:] + body[0][1:2]):
         # A space after every delimiter is layout, except that raw completions often do start with one.
         answers = {column_key(name) for name in header[1:]} <= {"completion", "chosen", "rejected"}
-        dialect["skipinitialspace"] = not answers or any(cell.startswith(' "') for cells in body for cell in cells)
+        spaced = not answers and all(cell.startswith(" ") for cell in body[0][1:])
+        dialect["skipinitialspace"] = spaced or any(cell.startswith(' "') for cells in body for cell in cells[1:])
     if layout.delimiter == "\t":  # many programs write TSV with no quoting, so that quotes are text
         with suppress(DataError):
             for _ in _rows(file, encoding, **dialect, strict=True):

@@ -15,6 +15,7 @@ _STEPS = ("stepwise", "value")
 _ANSWERS = ("sft", "value")
 _PROMPT = ("prompt",)
 _ASKED = "prompt|question"
+_SIDES = ("chosen", "rejected")
 
 
 def gathered(fields: Row) -> Iterator[Example]:
@@ -33,13 +34,15 @@ _SELF_LABELLED = [
     Format("ProcessBench", (_ASKED, "completions", "label"), _STEPS, steps.read_processbench),
     Format(
         "whole-text pairs",
-        ("prompt|chosen_prompt", "chosen", "rejected"),
+        ("prompt|chosen_prompt", *_SIDES),
         _PAIRS,
         preferences.read_whole_texts,
         preferences.holds_its_prompt,
         only_as_main=True,
     ),
-    Format("preference pairs", ("chosen", "rejected"), _PAIRS, preferences.read_pair),
+    Format("pairs", (f"{_ASKED}|input|messages|chosen_prompt", *_SIDES), _PAIRS, preferences.read_pair),
+    Format("pairs of dialogues", _SIDES, _PAIRS, preferences.read_pair, preferences.are_dialogues),
+    Format("pairs with an implicit prompt", _SIDES, _PAIRS, preferences.read_pair, only_as_main=True),
 ]
 _UNLABELLED = [
     Format(

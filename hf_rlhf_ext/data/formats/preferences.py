@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from ...records import Content, Row
-from ..errors import RowError
+from ..errors import Dropped, RowError
 from ..messages import as_content, as_messages, as_turns
-from ..pairs import Side, is_transcript, split_pair
+from ..pairs import CUE, Side, is_transcript, split_pair
 from .example import Example
 from .instructions import question_of, with_opening
 
@@ -14,8 +14,17 @@ _SIDES = ("chosen", "rejected")
 
 def holds_its_prompt(fields: Row) -> bool:
     """Whether each side is a whole text, which starts with its prompt."""
-    sides = [(fields[side], fields.get(f"{side}_prompt", fields.get("prompt"))) for side in _SIDES if side in fields]
+    sides = [
+        (fields[side], fields.get(f"{side}_prompt") or fields.get("prompt") or None)
+        for side in _SIDES
+        if side in fields
+    ]
     return all(isinstance(text, str) and isinstance(start, str) and text.startswith(start) for text, start in sides)
+
+
+def are_dialogues(fields: Row) -> bool:
+    """Whether each side is a list of messages or an HH transcript, and so shows where its answer starts."""
+    return all(not isinstance(fields[side], str) or CUE in fields[side] for side in _SIDES)
 
 
 def read_whole_texts(fields: Row) -> Iterator[Example]:
@@ -24,6 +33,8 @@ def read_whole_texts(fields: Row) -> Iterator[Example]:
 
 def read_pair(fields: Row) -> Iterator[Example]:
     prompt = _prompt_of(fields)
+    if fields.get("prompt") == "" and not prompt and not ("rejected" in fields and are_dialogues(fields)):
+        raise Dropped("the prompt is empty")
     yield _example(fields, prompt, whole=is_transcript(prompt) if prompt else "chosen_prompt" not in fields)
 
 

@@ -1,0 +1,167 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from hf_rlhf_ext import load_rows
+from hf_rlhf_ext.data.files import json_rows, streams
+from tests.rows import write_jsonl
+
+ROWS = [
+    {"prompt": "Café, or tea?", "completion": ' "Both"; it’s cold.\nVery.'},
+    {"prompt": "NA", "completion": "null"},
+    {"prompt": "007", "completion": " 1,5"},
+]
+LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
+JSONL = "\n".join(LINES) + "\n"
+
+
+def table(delimiter=",", header=("prompt", "completion"), index=False):
+    out = io.StringIO()
+    writer = csv.writer(out, delimiter=delimiter, lineterminator="\n")
+    writer.writerow([""] * index + list(header))
+    writer.writerows([number] * index + list(row.values()) for number, row in enumerate(ROWS))
+    return out.getvalue()
+
+
+SAME_ROWS = {
+    # F2
+    "bom.jsonl": JSONL.encode("utf-8-sig"),
+    "crlf.jsonl": JSONL.replace("}\n", "}\r\n").encode(),
+    "blank.jsonl": ("\n \n" + "\n\n".join(LINES)).encode(),
+    "utf16.jsonl": JSONL.encode("utf-16"),
+    "utf16-no-bom.jsonl": JSONL.encode("utf-16-be"),
+    "joined.jsonl": b"".join((line + "\n").encode("utf-8-sig") for line in LINES),
+    "array.jsonl": json.dumps(ROWS).encode(),
+    "indented.json": json.dumps(ROWS, indent=2).encode(),
+    "objects.jsonl": "\n".join(json.dumps(row, indent=1) for row in ROWS).encode(),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}, indent=1).encode(),
+    "lines.json": JSONL.encode(),
+    "lines.txt": JSONL.encode(),
+    "no-ending": JSONL.encode(),
+    "packed.jsonl.gz": gzip.compress(JSONL.encode()),
+    "packed.jsonl.bz2": bz2.compress(JSONL.encode()),
+    "secretly-packed.jsonl": gzip.compress(JSONL.encode()),
+    "unpacked.jsonl.gz": JSONL.encode(),
+    # F3
+    "clean.csv": table().encode(),
+    "semicolons.csv": table(";").encode(),
+    "tabs.csv": table("\t").encode(),
+    "tabs.tsv": table("\t").encode(),
+    "excel-unicode.txt": table("\t").replace("\n", "\r\n").encode("utf-16"),
+    "title.csv": ("My prompts,\n\n" + table()).encode(),
+    "title-with-comma.csv": ("Prompts, March\n" + table(";")).encode(),
+    "hint.csv": ("sep=;\n" + table(";")).encode(),
+    "names.csv": table(header=("Prompt", " completion ")).encode("utf-8-sig"),
+    "index.csv": table(index=True).encode(),
+    "windows.csv": table().replace("\n", "\r\n").encode("cp1252"),
+    "empty-rows.CSV": (table() + ",\n,\n").encode(),
+    "fenced.csv": f"```csv\n{table()}```\n".encode(),
+    "table.csv.gz": gzip.compress(table().encode()),
+}
+
+
+@pytest.mark.parametrize("name", SAME_ROWS)
+def test_a_file_as_people_save_it_gives_the_clean_rows(tmp_path, name):  # F2, F3
+    (tmp_path / name).write_bytes(SAME_ROWS[name])
+    assert list(load_rows(tmp_path / name, "sft")) == ROWS
+
+
+REFUSED = {
+    "broken.jsonl": (f"{LINES[0]}\n\n{LINES[1][:-4]}\n{LINES[2]}", "line 3: not valid JSON"),
+    "broken-first.jsonl": (f"{LINES[0][:-1]}\n{LINES[1]}", "line 1: not valid JSON"),
+    "cut.json": (json.dumps(ROWS, indent=1)[:-30], r"line 1\d: not valid JSON"),
+    "null.jsonl": (LINES[0] + '\n{"prompt": null, "completion": "x"}', 'line 2: "prompt" is missing, null'),
+    "only-null.jsonl": ('{"prompt": null, "completion": "x"}', 'line 1: "prompt" is missing, null'),
+    "number.jsonl": ('{"Prompt": 5, "completion": "x"}', 'line 1: "Prompt" is a number; expected text'),
+    "role.jsonl": ('{"messages": [{"role": "narrator", "content": "x"}]}', "line 1: .*unknown role 'narrator'"),
+    "twice.jsonl": ('{"text": "a", "text": "b"}', 'line 1: "text" stands twice'),
+    "surrogate.jsonl": ('{"text": "a"}\n{"text": "\\ud83d"}', "line 2: .*surrogate"),
+    "scalar.jsonl": ('{"text": "a"}\n5', "line 2: the row is a number"),
+    "empty.jsonl": ("", "empty"),
+    "header.csv": ("prompt,completion\n", "empty"),
+    "unknown.jsonl": ('{"foo": "a", "bar": "b"}', "line 1: .*'foo', 'bar'.*columns="),
+    "two-texts.csv": ("review,content\na,b\n", "review, content|content, review"),
+    "no-header.csv": ("It was a dark night.\nIt rained.\n", "line 1: .*looks like data"),
+    "long-row.csv": ("prompt,completion\na,b\nc, d,e\n", "line 3: the row has 3 cells and the header 2"),
+    "open-quote.csv": ('prompt,completion\na,"b\nc,d\n', "line 2: a quote is not closed"),
+    "same-name.csv": ("prompt,Prompt\na,b\n", "'prompt' twice"),
+    "russian.csv": ("text\nхороший фильм\n".encode("cp1251"), "line 2: .*not valid UTF-8"),
+    "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-20], "damaged or cut short"),
+    "fake.parquet": ("prompt,completion\n", "damaged"),
+    "pointer.jsonl": ("version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+    "book.csv": (b"PK\x03\x04rest", "Excel"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_bad_file_is_refused_with_its_name_line_and_cause(tmp_path, name):  # F3, F5
+    content, cause = REFUSED[name]
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    with pytest.raises(ValueError, match=cause) as error:
+        load_rows(tmp_path / name, "sft")
+    assert name in str(error.value)
+
+
+def test_skipped_rows_are_counted(tmp_path, caplog):  # F5
+    (tmp_path / "a.jsonl").write_text("\n".join(["{oops", LINES[0], '{"prompt": null, "completion": "x"}', LINES[1]]))
+    assert list(load_rows(tmp_path / "a.jsonl", "sft", on_error="skip")) == ROWS[:2]
+    assert "skipped 2 bad rows" in caplog.text and "line 1" in caplog.text
+
+
+def test_quotes_in_an_unquoted_tsv_are_text(tmp_path):
+    (tmp_path / "a.tsv").write_text('prompt\tcompletion\n"Go" she said\t "No\nb\t c\n')
+    assert load_rows(tmp_path / "a.tsv", "sft")[0] == {"prompt": '"Go" she said', "completion": ' "No'}
+
+
+def test_a_space_after_each_comma_is_not_data(tmp_path):
+    (tmp_path / "a.csv").write_text('question, answer\nWhy?, "So, there"\nHow?, NA\n')
+    assert list(load_rows(tmp_path / "a.csv", "prompt")["ground_truth"]) == ["So, there", "NA"]
+
+
+def test_a_text_file_gives_a_row_for_each_line_that_is_not_blank(tmp_path):
+    (tmp_path / "a.txt").write_bytes("one, two\r\n\r\nthree\u2028four".encode())
+    assert list(load_rows(tmp_path / "a.txt", "sft")["text"]) == ["one, two", "three\u2028four"]
+
+
+def test_lists_that_pandas_wrote_into_a_table_are_read_as_lists(tmp_path):
+    chat = [{"role": "user", "content": "It's me"}, {"role": "assistant", "content": "Hi"}]
+    (tmp_path / "a.csv").write_text('messages\n"' + str(chat).replace('"', '""') + '"\n')
+    assert load_rows(tmp_path / "a.csv", "sft")[0] == {"messages": chat}
+
+
+def test_parquet_gives_the_same_rows(tmp_path):
+    pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "a.parquet")
+    assert list(load_rows(tmp_path / "a.parquet", "sft")) == ROWS
+
+
+@pytest.mark.parametrize("window", [1, 7, 50])
+def test_an_array_reads_the_same_wherever_its_chunks_end(tmp_path, monkeypatch, window):
+    monkeypatch.setattr(json_rows, "_WINDOW", window)
+    (tmp_path / "a.json").write_text(json.dumps([row | {"n": 1.5e3, "ok": True} for row in ROWS * 5], indent=1))
+    assert list(load_rows(tmp_path / "a.json", "sft")) == ROWS * 5
+
+
+def test_a_line_past_the_limit_is_refused_and_can_be_skipped(tmp_path):  # F10
+    path = write_jsonl(tmp_path / "a.jsonl", [{"text": "a"}, {"text": "x" * streams.MAX_LINE}, {"text": "b"}])
+    with pytest.raises(ValueError, match="line 2: .*limit of 64 MiB"):
+        load_rows(path, "sft")
+    assert list(load_rows(path, "sft", on_error="skip")["text"]) == ["a", "b"]
+
+
+@pytest.mark.parametrize("depth", [250, 10_000])
+@pytest.mark.parametrize("form", ["{}", "[{}]"])
+def test_deep_nesting_is_refused(tmp_path, depth, form):  # F10
+    (tmp_path / "a.json").write_text(form.format('{"prompt": "a", "x": ' + "[" * depth + "]" * depth + "}"))
+    with pytest.raises(ValueError, match="line 1.*limit of 200 levels"):
+        load_rows(tmp_path / "a.json", "prompt")
+
+
+def test_nesting_within_the_limit_is_kept(tmp_path):
+    row = {"prompt": "a", "x": json.loads("[" * 150 + "1" + "]" * 150)}
+    assert load_rows(write_jsonl(tmp_path / "a.jsonl", [row]), "prompt")[0] == row
