@@ -7,11 +7,11 @@ from typing import Any
 import datasets
 import pyarrow as pa
 
-from ..data.errors import Dropped, RowError
+from ..data.errors import DataError
 from ..data.messages import as_content
 from ..data.storage import RowStore, write_tables
 from ..records import Marked, Row, Tokens
-from .base import BATCH_ROWS, IDS, Collator
+from .base import BATCH_ROWS, IDS, Collator, add_and_tell
 
 
 class PromptCollator(Collator):
@@ -24,32 +24,34 @@ class PromptCollator(Collator):
 
     _formats = "prompt"
     _default_side = "left"
-    _preparing = False
 
     def _texts(self, row: Row) -> list[Marked] | None:
         return [self._encoder.prompt(as_content(row["prompt"], "prompt"), row)] if "prompt" in row else None
 
     def _kept(self, row: Row, tokens: list[Tokens], counts: Counter[str]) -> Row:
-        ids = tokens[0].ids if tokens else row["input_ids"]
-        if not ids:
-            raise Dropped("the prompt is empty") if self._preparing else RowError("is empty", "prompt")
-        if self._preparing and len(ids) > (self.max_length or len(ids)):
-            raise Dropped("the prompt is longer than max_length")
-        window = self._window(ids, len(ids) + 1, len(ids) - 1)
-        window.count(len(ids), counts)
-        return {"input_ids": window.of(ids)}
+        return {"input_ids": tokens[0].ids if tokens else row["input_ids"]}
 
     def _batch(self, rows: list[Row]) -> dict[str, Any]:
-        return self._padder.inputs([row["input_ids"] for row in rows])
+        prompts = []
+        counts: Counter[str] = Counter()
+        for index, ids in enumerate(row["input_ids"] for row in rows):
+            if not ids:
+                raise DataError(f"{self._name}, row {index}: the prompt is empty. collator.prepare drops such rows.")
+            window = self._window(ids, len(ids) + 1, len(ids) - 1)
+            window.count(len(ids), counts)
+            prompts.append(window.of(ids))
+        add_and_tell(self._name, self.counts, counts)
+        return self._padder.inputs(prompts)
+
+    def _if_fitting(self, row: Row | None, counts: Counter[str]) -> Row | None:
+        length = len(row["input_ids"]) if row else 0
+        if 0 < length <= (self.max_length or length):
+            return row
+        counts[f"dropped (the prompt is {'longer than max_length' if length else 'empty'})"] += 1
+        return None
 
     def _prepare(self, rows: Any, counts: Counter[str]) -> datasets.Dataset:
-        self._preparing = True
-        try:
-            return self._with_ids(rows, self._encode_all(rows, counts))
-        finally:
-            self._preparing = False
-
-    def _with_ids(self, rows: Any, encoded: Iterator[list[Row | None]]) -> datasets.Dataset:
+        encoded = ([self._if_fitting(row, counts) for row in batch] for batch in self._encode_all(rows, counts))
         if not isinstance(rows, datasets.Dataset):
             store = RowStore()
             for row, kept in zip(rows, (kept for batch in encoded for kept in batch), strict=True):

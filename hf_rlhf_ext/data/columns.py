@@ -29,6 +29,8 @@ _OWN = (
 )
 _INDEX = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
 
+Overrides = Mapping[str, str | None]
+
 KNOWN = frozenset([*_ALIASES, *_OWN, *(alias for aliases in _ALIASES.values() for alias in aliases)])
 
 
@@ -43,14 +45,14 @@ def is_index(name: object) -> bool:
 
 
 class Naming:
-    """Which of `columns` holds each of our fields. `overrides` maps our names to theirs."""
+    """Which of `columns` holds each of our fields. `overrides` maps our names to theirs, or to None for no column."""
 
-    def __init__(self, columns: Iterable[str], overrides: Mapping[str, str]) -> None:
+    def __init__(self, columns: Iterable[str], overrides: Overrides) -> None:
         columns = list(columns)
         free = {column_key(name): name for name in columns}
         given = {}
         for ours, theirs in overrides.items():
-            if theirs in columns or column_key(theirs) in free:
+            if theirs is not None and (theirs in columns or column_key(theirs) in free):
                 given[ours] = theirs if theirs in columns else free[column_key(theirs)]
         free = {key: name for key, name in free.items() if name not in given.values()}
         self.ambiguous: dict[str, list[str]] = {}
@@ -65,7 +67,7 @@ class Naming:
                 self.fields[ours] = found[0]
                 if len(found) > 1 and ours not in given and ours != "ground_truth":
                     self.ambiguous[ours] = found
-        self.fields |= given
+        self.fields = {ours: name for ours, name in self.fields.items() if overrides.get(ours, name)} | given
         self.given = frozenset(given)
         self._settle(given, free)
 
@@ -94,7 +96,7 @@ class Naming:
                     self.fields.pop(rival, None)
 
 
-def own_names(columns: Mapping[str, str] | None, kind: str) -> dict[str, str]:
+def own_names(columns: Overrides | None, kind: str) -> Overrides:
     """`columns=` with our names for its keys, which may be any of their aliases."""
     if not isinstance(columns, Mapping | None):
         raise DataError(f'columns={columns!r} is not a dict from our names to the file\'s, like {{"prompt": "query"}}.')

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 
 from ..records import Row
+from .columns import Overrides
 from .detection import Detector
 from .errors import DataError, Dropped, RowError, counted
 from .files.streams import Record
@@ -53,9 +54,7 @@ class Converter:
         self.store, self.kind, self.as_chat, self.skip_errors = store, kind, as_chat, skip_errors
         self.prompt_types: set[type] = set()
 
-    def convert(
-        self, name: str, parts: Iterable[tuple[str, Iterator[Record]]], columns: Mapping[str, str]
-    ) -> SourceReport:
+    def convert(self, name: str, parts: Iterable[tuple[str, Iterator[Record]]], columns: Overrides) -> SourceReport:
         report, forest = SourceReport(name), Forest()
         for part, records in parts:
             self._convert_part(part, records, columns, forest, report)
@@ -77,7 +76,7 @@ class Converter:
         return report
 
     def _convert_part(
-        self, part: str, records: Iterator[Record], columns: Mapping[str, str], forest: Forest, report: SourceReport
+        self, part: str, records: Iterator[Record], columns: Overrides, forest: Forest, report: SourceReport
     ) -> None:
         sample = list(islice(records, _SAMPLE_RECORDS))
         whole = [(where, record) for where, record in sample if not isinstance(record, RowError)]

@@ -1,15 +1,17 @@
 """Finding the format of a file from its first records, and of each record within it."""
 
+import logging
 import re
-from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
 from ..records import Row
-from .columns import Naming, column_key, is_index
+from .columns import Naming, Overrides, column_key, is_index
 from .errors import DataError, RowError
 from .formats.catalogue import formats_of
 from .formats.example import Format
+
+logger = logging.getLogger(__name__)
 
 _EXPECTED = {
     "sft": "text; messages; prompt + completion; question + answer; instruction + output; chosen + rejected",
@@ -25,6 +27,7 @@ _EXAMPLES = {
     "value": '{"prompt": ..., "completion": ..., "label": ...}',
     "stepwise": '{"prompt": ..., "completions": ..., "labels": ...}',
 }
+_ASKING = {"prompt", "question", "input", "messages"}
 _IDENTIFIER = re.compile(r"(.*_)?(id|idx|uid|uuid|index|url|date|timestamp)")
 _NUMERIC = re.compile(r"[\d\s.,+-]*")
 # With one of these, the one text column is a part of some other format, not plain text.
@@ -34,7 +37,7 @@ _STRUCTURE = {"messages", "chosen", "rejected", "completions", "instances", "gro
 class Detector:
     """Reads one file's records by our names. `sample` holds its first ones; `where` names the first of those."""
 
-    def __init__(self, sample: list[Row], kind: str, overrides: Mapping[str, str], where: str) -> None:
+    def __init__(self, sample: list[Row], kind: str, overrides: Overrides, where: str) -> None:
         self.columns = list(dict.fromkeys(name for record in sample for name in record))
         self.seen = ", ".join(repr(name) for name in self.columns[:40]) or "none"
         self._overrides = dict(overrides)
@@ -42,7 +45,7 @@ class Detector:
         self._fitting = lru_cache(maxsize=256)(lambda present: [f for f in self._formats if not f.missing(present)])
         keys = set(map(column_key, self.columns))
         for ours, theirs in overrides.items():
-            if column_key(theirs) not in keys:
+            if theirs is not None and column_key(theirs) not in keys:
                 raise DataError(
                     f"{where}: columns= looks for {ours!r} in {theirs!r}, but the columns are {self.seen}. It maps "
                     'our names to the file\'s. For one source of several, write {"path": ..., "columns": ...}.'
@@ -50,6 +53,7 @@ class Detector:
         formats = formats_of(kind)
         main = self._main(sample, formats)
         if main is None and kind in ("sft", "prompt") and (column := self._one_text_column(sample)):
+            logger.warning("%s: the one column of text, %r, is read as plain text.", where, column)
             self._overrides["text"] = column
             self._naming.cache_clear()
             main = self._main(sample, formats)
@@ -84,7 +88,8 @@ class Detector:
 
     def _is_broken(self, fields: Row, format: Format) -> bool:
         earlier = self._formats.index(format) < self._formats.index(self.main)
-        unused = (self.main.fields & fields.keys()) - format.fields
+        used = format.fields | (_ASKING if format.fields & _ASKING else set())
+        unused = (self.main.fields & fields.keys()) - used
         return not earlier and bool(unused and self.main.missing(fields))
 
     def _main(self, sample: list[Row], formats: list[Format]) -> Format | None:

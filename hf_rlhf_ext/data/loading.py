@@ -1,14 +1,13 @@
 """`load_rows`: any mix of sources as one dataset."""
 
 import logging
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 from datasets import Dataset
 
-from .columns import KNOWN, column_key, own_names
+from .columns import KNOWN, Overrides, column_key, own_names
 from .conversion import Converter, SourceReport
 from .errors import DataError
 from .formats.catalogue import KINDS
@@ -24,7 +23,7 @@ def load_rows(
     sources: Any,
     kind: str,
     *,
-    columns: Mapping[str, str] | None = None,
+    columns: Overrides | None = None,
     split: str = "train",
     as_chat: bool | None = None,
     seed: int = 42,
@@ -36,7 +35,8 @@ def load_rows(
         sources: One source or a list. A source is a file, folder, glob, fsspec URL or Hub id, with `::ratio` after
             it if wanted; a `Dataset`; or a dict with `path` and any of `name`, `split`, `columns` and `ratio`.
         kind: `sft`, `preference`, `prompt`, `value` or `stepwise`.
-        columns: Our column names to the source's, where the guess fails: `{"prompt": "query_text"}`.
+        columns: Our column names to the source's, where the guess fails: `{"prompt": "query_text"}`. None in
+            place of a name leaves that column unread.
         split: The split of a Hub dataset or a folder, with a slice if wanted: `train[:5%]`.
         as_chat: True makes every row messages and False makes it raw text. By default instructions, questions and
             flat pairs become messages, and the rest stays as it is.
@@ -49,7 +49,7 @@ def load_rows(
 def load_and_report(
     sources: Any,
     kind: str,
-    columns: Mapping[str, str] | None,
+    columns: Overrides | None,
     split: str,
     as_chat: bool | None,
     seed: int,

@@ -17,7 +17,12 @@ _ROLES = {
     **dict.fromkeys(["tool", "observation", "function", "function_response", "tool_response", "ipython"], "tool"),
 }
 _KEPT_KEYS = ("name", "tool_call_id", "reasoning_content", "thinking", "weight")
-_SPELLED_OUT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+# A list of messages that was saved as text, as in a table's cell.
+_SPELLED_OUT = re.compile(
+    r"""\s*\[\s*\{\s*(?=["'](role|content|from|value)["']\s*:)"""
+    r""".*?["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""",
+    re.DOTALL,
+)
 
 
 def turn(role: str, content: str) -> Message:

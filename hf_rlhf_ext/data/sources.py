@@ -12,6 +12,7 @@ from typing import Any
 import datasets
 import fsspec
 
+from .columns import Overrides
 from .errors import DataError, counted
 from .files.reading import SUFFIXES, arrow_records, read_file
 from .files.streams import File, Record
@@ -33,11 +34,11 @@ class Source:
     path: Any
     name: str | None = None
     split: str = "train"
-    columns: Mapping[str, str] | None = None
+    columns: Overrides | None = None
     ratio: float = 1.0
 
 
-def parse_sources(sources: Any, split: str, columns: Mapping[str, str] | None) -> list[Source]:
+def parse_sources(sources: Any, split: str, columns: Overrides | None) -> list[Source]:
     """`split` and `columns` serve the sources that do not give their own."""
     listed = list(sources) if isinstance(sources, list | tuple) else [sources]
     if not listed:
@@ -54,6 +55,8 @@ def open_source(source: Source, known: Collection[str]) -> tuple[list[Part], str
             filesystem, path = fsspec.url_to_fs(data)
         except (ImportError, ValueError) as error:
             raise DataError(f"{data} cannot be opened: {error}") from None
+        if filesystem.isfile(path):
+            return [(name, read_file(File(filesystem, path, name), known))], source.split
         if any(filesystem.isfile(f"{path}/{marker}") for marker in ("state.json", "dataset_dict.json")):
             data = datasets.load_from_disk(data)
         elif files := _files(filesystem, path, source):
@@ -121,8 +124,7 @@ def _ratio(value: Any, path: Any) -> float:
 
 
 def _files(filesystem: Any, path: str, source: Source) -> list[File]:
-    if filesystem.isfile(path):
-        return [File(filesystem, path, source.path)]
+    """The files that a glob matches, or a folder's files for the split."""
     if not filesystem.isdir(path):
         matches = filesystem.glob(path) if re.search(r"[*?\[]", path) else []
         return [File(filesystem, match, match) for match in sorted(matches) if filesystem.isfile(match)]

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import IO, Any
+from urllib.parse import urlsplit
 
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
@@ -41,18 +42,23 @@ class File:
     @property
     def suffix(self) -> str:
         """The ending that tells the type: `jsonl` for `a.jsonl.gz`."""
-        parts = self.path.rsplit("/", 1)[-1].lower().split(".")[1:]
-        parts = parts[:-1] if infer_compression(self.path) else parts
+        parts = self._file_name.split(".")[1:]
+        parts = parts[:-1] if infer_compression(self._file_name) else parts
         return parts[-1] if parts else ""
+
+    @property
+    def _file_name(self) -> str:
+        path = urlsplit(self.path).path if self.path.startswith(("http://", "https://")) else self.path
+        return path.rsplit("/", 1)[-1].lower()
 
     @contextmanager
     def binary(self) -> Iterator[IO[bytes]]:
+        with self.filesystem.open(self.path, "rb") as stream:
+            gzipped = stream.read(2) == b"\x1f\x8b"  # the name may lie: browsers unpack downloads and keep `.gz`
+        named = infer_compression(self._file_name)
+        compression = "gzip" if gzipped else named if named not in ("gzip", "zip") else None
         with ExitStack() as stack:
             stream = stack.enter_context(self.filesystem.open(self.path, "rb"))
-            gzipped = stream.read(2) == b"\x1f\x8b"  # the name may lie: browsers unpack downloads and keep `.gz`
-            stream.seek(0)
-            named = infer_compression(self.path)
-            compression = "gzip" if gzipped else named if named not in ("gzip", "zip") else None
             yield stack.enter_context(compr[compression](stream, mode="rb")) if compression else stream
 
     @contextmanager

@@ -119,7 +119,8 @@ def _names(file: File, line: int, header: list[str], layout: _Layout) -> list[st
     names = [name.strip() for name in header]
     while not names[-1]:
         names.pop()
-    if not layout.known_names and any(_PROSE.search(name) for name in names):
+    numbered = [name for name in names if name] == [str(number) for number in range(sum(map(bool, names)))]  # pandas
+    if not layout.known_names and not numbered and any(_PROSE.search(name) for name in names):
         raise DataError(
             f"{file.name}, line {line}: {layout.delimiter.join(names)[:80]!r} looks like data, not like a header. "
             "Add a first line with the column names, such as `text` or `prompt`."

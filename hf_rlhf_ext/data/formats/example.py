@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ...records import Content, Row
@@ -33,7 +34,7 @@ class Format:
     accepts: Callable[[Row], bool] = lambda fields: True
     only_as_main: bool = False  # a stray row could look like this by chance, so most of its file must
 
-    @property
+    @cached_property
     def fields(self) -> set[str]:
         return {field for need in self.needs for field in need.split("|")}
 

@@ -50,7 +50,8 @@ class Forest:
         """Each example or fault, with where it stands."""
         replies: defaultdict[str | None, list[str]] = defaultdict(list)
         for identity, node in self._nodes.items():
-            replies[node.parent].append(identity)
+            # An answer with no parent has lost its question, like one whose parent is not there.
+            replies["" if node.parent is None and node.message["role"] == "assistant" else node.parent].append(identity)
         yield from self._faults(replies)
         for root in replies[None]:
             waiting: list[tuple[str, list[Message]]] = [(root, [])]
@@ -103,9 +104,8 @@ class Forest:
         return False
 
     def _faults(self, replies: dict) -> Iterator[tuple[str, RowError]]:
-        strays = [
-            name for name, node in self._nodes.items() if node.parent is not None and node.parent not in self._nodes
-        ]
+        missing = [parent for parent in replies if parent is not None and parent not in self._nodes]
+        strays = [identity for parent in missing for identity in replies[parent]]
         orphans = _below(strays, replies)
         if orphans:
             self.dropped["an orphan, whose conversation's start is not in the data"] += len(orphans)

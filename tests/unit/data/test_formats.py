@@ -245,3 +245,18 @@ def test_the_columns_of_six_hub_sets_mix_in_one_call(tmp_path):
         Dataset.from_list(records).to_parquet(tmp_path / f"{name}.parquet")
     rows = load_rows([tmp_path / f"{name}.parquet" for name in sets], "sft")
     assert [row["messages"] or row["text"] for row in rows] == [CHAT, CHAT, "S", CHAT, CHAT, CHAT, CHAT]
+
+
+def test_formats_may_share_a_file(load):  # F1
+    records = [{"instruction": "Q", "input": "", "output": "A"}, {"prompt": "Q", "chosen": "A", "rejected": "B"}]
+    assert load("sft", *records, {"messages": CHAT}, {"text": "T"}) == [{"messages": CHAT}] * 3 + [{"text": "T"}]
+
+
+def test_an_answer_that_is_json_stays_text(load):
+    answer = '[{"role": "manager", "value": 3}]'
+    assert load("sft", {"question": "Q", "answer": answer}) == [{"messages": [user("Q"), assistant(answer)]}]
+
+
+def test_a_column_can_be_left_unread(load):
+    record = {"question": "Q", "context": {"pages": []}}
+    assert load("prompt", record, columns={"context": None}) == [{"prompt": [user("Q")], "context": {"pages": []}}]

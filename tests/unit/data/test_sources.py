@@ -3,6 +3,9 @@ import random
 import socket
 import subprocess
 import sys
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
 
 import fsspec
 import numpy as np
@@ -136,3 +139,14 @@ def test_global_random_state_is_left_alone(path):  # M20
     before = random.getstate(), np.random.get_state()[1].tolist()
     split_rows(load_rows(path + "::0.5", "sft"))
     assert (random.getstate(), np.random.get_state()[1].tolist()) == before
+
+
+def test_a_web_address_with_a_query_loads(tmp_path):
+    pytest.importorskip("aiohttp", reason="fsspec[http] is not installed")
+    (tmp_path / "a.csv").write_text("text\none\ntwo\n")
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            assert texts(f"http://127.0.0.1:{server.server_port}/a.csv?download=true") == ["one", "two"]
+        finally:
+            server.shutdown()

@@ -76,3 +76,9 @@ def test_the_replies_of_a_tree_stay_on_one_side_of_a_split(tmp_path):  # F6
     questions = [{row["messages"][0]["content"] for row in part} for part in parts.values()]
     assert [len(part) for part in parts.values()] == [42, 9, 9]
     assert sum(map(len, questions)) == len(set.union(*questions)) == 20
+
+
+def test_answers_with_no_parent_are_not_trained_on_alone(tmp_path):  # F9
+    path = write_jsonl(tmp_path / "a.jsonl", [message("q", None, "prompter"), message("a", None, "assistant")])
+    with pytest.raises(ValueError, match="no sft rows.*orphan"):
+        load_rows(path, "sft")
