@@ -1,0 +1,134 @@
+"""Reinforcement learning on problems whose answers can be checked. See docs/checked-answers.md."""
+
+import ast
+import inspect
+import json
+import runpy
+import sys
+from argparse import ArgumentParser
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+from datasets import Dataset
+from trl import GRPOConfig, GRPOTrainer
+
+from hf_rlhf_ext import PPOConfig, PPOTrainer, balance_difficulty, load_rows, split_rows
+from hf_rlhf_ext.rewards import MathAnswer, StepModel, from_verl
+from hf_rlhf_ext.scripting import RecipeArguments, parse_arguments, run, train_and_save, write_report, write_summary
+
+DEFAULTS = {"model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct", "max_completion_length": 256}
+COUNTING = {  # In place of those, for the built-in task. Each of its answers is one token of GPT-2's.
+    "model_name_or_path": "distilbert/distilgpt2",
+    "max_completion_length": 1,
+    "logging_steps": 4,
+    "per_device_train_batch_size": 64,
+    "per_device_eval_batch_size": 64,
+    "activation_checkpointing": False,
+    "max_steps": 24,
+}
+COUNTING_WITH: dict[str, dict[str, Any]] = {
+    "ppo": {"learning_rate": 2e-4, "num_layers_unfrozen": 2, "num_rollouts": 64, "num_ppo_epochs": 1},
+    "grpo": {"learning_rate": 5e-5, "max_steps": 12},
+}
+
+
+@dataclass
+class Arguments(RecipeArguments):
+    algorithm: str = field(default="ppo", metadata={"choices": ["ppo", "grpo"], "help": "grpo is TRL's trainer."})
+    reward_func: str | None = field(default=None, metadata={"help": "file.py:name, in place of MathAnswer."})
+    step_model: str | None = field(default=None, metadata={"help": "A value model, to reward each step as well."})
+    step_reduce: str = field(default="min", metadata={"choices": ["min", "product"], "help": "How steps combine."})
+    difficulty_balance: str | None = field(
+        default=None, metadata={"help": "Repeats by pass_rate, such as '[((0, 0.2), 6), ((0.2, 1), 1)]'."}
+    )
+    eval_size: int = field(default=128, metadata={"help": "Rows to hold out, but at most a fifth of them."})
+
+
+def counting_rows() -> Dataset:
+    """Countdowns to continue. Left to itself, a small model counts up."""
+    return Dataset.from_list(
+        [{"prompt": f"Count: {n + 3}, {n + 2}, {n + 1},", "ground_truth": str(n)} for n in range(1, 351)]
+    )
+
+
+def load_reward(place: str) -> Any:
+    """A reward in verl's style or in TRL's, from a file of the user's."""
+    path, name = place.rsplit(":", 1) if ".py:" in place else (place, "compute_score")
+    sys.path.append(str(Path(path).parent))
+    if not callable(function := runpy.run_path(path).get(name)):
+        raise ValueError(f"{path} has no function {name}; --reward_func takes file.py:name.")
+    names = inspect.signature(function).parameters.keys()
+    is_verls = "solution_str" in names or len(names) > 2 and names.isdisjoint(["completions", "completion_texts"])
+    return from_verl(function) if is_verls else function
+
+
+def peek(argv: list[str]) -> dict[str, Any]:
+    """The settings that decide which other flags there are, and their defaults."""
+    parser = ArgumentParser(add_help=False, allow_abbrev=False)
+    for flag in ("--algorithm", "--dataset", "--config"):
+        parser.add_argument(flag, nargs="?")
+    flags = {name: value for name, value in vars(parser.parse_known_args(argv)[0]).items() if value}
+    try:
+        in_file = yaml.safe_load(Path(flags["config"]).read_text()) if "config" in flags else {}
+        return in_file | (json.loads(argv[0]) if argv and argv[0].lstrip().startswith("{") else {}) | flags
+    except (ValueError, TypeError, yaml.YAMLError):
+        return flags  # parse_arguments says what is wrong.
+
+
+def main(argv: list[str] | None = None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    given = peek(argv)
+    algorithm = "grpo" if given.get("algorithm") == "grpo" else "ppo"
+    defaults = DEFAULTS if given.get("dataset") else COUNTING | COUNTING_WITH[algorithm]
+    config_class, defaults = (
+        (GRPOConfig, defaults | {"num_generations_eval": 1}) if algorithm == "grpo" else (PPOConfig, defaults)
+    )
+    script, config = parse_arguments(Arguments, config_class, argv, name="rl_math", defaults=defaults)
+    if script.algorithm != algorithm or script.eval_size < 1:
+        raise ValueError("--algorithm must be ppo or grpo, and --eval_size 1 or more.")
+
+    rows = load_rows(script.dataset, kind="prompt", seed=config.seed) if script.dataset else counting_rows()
+    answer = load_reward(script.reward_func) if script.reward_func else MathAnswer()
+    if hasattr(answer, "check_dataset"):
+        answer.check_dataset(rows)
+    held_out = max(min(script.eval_size, len(rows) // 5), 1)
+    train_rows, eval_rows, _ = split_rows(rows, len(rows) - held_out, held_out, 0, seed=config.seed).values()
+    if script.difficulty_balance:
+        train_rows = balance_difficulty(train_rows, read_ranges(script.difficulty_balance))
+    rewards = [answer, *([StepModel(script.step_model, reduce=script.step_reduce)] if script.step_model else [])]
+
+    model, tokenizer = script.load_model(), script.load_tokenizer()
+    if algorithm == "ppo":
+        trainer = PPOTrainer(model, rewards, config, train_rows, eval_rows, tokenizer)
+        train_and_save(trainer, script)
+        samples = trainer.sample(reference=True), trainer.sample()
+        write_report(trainer, before=samples[0], after=samples[1])
+        before, after = (sample.summary() for sample in samples)
+    else:
+        rewards = [reward.scalar() if hasattr(reward, "scalar") else reward for reward in rewards]
+        trainer = GRPOTrainer(model, rewards, config, train_rows, eval_rows, tokenizer)
+        # These engines cannot train a model that they have first set up for evaluation.
+        first = {} if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled else trainer.evaluate()
+        train_and_save(trainer, script)
+        before, after = (
+            {key.removeprefix("eval_"): x for key, x in each.items()} for each in (first, trainer.evaluate())
+        )
+
+    key = f"rewards/{getattr(answer, '__name__', type(answer).__name__)}/mean"
+    before, after = ({"accuracy": figures.get(key)} | figures for figures in (before, after))
+    write_summary(script, trainer.args, before=before, after=after)
+    shown = " -> ".join(f"{figures[key]:.3f}" for figures in (before, after) if key in figures)
+    trainer.accelerator.print(f"Accuracy on {len(eval_rows)} held-out rows: {shown}")
+
+
+def read_ranges(ranges: Any) -> Any:
+    try:
+        return ast.literal_eval(str(ranges))
+    except (ValueError, SyntaxError):
+        return ranges  # balance_difficulty says what is wrong.
+
+
+if __name__ == "__main__":
+    run(main)
