@@ -58,7 +58,7 @@ def label_steps(count: int) -> float:
 
     collator = StepCollator(AutoTokenizer.from_pretrained("distilbert/distilgpt2"))
     row = {"prompt": "Count.", "completions": ["2+2=4"] * count, "labels": [True] * count}
-    return min(timeit.repeat(lambda: collator([row]), number=1, repeat=20))
+    return min(timeit.repeat(lambda: collator([row]), timer=time.process_time, number=10, repeat=10))
 
 
 def main() -> None:

@@ -99,10 +99,10 @@ def _layout(file: File, encoding: str, delimiter: str, known: Collection[str]) -
 def _dialect(file: File, encoding: str, layout: _Layout) -> dict[str, Any]:
     dialect: dict[str, Any] = {"delimiter": layout.delimiter}
     header, *body = layout.sample[layout.header :]
-    if body and len(header) > 1 and all(cell.startswith(" ") for cell in header[1:] + body[0][1:2]):
+    if _is_spaced(header):
         # A space after every delimiter is layout, except that raw completions often do start with one.
         answers = {column_key(name) for name in header[1:]} <= {"completion", "chosen", "rejected"}
-        spaced = not answers and all(cell.startswith(" ") for cell in body[0][1:])
+        spaced = not answers and any(map(_is_spaced, body))
         dialect["skipinitialspace"] = spaced or any(cell.startswith(' "') for cells in body for cell in cells[1:])
     if layout.delimiter == "\t":  # many programs write TSV with no quoting, so that quotes are text
         with suppress(DataError):
@@ -113,6 +113,10 @@ def _dialect(file: File, encoding: str, layout: _Layout) -> dict[str, Any]:
         if all(len(cells) == len(header) for _, cells in unquoted):
             dialect["quoting"] = csv.QUOTE_NONE
     return dialect
+
+
+def _is_spaced(cells: list[str]) -> bool:
+    return len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
 
 
 def _names(file: File, line: int, header: list[str], layout: _Layout) -> list[str]:
