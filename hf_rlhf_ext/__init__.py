@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .data.loading import load_rows
     from .data.mixing import balance_difficulty, split_rows
     from .models.loading import load_model
+    from .models.merging import merge_adapter
     from .trainers.dpo import DPOTrainer
     from .trainers.dpo_config import DPOConfig
     from .trainers.ppo import PPOTrainer
@@ -33,6 +34,7 @@ _MODULES = {
     "balance_difficulty": "data.mixing",
     "load_model": "models.loading",
     "load_rows": "data.loading",
+    "merge_adapter": "models.merging",
     "split_rows": "data.mixing",
 }
 
@@ -50,6 +52,7 @@ __all__ = [
     "balance_difficulty",
     "load_model",
     "load_rows",
+    "merge_adapter",
     "split_rows",
 ]
 

@@ -12,18 +12,24 @@ from hf_rlhf_ext.compat.trlx import imdb_reward
 from hf_rlhf_ext.rewards import Sentiment, SentimentArc
 from hf_rlhf_ext.scripting import RecipeArguments, parse_arguments, run, train_and_save, write_report, write_summary
 
-DEFAULTS = {
+DEFAULTS: dict[str, Any] = {  # docs/imdb.md gives the reasons
     "total_episodes": 4096,
     "num_rollouts": 32,
     "per_device_train_batch_size": 16,
     "num_ppo_epochs": 1,
-    "num_layers_unfrozen": 2,
-    "max_completion_length": 20,
+    "num_layers_unfrozen": 5,
+    "train_attention_only": True,
+    "max_completion_length": 16,
     "temperature": 0.7,
-    "learning_rate": 3e-4,
-    "kl_coef": 0.05,
+    "learning_rate": 7e-4,
+    "warmup_steps": 4,
+    "adam_beta1": 0.8,
+    "kl_coef": 0.14,
+    "cliprange_reward": 5.0,
     "center_rewards": True,
     "stop_credit_at_spans": True,
+    "lam": 0.9,
+    "cliprange_value": 10.0,
     "logging_steps": 8,
     "save_steps": 64,
     "save_total_limit": 1,

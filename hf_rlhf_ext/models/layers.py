@@ -24,9 +24,20 @@ def train_top_layers(model: Any, count: int) -> None:
     layers = decoder_layers(model)
     if layers is None:
         raise ValueError(f"num_layers_unfrozen is set, but {type(model).__name__} has no single stack of blocks.")
-    top = {id(parameter) for layer in list(layers)[-count:] for parameter in layer.parameters()}
+    _freeze_all_but(model, list(layers)[-count:])
+
+
+def train_attention_only(model: Any) -> None:
+    attention = [module for module in model.modules() if type(module).__name__.endswith("Attention")]
+    if not attention:
+        raise ValueError(f"train_attention_only is set, but {type(model).__name__} has no attention modules.")
+    _freeze_all_but(model, attention)
+
+
+def _freeze_all_but(model: nn.Module, modules: list[nn.Module]) -> None:
+    kept = {id(parameter) for module in modules for parameter in module.parameters()}
     for parameter in model.parameters():
-        if id(parameter) not in top:
+        if id(parameter) not in kept:
             parameter.requires_grad_(False)
 
 

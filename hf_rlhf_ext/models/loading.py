@@ -23,6 +23,7 @@ _TASKS = {
     "sequence_classification": (AutoModelForSequenceClassification, "SEQ_CLS"),
     "token_classification": (AutoModelForTokenClassification, "TOKEN_CLS"),
 }
+_NEW_HEADS = ("score", "classifier", "pre_classifier")
 QUANTISED_WITHOUT_ADAPTER = (
     "8-bit and 4-bit weights cannot be trained themselves. Add an adapter with --use_peft "
     "(use_peft=True or peft_config= in Python), or load the model whole."
@@ -66,6 +67,9 @@ def load_model(
     if kwargs.get("quantization_config") is not None:
         if peft_config is None and saved_adapter is None:
             raise ValueError(QUANTISED_WITHOUT_ADAPTER)
+        if task != "causal_lm":  # a new head is trained, and transformers would quantise it if it has a bias
+            kwargs["quantization_config"] = config = copy.deepcopy(kwargs["quantization_config"])
+            config.llm_int8_skip_modules = [*(config.llm_int8_skip_modules or ()), *_NEW_HEADS]
         kwargs.setdefault("device_map", {"": PartialState().device})
 
     if saved_adapter is None:
@@ -96,15 +100,3 @@ def with_adapter(model: Any, peft_config: Any, peft_task: str = "CAUSAL_LM") -> 
     if hasattr(config, "fan_in_fan_out") and any(isinstance(module, Conv1D) for module in model.modules()):
         config.fan_in_fan_out = True
     return get_peft_model(model, config)
-
-
-def merge_adapter(model: Any) -> Any:
-    """A plain `transformers` model that computes what `model` and its adapter do. `model` is used up."""
-    from peft import get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
-
-    if getattr(model, "is_quantized", False):
-        # Merged into quantised weights, the adapter's small changes would be rounded away.
-        adapter, config = get_peft_model_state_dict(model), model.active_peft_config
-        model = get_peft_model(model.unload().dequantize(), config)
-        set_peft_model_state_dict(model, adapter)
-    return model.merge_and_unload()

@@ -9,20 +9,24 @@ from torch import Tensor, nn
 TokenLoss = Callable[[Tensor, slice], Tensor]
 """Takes the log-probs of a slice of the tokens, and that slice; returns a loss for each of them."""
 
-_LOGITS_IN_A_CHUNK = {"cpu": 2**24, "other": 2**28}
+_LOGITS_IN_A_CHUNK = {"cpu": 2**25, "other": 2**28}
+_CPU_BLOCK = 2048
+"""A CPU takes the vocabulary in blocks of this size, so that each stays in its cache until it has been exponentiated."""
 
 
-def logits_of(hidden: Tensor, head: nn.Linear, temperature: float) -> Tensor:
+def logits_of(hidden: Tensor, head: nn.Linear, temperature: float, weight: Tensor | None = None) -> Tensor:
     """Float32 logits (tokens, vocabulary) of `hidden` (tokens, hidden), after temperature."""
-    return _logits(hidden, _working_weight(head), head.bias, temperature)
+    weight = working_weight(head) if weight is None else weight
+    blocks = [logits for _, logits in _logit_blocks(hidden, weight, head.bias, temperature)]
+    return blocks[0] if len(blocks) == 1 else torch.cat(blocks, 1)
 
 
 def token_logprobs(hidden: Tensor, head: nn.Linear, targets: Tensor, temperature: float = 1.0) -> Tensor:
     """Log-probs (tokens) of `targets` (tokens) given `hidden` (tokens, hidden), with no gradient."""
     with torch.no_grad():
-        logprobs, weight = hidden.new_empty(len(targets), dtype=torch.float32), _working_weight(head)
+        logprobs, weight = hidden.new_empty(len(targets), dtype=torch.float32), working_weight(head)
         for rows in _chunks(hidden, weight):
-            logprobs[rows] = _exponentiate(_logits(hidden[rows], weight, head.bias, temperature), targets[rows])[0]
+            logprobs[rows] = _softmax(_logit_blocks(hidden[rows], weight, head.bias, temperature), targets[rows])[0]
         return logprobs
 
 
@@ -34,7 +38,7 @@ def summed_token_loss(
     A token's loss must depend on no other token's log-prob. Its gradient is then known while the chunk's logits are
     at hand, so nothing of the vocabulary's size is kept for the backward pass.
     """
-    return _SummedTokenLoss.apply(hidden, head.weight, head.bias, _working_weight(head), targets, temperature, loss)
+    return _SummedTokenLoss.apply(hidden, head.weight, head.bias, working_weight(head), targets, temperature, loss)
 
 
 class _SummedTokenLoss(torch.autograd.Function):
@@ -57,24 +61,30 @@ class _SummedTokenLoss(torch.autograd.Function):
         total = logprobs.new_zeros(())
         with torch.autocast(hidden.device.type, enabled=False):
             for rows in _chunks(hidden, weight):
-                buffer = _logits(hidden[rows], weight, bias, temperature)
-                logprobs[rows], mass = _exponentiate(buffer, targets[rows])
+                kept: list[tuple[slice, Tensor]] = []
+                blocks = _logit_blocks(hidden[rows], weight, bias, temperature)
+                logprobs[rows], scales = _softmax(blocks, targets[rows], kept)
                 with torch.enable_grad():
                     leaf = logprobs[rows].clone().requires_grad_()
                     chunk_loss = loss(leaf, rows).sum()
                     (slope,) = torch.autograd.grad(chunk_loss, leaf)
                 total += chunk_loss.detach()
 
-                # d logprob / d logits is (onehot - probs) / temperature. `buffer` becomes probs - onehot; the other
+                # d logprob / d logits is (onehot - probs) / temperature. Each block becomes probs - onehot; the other
                 # factors are applied to the small matrices, where they cost less and cannot underflow in 16 bits.
-                buffer.div_(mass).scatter_add_(1, targets[rows, None], -torch.ones_like(mass))
-                buffer, factor = buffer.to(weight.dtype), -slope[:, None] / temperature
+                factor = -slope[:, None] / temperature
+                scaled_hidden = (factor * hidden[rows]).to(weight.dtype)
+                for (words, block), scale in zip(kept, scales, strict=True):
+                    column, is_here = _find(targets[rows], words)
+                    block = block.mul_(scale).scatter_add_(1, column, -is_here.float()).to(weight.dtype)
+                    if d_hidden is not None:
+                        _add_product(d_hidden[rows], block, weight[words])
+                    if d_weight is not None:
+                        _add_product(d_weight[words], block.T, scaled_hidden)
+                    if d_bias is not None:
+                        _add_product(d_bias[words, None], block.T, factor.to(weight.dtype))
                 if d_hidden is not None:
-                    d_hidden[rows] = factor * _product(buffer, weight)
-                if d_weight is not None:
-                    _add_product(d_weight, buffer.T, (factor * hidden[rows]).to(weight.dtype))
-                if d_bias is not None:
-                    _add_product(d_bias[:, None], buffer.T, factor.to(weight.dtype))
+                    d_hidden[rows] *= factor
         ctx.gradients = d_hidden, d_weight, d_bias
         ctx.mark_non_differentiable(logprobs)
         return total, logprobs
@@ -86,7 +96,7 @@ class _SummedTokenLoss(torch.autograd.Function):
         return *(None if g is None else g.mul_(upstream[0]) for g in gradients), None, None, None, None
 
 
-def _working_weight(head: nn.Linear) -> Tensor:
+def working_weight(head: nn.Linear) -> Tensor:
     """The head's weight in the precision of its products: 16 bits only where they can still give float32."""
     weight = head.weight.detach()
     if not weight.is_cuda:
@@ -106,21 +116,50 @@ def _add_product(into: Tensor, left: Tensor, right: Tensor) -> None:
         into += _product(left, right)
 
 
-def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, temperature: float) -> Tensor:
-    with torch.autocast(hidden.device.type, enabled=False):
-        logits = _product(hidden.to(weight.dtype), weight.T)
-    if bias is not None:
-        logits += bias.detach()
-    return logits if temperature == 1 else logits.div_(temperature)
+def _logit_blocks(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, temperature: float
+) -> Iterator[tuple[slice, Tensor]]:
+    """Slices of the vocabulary, each with its logits (tokens, words)."""
+    hidden, size = hidden.to(weight.dtype), _CPU_BLOCK if hidden.is_cpu else len(weight)
+    columns = hidden.T.contiguous() if hidden.is_cpu else None
+    for start in range(0, len(weight), size):
+        words = slice(start, min(start + size, len(weight)))
+        with torch.autocast(hidden.device.type, enabled=False):
+            # A CPU multiplies about half as fast again with the weight on the left.
+            logits = _product(hidden, weight[words].T) if columns is None else (weight[words] @ columns).T
+        if bias is not None:
+            logits += bias.detach()[words]
+        yield words, logits if temperature == 1 else logits.div_(temperature)
 
 
-def _exponentiate(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """The targets' log-probs. Overwrites `logits` with unnormalised probabilities, and also gives their row sums."""
-    logits -= logits.amax(1, keepdim=True)
-    chosen = logits.gather(1, targets[:, None])
-    # Below e^-50 nothing changes in float32, and the subnormal numbers further down slow a CPU's products severalfold.
-    mass = logits.clamp_(min=-50).exp_().sum(1, keepdim=True)
-    return (chosen - mass.log())[:, 0], mass
+def _softmax(
+    blocks: Iterator[tuple[slice, Tensor]], targets: Tensor, kept: list[tuple[slice, Tensor]] | None = None
+) -> tuple[Tensor, Tensor]:
+    """The targets' log-probs, and scales (blocks, tokens, 1) that turn the blocks put in `kept` into probabilities."""
+    peaks, masses, chosen = [], [], torch.zeros_like(targets[:, None], dtype=torch.float32)
+    for words, logits in blocks:
+        column, is_here = _find(targets, words)
+        chosen = logits.gather(1, column).where(is_here, chosen)
+        peaks.append(logits.amax(1, keepdim=True))
+        masses.append(_exp_(logits.sub_(peaks[-1])).sum(1, keepdim=True))
+        if kept is not None:
+            kept.append((words, logits))
+    peak = torch.stack(peaks).amax(0)
+    scales = _exp_(torch.stack(peaks) - peak)
+    mass = (scales * torch.stack(masses)).sum(0)
+    return (chosen - peak - mass.log())[:, 0], scales / mass
+
+
+def _exp_(exponents: Tensor) -> Tensor:
+    # Below e^-30 nothing changes in float32, and subnormal numbers would slow a CPU's products severalfold.
+    return exponents.clamp_(min=-30).exp_()
+
+
+def _find(targets: Tensor, words: slice) -> tuple[Tensor, Tensor]:
+    """Each target's column (tokens, 1) in a block of the vocabulary, and whether it is in that block at all."""
+    column = targets[:, None] - words.start
+    inside = column.clamp(0, words.stop - words.start - 1)
+    return inside, inside == column
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> Iterator[slice]:

@@ -28,11 +28,15 @@ class Prediction:
 class Policy:
     """Runs the model's own `forward`, steered by hooks.
 
-    `chunked_head`, `trunk` and `use_cache` are the fast paths. Each can be switched off, leaving the plain computation.
+    `chunked_head`, `trunk`, `use_cache` and `use_graphs` are the fast paths. Each can be switched off.
     """
 
-    def __init__(self, model: Any, temperature: float, *, detach_critic: bool = True, sharded: bool = False) -> None:
+    def __init__(
+        self, model: Any, temperature: float, horizon: int, *, detach_critic: bool = True, sharded: bool = False
+    ) -> None:
         self.model, self.temperature, self.detach_critic = model, temperature, detach_critic
+        self.horizon = horizon
+        """The most tokens in a completion."""
         self.head = causal_lm(model).get_output_embeddings()
         self.value_head = attach_value_head(model)
         self.takes_positions = "position_ids" in inspect.signature(causal_lm(model).forward).parameters
@@ -40,6 +44,7 @@ class Policy:
         self.chunked_head = not sharded and type(self.head) is nn.Linear and not hasattr(self.head, "_hf_hook")
         self.trunk = None if sharded else FrozenTrunk.find(model)
         self.use_cache = True
+        self.use_graphs = not sharded and self.takes_positions and _has_fixed_shapes(causal_lm(model))
 
     def inputs(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Any]:
         """The model's arguments for a padded batch, of which `input_ids` may be the last few columns."""
@@ -48,20 +53,23 @@ class Policy:
             inputs["position_ids"] = (attention_mask.cumsum(1) - 1).clamp(min=0)[:, -input_ids.shape[1] :]
         return inputs
 
-    def predict(
-        self, mask: Tensor | None, *, trunk: Tensor | None = None, engine: Any = None, **inputs: Any
-    ) -> Prediction:
-        """One forward pass, with both heads on the positions that `mask` (batch, last columns) picks.
+    def predict(self, where: Tensor, *, trunk: Tensor | None = None, engine: Any = None, **inputs: Any) -> Prediction:
+        """One forward pass, with both heads on some positions only.
 
-        Without a mask, that is each row's last position. `trunk` is the frozen blocks' output, if known, and `engine`
-        the model as DDP, DeepSpeed or FSDP wrapped it.
+        `where` is a mask (batch, completion's columns), or while sampling the count of tokens so far, which means each
+        row's last position. `trunk` is the frozen blocks' output, if known, and `engine` the model as DDP, DeepSpeed or
+        FSDP wrapped it.
         """
         found = {}
 
         def before_head(_head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-            hidden = args[0][:, -1] if mask is None else args[0][:, -mask.shape[1] :][mask]
+            if where.ndim == 0:
+                hidden, written = args[0][:, -1], where
+            else:
+                rows, written = where.to(args[0].device).nonzero(as_tuple=True)
+                hidden = args[0][rows, written - where.shape[1]]
             found["hidden"] = hidden
-            found["values"] = self.value_head(hidden.detach() if self.detach_critic else hidden)
+            found["values"] = self.value_head(hidden.detach() if self.detach_critic else hidden, written / self.horizon)
             return hidden[None]
 
         with ExitStack() as stack:
@@ -74,10 +82,10 @@ class Policy:
         logits = None if self.chunked_head else output.logits[0]
         return Prediction(found["hidden"], found["values"], logits, output.get("cache"))
 
-    def distribution(self, prediction: Prediction) -> Tensor:
-        """Log-probs (tokens, vocabulary), after temperature."""
+    def distribution(self, prediction: Prediction, weight: Tensor | None = None) -> Tensor:
+        """Log-probs (tokens, vocabulary), after temperature. `weight` is the head's `working_weight`, if at hand."""
         if prediction.logits is None:
-            return logits_of(prediction.hidden, self.head, self.temperature).log_softmax(-1)
+            return logits_of(prediction.hidden, self.head, self.temperature, weight).log_softmax(-1)
         return (prediction.logits.float() / self.temperature).log_softmax(-1)
 
     def logprobs(self, prediction: Prediction, targets: Tensor) -> Tensor:
@@ -95,3 +103,19 @@ class Policy:
     @property
     def device(self) -> torch.device:
         return self.model.get_input_embeddings().weight.device
+
+
+def _has_fixed_shapes(lm: Any) -> bool:
+    """Whether a decoding step is the same kernels on the same memory each time, with no decision made on the host."""
+    config = lm.config.get_text_config()
+    kinds = getattr(config, "layer_types", None) or [
+        "sliding" if getattr(config, "sliding_window", None) else "full_attention"
+    ]
+    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
+    return (
+        lm.config._attn_implementation == "sdpa"
+        and set(kinds) == {"full_attention"}
+        and rope in ("default", "linear", "llama3", "yarn")
+        and not getattr(lm, "is_quantized", False)
+        and not any(name.endswith("experts") or hasattr(module, "_hf_hook") for name, module in lm.named_modules())
+    )

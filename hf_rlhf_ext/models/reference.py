@@ -5,7 +5,9 @@ from contextlib import contextmanager
 
 import torch
 from accelerate.utils import broadcast
-from torch import Tensor, nn
+from torch import nn
+
+from .swapping import swapped_weights
 
 
 class Reference:
@@ -30,18 +32,3 @@ class Reference:
         self.weights = {name: self.weights[name].to(parameter) for name, parameter in parameters.items()}
         with swapped_weights([(parameter, self.weights[name]) for name, parameter in parameters.items()]):
             yield
-
-
-@contextmanager
-def swapped_weights(pairs: list[tuple[nn.Parameter, Tensor]]) -> Iterator[None]:
-    """Each parameter holds the tensor beside it for a while. Nothing is copied."""
-    own = [parameter.data for parameter, _ in pairs]
-    try:
-        for parameter, other in pairs:
-            parameter.data = other
-        torch.clear_autocast_cache()  # it knows a weight by its identity, not its contents
-        yield
-    finally:
-        for (parameter, _), data in zip(pairs, own, strict=True):
-            parameter.data = data
-        torch.clear_autocast_cache()

@@ -1,21 +1,55 @@
 """Whole weights, for a while, from a model that DeepSpeed ZeRO-3 or FSDP2 has split across processes."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import nn
-
-
-@contextmanager
-def whole_weights(model: nn.Module, engine: Any = None) -> Iterator[None]:
-    yield
+from torch.distributed.fsdp import FSDPModule
 
 
 def is_sharded(accelerator: Any) -> bool:
-    deepspeed = accelerator.state.deepspeed_plugin
-    return (
-        getattr(accelerator.state, "fsdp_plugin", None) is not None
-        or deepspeed is not None
-        and deepspeed.zero_stage == 3
-    )
+    deepspeed, fsdp = accelerator.state.deepspeed_plugin, getattr(accelerator.state, "fsdp_plugin", None)
+    return fsdp is not None or (deepspeed is not None and deepspeed.zero_stage == 3)
+
+
+@contextmanager
+def whole_weights(model: Any, engine: Any = None, reshard_after_forward: bool = True) -> Iterator[None]:
+    """All processes enter and leave together. In between, forward passes exchange nothing.
+
+    So one process may sample for longer than another, and no weight is gathered for each token. `engine` is the model
+    as DeepSpeed wrapped it, if it has; `reshard_after_forward` is FSDP's setting, to put back afterwards.
+    """
+    with ExitStack() as stack:
+        if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
+            _gather_zero3(model, engine, stack)
+        elif isinstance(model, FSDPModule):
+            _gather_fsdp(model, reshard_after_forward, stack)
+        yield
+
+
+def _gather_zero3(model: Any, engine: Any, stack: ExitStack) -> None:
+    import deepspeed
+    from trl.models.utils import add_hooks, remove_hooks
+
+    stack.enter_context(deepspeed.zero.GatheredParameters(list(model.parameters())))
+    if engine is not None:
+        remove_hooks(engine)
+        stack.callback(add_hooks, engine)
+
+
+def _gather_fsdp(model: Any, reshard_after_forward: bool, stack: ExitStack) -> None:
+    units = [module for module in model.modules() if isinstance(module, FSDPModule)]
+    # The root and the LM head are the first that a backward pass needs, so Accelerate leaves them whole until then.
+    last = [unit for unit in units if unit is model or unit is model.get_output_embeddings()]
+
+    def reshard() -> None:
+        for unit in units:
+            unit.reshard()
+            unit.set_reshard_after_forward(reshard_after_forward, recurse=False)
+        for unit in last:
+            unit.set_reshard_after_forward(False, recurse=False)
+
+    stack.callback(reshard)
+    for unit in units:
+        unit.set_reshard_after_forward(False, recurse=False)
+        unit.unshard()

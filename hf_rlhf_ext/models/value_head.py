@@ -15,10 +15,11 @@ _FORMAT = 1
 
 
 class ValueHead(nn.Module):
-    """Starts at 0, and reads standardised features.
+    """Starts at 0, reads standardised features, and knows how far along the completion is.
 
     A language model's hidden state has a few huge, nearly constant coordinates. Left in, they take up all of each
-    update, and the critic learns little but the mean.
+    update, and the critic learns little but the mean. And with dense rewards the same words can be worth much at the
+    start and little, or the opposite, at the end. So a second read-out is added at first and subtracted at last.
     """
 
     center: Tensor
@@ -26,15 +27,17 @@ class ValueHead(nn.Module):
 
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.zeros(1, size, dtype=torch.float32))
-        self.bias = nn.Parameter(torch.zeros(1, dtype=torch.float32))
+        self.weight = nn.Parameter(torch.zeros(2, size, dtype=torch.float32))
+        self.bias = nn.Parameter(torch.zeros(2, dtype=torch.float32))
         self.register_buffer("center", torch.zeros(size, dtype=torch.float32))
         self.register_buffer("scale", torch.ones(size, dtype=torch.float32))
 
-    def forward(self, hidden: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, progress: Tensor) -> Tensor:
+        """Values (tokens) of `hidden` (tokens, size). `progress` is the share of the most new tokens already used."""
         with torch.autocast(hidden.device.type, enabled=False):
             features = (hidden.float() - self.center) / self.scale
-            return nn.functional.linear(features, self.weight.float(), self.bias.float())[..., 0]
+            steady, fading = nn.functional.linear(features, self.weight.float(), self.bias.float()).unbind(-1)
+            return steady + fading * torch.cos(torch.pi * progress)
 
     @property
     def is_calibrated(self) -> bool:

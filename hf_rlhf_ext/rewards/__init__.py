@@ -4,7 +4,8 @@ from ..records import Span
 from .math_answer import MathAnswer
 from .router import Router
 from .sentiment import Sentiment, SentimentArc
+from .step_model import StepModel
 from .trlx import from_trlx
 from .verl import from_verl
 
-__all__ = ["MathAnswer", "Router", "Sentiment", "SentimentArc", "Span", "from_trlx", "from_verl"]
+__all__ = ["MathAnswer", "Router", "Sentiment", "SentimentArc", "Span", "StepModel", "from_trlx", "from_verl"]

@@ -20,7 +20,10 @@ class _Verdict(NamedTuple):
 
 
 class _Judge:
-    """Scores a text by the log-odds of a label, within ±`limit`: past that, more certainty is not worth more KL."""
+    """Scores a text by the log-odds of a label, within ±`limit`.
+
+    Probabilities saturate on neutral text, where they are noise; the log-odds still tell it from a clear opinion.
+    """
 
     def __init__(self, labels: Sequence[str], model: Any, tokenizer: Any, limit: float) -> None:
         if not limit > 0:
@@ -58,7 +61,7 @@ class Sentiment:
     """
 
     def __init__(
-        self, label: str = "positive", *, model: Any = DEFAULT_JUDGE, tokenizer: Any = None, max_log_odds: float = 4.0
+        self, label: str = "positive", *, model: Any = DEFAULT_JUDGE, tokenizer: Any = None, max_log_odds: float = 10.0
     ) -> None:
         self.label = label
         self._judge = _Judge([label], model, tokenizer, max_log_odds)
@@ -96,7 +99,7 @@ class SentimentArc(DenseReward):
         *,
         model: Any = DEFAULT_JUDGE,
         tokenizer: Any = None,
-        max_log_odds: float = 4.0,
+        max_log_odds: float = 10.0,
     ) -> None:
         if isinstance(labels, str) or not labels:
             raise ValueError(f'labels is {labels!r}; expected a list such as ["negative", "positive"].')

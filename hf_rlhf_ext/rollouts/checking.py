@@ -34,6 +34,9 @@ def check_fast_paths(policy: Policy, completions: Completions, *, just_sampled: 
         policy.chunked_head = False
         return _failed(policy, "Running the LM head in chunks")
     if just_sampled and policy.use_cache and not agrees(sample.logprobs):
+        if policy.use_graphs and policy.device.type == "cuda":
+            policy.use_graphs = False
+            return _failed(policy, "Sampling with CUDA graphs")
         policy.use_cache = False
         return _failed(policy, "Sampling with a cache")
     if policy.trunk is not None and sample.trunk is not None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..algorithms.sampling import draw_tokens
+from ..models.logprobs import working_weight
 from ..models.policy import Policy, Prediction
 
 
@@ -26,8 +27,10 @@ class Decoder:
     def __init__(self, policy: Policy, top_k: int, top_p: float, input_ids: Tensor, attention_mask: Tensor) -> None:
         self.policy, self.top_k, self.top_p = policy, top_k, top_p
         self.input_ids, self.attention_mask = input_ids, attention_mask
+        self.head_weight = working_weight(policy.head) if policy.chunked_head else None
         self.cache: Any = None
         self.unread = input_ids.shape[1]
+        self.written = input_ids.new_zeros(())
 
     def step(self, uniforms: Tensor) -> Step:
         ids = self.input_ids if self.cache is None else self.input_ids[:, -1:]
@@ -50,8 +53,9 @@ class Decoder:
     def _draw(self, inputs: dict[str, Any], uniforms: Tensor, unread: int) -> tuple[Step, Prediction]:
         trunk = self.policy.trunk
         with trunk.recording() if trunk else nullcontext([]) as recorded:
-            prediction = self.policy.predict(None, **inputs)
-        logprobs = self.policy.distribution(prediction)
+            prediction = self.policy.predict(self.written, **inputs)
+        self.written += 1
+        logprobs = self.policy.distribution(prediction, self.head_weight)
         tokens, entropy = draw_tokens(logprobs, uniforms, self.top_k, self.top_p)
         chosen = logprobs.gather(1, tokens[:, None])[:, 0]
         hidden = recorded[0][:, -unread:] if recorded else None

@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 
 from ..models.policy import Policy
+from ..models.swapping import weights_cast_once
 from .decoding import Decoder, Step
+from .graphs import GraphDecoder
 from .records import Completions
 from .stopping import Stopping
 
 _STEPS_BETWEEN_LOOKS = 16
 """On an accelerator, looking for finished rows means waiting for it."""
+_FEWEST_STEPS_FOR_A_GRAPH = 8
 _MOST_TRUNK_BYTES = 2**32
 
 
@@ -41,8 +44,9 @@ class Sampler:
         out = Completions(input_ids.to(device), attention_mask.to(device), None, *recorded)
 
         # Prompts of like length go together, so that little of each batch is padding.
-        for rows in starts.argsort(stable=True).tensor_split(-(-count // self.batch_size)):
-            self._complete(out, rows.to(device), int(starts[rows].min()), uniforms[rows].to(device))
+        with weights_cast_once(self.policy.model):
+            for rows in starts.argsort(stable=True).tensor_split(-(-count // self.batch_size)):
+                self._complete(out, rows.to(device), int(starts[rows].min()), uniforms[rows].to(device))
 
         for tensor in (out.logprobs, out.values, out.entropy):
             tensor.masked_fill_(~out.mask, 0)
@@ -54,7 +58,10 @@ class Sampler:
         length = uniforms.shape[1]
         width = out.input_ids.shape[1] - length
         prompt = out.input_ids[rows, start:width], out.attention_mask[rows, start:width]
-        decoder = Decoder(self.policy, self.top_k, self.top_p, *prompt)
+        if self.policy.use_graphs and rows.is_cuda and length >= _FEWEST_STEPS_FOR_A_GRAPH:
+            decoder: Decoder = GraphDecoder(self.policy, self.top_k, self.top_p, *prompt, length)
+        else:
+            decoder = Decoder(self.policy, self.top_k, self.top_p, *prompt)
         interval = 1 if rows.is_cpu else _STEPS_BETWEEN_LOOKS
         all_rows, ends, seen = rows, dict.fromkeys(rows.tolist()), 0
 

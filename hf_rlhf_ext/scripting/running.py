@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from ..engines import unsharded_loading
-from ..models.loading import merge_adapter
+from ..models.merging import merge_adapter
 from ..rewards.protocol import RewardError
 from ..trainers.checkpoints import checkpoints_in, is_whole
 from ..trainers.guarding import Guarded, guarded
@@ -73,9 +73,11 @@ def _save_merged(trainer: Any, script: RecipeArguments) -> None:
         trained.active_peft_config.task_type, "causal_lm"
     )
     if trainer.args.should_save:
+        config = copy.deepcopy(trained.config)  # it knows the labels of a new head
+        vars(config).pop("quantization_config", None)
         with unsharded_loading():
             saved = replace(script, model_name_or_path=str(folder), model_revision=None)
-            merged = merge_adapter(saved.load_model(task, config=copy.deepcopy(trained.config)))
+            merged = merge_adapter(saved.load_model(task, config=config))
         if task == "causal_lm":
             merged.generation_config = trained.generation_config
         merged.save_pretrained(folder / "merged")

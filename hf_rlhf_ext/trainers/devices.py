@@ -5,6 +5,10 @@ from typing import Any
 
 import torch
 
+from ..models.sharding import is_sharded
+
+_GATHERS_ON_SAVE = "zero_optimization.stage3_gather_16bit_weights_on_model_save"
+
 
 def fill_in_device(args: Any) -> None:
     """Settle `use_cpu` and `bf16` where they are None. Call it before `TrainingArguments.__post_init__`."""
@@ -22,8 +26,25 @@ def check_launch(args: Any) -> None:
             f"{launched} processes were launched, but this one is not connected to the others, so each would train "
             "a copy of its own. On a CPU, set use_cpu=True."
         )
+    if _is_set("ACCELERATE_USE_CPU") and (args.deepspeed or _is_set("ACCELERATE_USE_DEEPSPEED")):
+        raise ValueError("With accelerate's use_cpu, DeepSpeed would be left out. Set DS_ACCELERATOR=cpu instead.")
     if args.device.type == "cpu" and (args.fsdp or _is_set("ACCELERATE_USE_FSDP")):
         raise ValueError("FSDP needs GPUs: on a CPU, Trainer would run DDP in its place. Use recipes/launch/cpu.yaml.")
+
+
+def check_engine(trainer: Any) -> None:
+    """Refuse a model that the chosen engine cannot train."""
+    sharded, deepspeed = is_sharded(trainer.accelerator), trainer.accelerator.state.deepspeed_plugin
+    if getattr(trainer.model, "is_quantized", False) and (sharded or deepspeed is not None):
+        raise ValueError("load_in_8bit and load_in_4bit do not work with DeepSpeed or FSDP. Use multi_gpu.yaml.")
+    if sharded and deepspeed is not None and not deepspeed.get_value(_GATHERS_ON_SAVE):
+        raise ValueError(
+            "ZeRO-3 would save a model without its weights. Set zero3_save_16bit_model: true, or in a DeepSpeed "
+            "config file stage3_gather_16bit_weights_on_model_save."
+        )
+    fsdp = getattr(trainer.accelerator.state, "fsdp_plugin", None)
+    if fsdp is not None and "FULL_STATE_DICT" not in str(fsdp.state_dict_type):
+        raise ValueError("FSDP would save no model at the end. Set fsdp_state_dict_type: FULL_STATE_DICT.")
 
 
 def _is_set(variable: str) -> bool:

@@ -13,7 +13,7 @@ from transformers import TrainerCallback
 
 from ..rewards.protocol import RewardError
 from .checkpoints import is_whole, mark_whole, processes_of, rotate, starting_point, unmark
-from .devices import check_launch
+from .devices import check_engine, check_launch
 from .processes import failing_together, total
 
 logger = logging.getLogger(__name__)
@@ -37,6 +37,7 @@ def guarded(trainer: Any, resume_from_checkpoint: str | bool | None) -> Iterator
     """Yields what to pass to `Trainer.train`. After a signal, raises KeyboardInterrupt or SystemExit on leaving."""
     args = trainer.args
     check_launch(args)
+    check_engine(trainer)
     resume = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
     with failing_together():
         checkpoint = starting_point(args.output_dir, resume)

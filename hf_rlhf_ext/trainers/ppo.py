@@ -3,7 +3,7 @@
 import copy
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,7 @@ _FIXED_ON_RESUME = (
     "num_rollouts",
     "num_ppo_epochs",
     "num_layers_unfrozen",
+    "train_attention_only",
     "max_completion_length",
     "temperature",
 )
@@ -117,16 +118,21 @@ class PPOTrainer(Guarded, Trainer):
             optimizers=optimizers,
         )
         self.loss_is_scaled_for_ga = True
-        ppo_setup.check_engine(self)
+        ppo_setup.check_fsdp_version(self)
         critic_folder = ppo_setup.saved_value_head(model)
         self._policy = Policy(
-            model, args.temperature, detach_critic=args.detach_critic, sharded=is_sharded(self.accelerator)
+            model,
+            args.temperature,
+            args.max_completion_length,
+            detach_critic=args.detach_critic,
+            sharded=is_sharded(self.accelerator),
         )
+        self._policy.use_graphs &= args.use_cuda_graphs
         if critic_folder is not None:
             self._policy.value_head.load(critic_folder)
         if self.optimizer is not None:
             ppo_setup.give_critic_its_rate(self.optimizer, self.lr_scheduler, self._policy.value_head, args)
-        with whole_weights(model):
+        with self._whole_weights():
             reference = Reference(model, args.device)
         stopping = Stopping(tokenizer, eos_ids_of(model, tokenizer), args.stop_strings or ())
         sampler = Sampler(self._policy, stopping, args.top_k, args.top_p, args.local_rollout_forward_batch_size)
@@ -259,7 +265,7 @@ class PPOTrainer(Guarded, Trainer):
         """Saves a plain model or adapter, with its sampling settings and, in a file of its own, the value head."""
         folder, args = Path(output_dir or self.args.output_dir), self.args
         folder.mkdir(parents=True, exist_ok=True)
-        with whole_weights(self._policy.model, self.model_wrapped):
+        with self._whole_weights():
             if args.should_save:
                 self._policy.value_head.save(folder)
                 causal_lm(self._policy.model).generation_config.save_pretrained(folder)
@@ -300,12 +306,16 @@ class PPOTrainer(Guarded, Trainer):
             raise ValueError("Evaluation needs an eval_dataset.")
         return self.eval_dataset if given is None else given
 
+    def _whole_weights(self) -> AbstractContextManager[None]:
+        fsdp = getattr(self.accelerator.state, "fsdp_plugin", None)
+        return whole_weights(self._policy.model, self.deepspeed, fsdp is None or bool(fsdp.reshard_after_forward))
+
     @contextmanager
     def _inference(self) -> Iterator[None]:
         model = self._policy.model.eval()
         if self._policy.device.type != self.args.device.type:  # DeepSpeed and FSDP move it only when training begins
             model.to(self.args.device)
-        with torch.no_grad(), whole_weights(model, self.model_wrapped), self.accelerator.autocast():
+        with torch.no_grad(), self._whole_weights(), self.accelerator.autocast():
             yield
 
 

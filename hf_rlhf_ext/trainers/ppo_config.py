@@ -59,6 +59,7 @@ class PPOConfig(TrainingArguments):
     num_rollouts: int = _setting(32, "Completions sampled at a time, over all processes.")
     num_ppo_epochs: int = _setting(4, "Passes over each rollout.")
     num_layers_unfrozen: int | None = _setting(None, "Train only this many top blocks. None or -1 trains everything.")
+    train_attention_only: bool = _setting(False, "Of the blocks that are trained, train only the attention.")
 
     max_prompt_length: int | None = _setting(None, "Longer prompts lose their start. By default, what the model fits.")
     max_completion_length: int = _setting(64, "Most tokens in a completion.")
@@ -67,6 +68,10 @@ class PPOConfig(TrainingArguments):
     top_p: float = _setting(1.0, "Sample among the likeliest tokens that make up this much probability.")
     stop_strings: list[str] | None = _setting(None, "A completion ends with the token that completes one of these.")
     local_rollout_forward_batch_size: int = _setting(64, "Most completions that a process samples together.")
+
+    use_cuda_graphs: bool = _setting(
+        True, "On a GPU, replay each decoding step as a CUDA graph, where the model allows."
+    )
 
     reward_weights: list[float] | None = _setting(None, "One for each reward function. By default all 1.")
     cliprange_reward: float | None = _setting(None, "Keep each weighted score within plus and minus this.")

@@ -9,7 +9,7 @@ from torch import nn
 from transformers import AutoTokenizer, GenerationConfig
 
 from ..models import value_head
-from ..models.layers import causal_lm, train_top_layers
+from ..models.layers import causal_lm, train_attention_only, train_top_layers
 from ..models.loading import QUANTISED_WITHOUT_ADAPTER, load_model, with_adapter
 from ..rewards.classifier import RewardModel
 from ..rewards.protocol import RewardFunction
@@ -62,6 +62,8 @@ def model_and_tokenizer(model: Any, tokenizer: Any, peft_config: Any, args: PPOC
         raise ValueError("Prompt and prefix tuning do not work with PPO, as they shift the positions. Use LoRA.")
     if args.num_layers_unfrozen is not None:
         train_top_layers(model, args.num_layers_unfrozen)
+    if args.train_attention_only:
+        train_attention_only(model)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError("No weight of the model is trainable. Load a saved adapter with load_model(folder).")
 
@@ -100,7 +102,7 @@ def prompt_limit(model: Any, args: PPOConfig) -> int | None:
     return args.max_prompt_length or room
 
 
-def check_engine(trainer: Any) -> None:
+def check_fsdp_version(trainer: Any) -> None:
     plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
     if plugin is not None and plugin.fsdp_version != 2:
         raise ValueError("PPO does not work with FSDP 1, whose weights are flattened. Set fsdp_version: 2.")

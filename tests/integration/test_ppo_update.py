@@ -32,7 +32,7 @@ def plain_pass(model, value_head, prompt, ids):
     output = model(torch.tensor([prompt + ids]), output_hidden_states=True)
     before_each = slice(len(prompt) - 1, -1)
     logprobs = (output.logits[0, before_each] / 0.7).log_softmax(-1)[range(len(ids)), ids]
-    return logprobs, value_head(output.hidden_states[-1][0, before_each])
+    return logprobs, value_head(output.hidden_states[-1][0, before_each], torch.arange(len(ids)) / 6)
 
 
 def plain_advantages(rewards, values):

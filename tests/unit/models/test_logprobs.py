@@ -10,6 +10,7 @@ from hf_rlhf_ext.models.logprobs import summed_token_loss, token_logprobs
 @pytest.mark.parametrize("chunk", [50, 350, 2**20])
 def test_the_chunked_head_gives_autograds_loss_and_gradients(monkeypatch, bias, trained_head, chunk):
     monkeypatch.setitem(logprobs._LOGITS_IN_A_CHUNK, "cpu", chunk)
+    monkeypatch.setattr(logprobs, "_CPU_BLOCK", 16)
     torch.manual_seed(0)
     head = torch.nn.Linear(8, 50, bias=bias).requires_grad_(trained_head)
     hidden, targets, scale = (3 * torch.randn(23, 8)).requires_grad_(), torch.randint(50, (23,)), torch.randn(23)

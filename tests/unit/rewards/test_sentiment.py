@@ -96,8 +96,8 @@ def test_r4_each_score_lands_on_the_last_token_of_its_part(arc, gpt2_tokenizer):
 @pytest.mark.parametrize("filler", ["\n" * 12, "." * 12, " ." * 12, " great" * 9, " Great!" * 9, " very good" * 5])
 def test_r8_blank_or_repeated_text_gets_the_lowest_score(arc, filler):
     ((first, second),) = arc(completions=[" It is a disaster." + filler])
-    lowest = arc(completions=[" It is a disaster. It is the worst, most awful film."])[0][1].score
-    assert second.score == lowest < 0
+    worst = arc(completions=[" It is a disaster. It is the worst, most awful film."])[0][1].score
+    assert second.score == -10 <= worst
     assert arc.rate([" It is a disaster." + filler]) == 0
 
 

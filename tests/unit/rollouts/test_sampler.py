@@ -18,7 +18,7 @@ MANY_ENDS = range(0, 257, 9)
 def make_sampler(architecture="gpt2", eos_ids=MANY_ENDS, stop_strings=(), **settings):
     model = tiny_model(architecture, TOKENIZER, initializer_range=0.2)
     train_top_layers(model, 1)
-    policy = Policy(model, temperature=0.7)
+    policy = Policy(model, temperature=0.7, horizon=12)
     torch.nn.init.normal_(policy.value_head.weight, generator=torch.Generator().manual_seed(0))
     return Sampler(policy, Stopping(TOKENIZER, eos_ids, stop_strings), **settings)
 
@@ -37,7 +37,7 @@ def test_what_sampling_records_is_what_the_model_gives_each_row_alone(architectu
         output = policy.model(torch.tensor([[*prompt, *ids]]), output_hidden_states=True)
         before_each = slice(len(prompt) - 1, -1)
         plain = torch.distributions.Categorical(logits=output.logits[0, before_each] / 0.7)
-        values = policy.value_head(output.hidden_states[-1][0, before_each])
+        values = policy.value_head(output.hidden_states[-1][0, before_each], torch.arange(len(ids)) / 12)
         for found, expected in [
             (completions.logprobs, plain.log_prob(torch.tensor(ids))),
             (completions.entropy, plain.entropy()),

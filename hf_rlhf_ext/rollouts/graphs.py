@@ -1,0 +1,76 @@
+"""Decoding on a GPU, where a step's time goes into launching kernels: record them once, and replay them."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import StaticCache
+
+from ..models.policy import Policy
+from .decoding import Decoder, Step
+
+
+class GraphDecoder(Decoder):
+    """Reads the prompt and one token as usual, then replays a CUDA graph. Finished rows stay, as shapes are fixed.
+
+    The graph lives for one batch only, so it never holds the address of a weight that has since moved.
+    """
+
+    def __init__(
+        self, policy: Policy, top_k: int, top_p: float, input_ids: Tensor, attention_mask: Tensor, length: int
+    ) -> None:
+        super().__init__(policy, top_k, top_p, input_ids, attention_mask)
+        self.cache = StaticCache(config=policy.model.config, max_cache_len=input_ids.shape[1] + length)
+        # Later positions are already 1: the causal mask hides them until they are written.
+        self.whole_mask = torch.nn.functional.pad(attention_mask, (0, length), value=1)
+        self.tokens = torch.zeros_like(input_ids[:, -1:])
+        self.positions = attention_mask.sum(1, keepdim=True)
+        self.uniforms = torch.zeros(len(input_ids), device=input_ids.device)
+        self.steps = 0
+        self.graph: Any = None
+        self.replayed: Step
+
+    def step(self, uniforms: Tensor) -> Step:
+        self.uniforms.copy_(uniforms)
+        self.steps += 1
+        if self.steps == 1:
+            return self._advance(self.policy.inputs(self.input_ids, self.attention_mask))
+        if self.steps == 2:  # for real, so that the libraries choose their kernels before any is recorded
+            return self._next_token()
+        if self.graph is None:
+            self._record()
+        self.graph.replay()
+        return self.replayed
+
+    def keep(self, rows: Tensor) -> Tensor:
+        return torch.arange(len(self.tokens), device=rows.device)
+
+    def _record(self) -> None:
+        # Not `torch.cuda.graph`, which would collect garbage and empty the allocator's cache for each batch.
+        self.graph, stream = torch.cuda.CUDAGraph(), _side_stream(self.tokens.device)
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            self.graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                self.replayed = self._next_token()
+            finally:
+                self.graph.capture_end()
+        torch.cuda.current_stream().wait_stream(stream)
+
+    def _next_token(self) -> Step:
+        step = self._advance({"input_ids": self.tokens, "position_ids": self.positions})
+        self.positions += 1
+        return step
+
+    def _advance(self, inputs: dict[str, Any]) -> Step:
+        fixed = {"attention_mask": self.whole_mask, "use_cache": True, "cache": self.cache}
+        step, _ = self._draw(inputs | fixed, self.uniforms, inputs["input_ids"].shape[1])
+        self.tokens.copy_(step.tokens[:, None])
+        return step
+
+
+@cache
+def _side_stream(device: torch.device) -> Any:
+    """One for good: each new stream would get its own cuBLAS workspace."""
+    return torch.cuda.Stream(device)

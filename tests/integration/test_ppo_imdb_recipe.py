@@ -1,0 +1,139 @@
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from hf_rlhf_ext import PPOConfig
+from hf_rlhf_ext.scripting import parse_arguments, run
+from recipes import ppo_imdb
+from tests.tiny import byte_tokenizer, tiny_model
+
+TRLX_RUN = Path(ppo_imdb.__file__).parent / "configs" / "ppo_trlx_imdb.yaml"
+NO_MODELS = ["--model_name_or_path", "./no/model", "--reward_model", "./no/judge"]
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("reviews.csv").write_text("review,sentiment\n" + "".join(f"Film {i} was so very long,1\n" for i in range(20)))
+
+
+@pytest.fixture
+def tiny_run():
+    tokenizer, labels = byte_tokenizer(), {0: "NEGATIVE", 1: "POSITIVE"}
+    judge = tiny_model("gpt2", tokenizer, auto=AutoModelForSequenceClassification, id2label=labels, pad_token_id=0)
+    for name, model in [("policy", tiny_model("gpt2", tokenizer)), ("judge", judge)]:
+        model.save_pretrained(name)
+        tokenizer.save_pretrained(name)
+    return ["--model_name_or_path", "policy", "--reward_model", "judge", "--max_steps", "2", "--eval_episodes", "8"]
+
+
+def parsed(*argv):
+    return parse_arguments(ppo_imdb.Arguments, PPOConfig, argv, name="ppo_imdb", defaults=ppo_imdb.DEFAULTS)
+
+
+@pytest.mark.parametrize("reward", ["arc", "positive", "trlx"])
+def test_a_run_leaves_a_model_a_summary_and_a_report(tiny_run, reward):
+    ppo_imdb.main([*tiny_run, "--dataset", "reviews.csv", "--reward", reward, "--prompt_template", "{x} {prompt}"])
+    folder = Path("runs/ppo_imdb")
+    summary = json.loads((folder / "summary.json").read_text())
+    expected = {"prompt_template": "{x} {prompt}", "reward": reward, "max_steps": 2, "output_dir": str(folder)}
+    assert summary["settings"].items() >= expected.items()
+    for side in ("before", "after"):
+        assert {"arc_rate", "positive_rate", "kl", "distinct_bigrams", "samples"} <= set(summary[side])
+    assert summary["before"]["samples"][0]["prompt"].startswith("{x} Film ")
+    assert AutoModelForCausalLM.from_pretrained(folder).generation_config.temperature == 0.7
+    assert "http" not in (folder / "report.html").read_text().replace("http-equiv", "")
+
+
+def test_p10_a_second_run_gets_its_own_folder_and_a_named_one_is_not_overwritten(tiny_run):
+    ppo_imdb.main([*tiny_run, "--dataset", "reviews.csv"])
+    assert parsed()[1].output_dir == "runs/ppo_imdb-2"
+    assert parsed("--resume_from_checkpoint", "true")[1].output_dir == "runs/ppo_imdb"
+    with pytest.raises(FileExistsError):
+        ppo_imdb.main([*NO_MODELS, "--output_dir", "runs/ppo_imdb"])
+
+
+@pytest.mark.parametrize("bits", [[], ["--load_in_8bit"], ["--load_in_4bit"]])
+def test_a_lora_run_leaves_an_adapter_and_a_merged_model(tiny_run, bits):
+    ppo_imdb.main([*tiny_run, "--dataset", "reviews.csv", "--use_peft", "--merge_adapter", *bits])
+    assert AutoModelForCausalLM.from_pretrained("runs/ppo_imdb").peft_config
+    merged, report = AutoModelForCausalLM.from_pretrained("runs/ppo_imdb/merged", output_loading_info=True)
+    assert not any(report.values()) and not hasattr(merged.config, "quantization_config")
+    assert merged.generation_config.temperature == 0.7
+
+
+def test_evaluation_prompts_are_never_trained_on():
+    train, evaluation = ppo_imdb.load_prompts(parsed("--dataset", "reviews.csv", "reviews.csv")[0], seed=0)
+    assert len(evaluation) == 256 and len(train) == 32
+    assert not {row["prompt"] for row in train} & {row["prompt"] for row in evaluation}
+
+
+@pytest.mark.parametrize(
+    "given, count, first",
+    [(["12"], 12, "Film"), (["I saw it", "We left"], 256, "I saw it"), (["mine.txt"], 256, "From a file")],
+)
+def test_eval_prompts_are_a_count_or_texts_or_a_file(given, count, first):
+    Path("mine.txt").write_text("From a file\nAnd another\n")
+    _, evaluation = ppo_imdb.load_prompts(parsed("--dataset", "reviews.csv", "--eval_prompts", *given)[0], seed=0)
+    assert len(evaluation) == count and evaluation[0]["prompt"].startswith(f"Movie review: {first}")
+
+
+def test_without_the_hub_the_built_in_openings_are_used_and_one_line_says_so(monkeypatch, capsys):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", Path("cache").resolve())
+    train, _ = ppo_imdb.load_prompts(parsed()[0], seed=0)
+    assert len(train) > 200
+    assert capsys.readouterr().err.count("built-in review openings") == 1
+
+
+def test_trlxs_keys_are_taken_dotted_or_nested_and_flags_win_over_json_over_yaml():
+    settings = {
+        "train.total_steps": 7,
+        "train": {"batch_size": 4, "eval_interval": 3, "seed": 1},
+        "optimizer": {"kwargs": {"lr": 1e-3, "betas": [0.5, 0.6]}},
+        "method": {"target": 6, "scale_reward": "ref", "gen_kwargs.top_k": 5},
+        "model.num_layers_unfrozen": -1,
+        "reward": "positive",
+    }
+    script, config = parsed(json.dumps(settings), "--config", str(TRLX_RUN), "--seed", "2")
+    assert (config.max_steps, config.per_device_train_batch_size, config.eval_steps, config.seed) == (7, 4, 3, 2)
+    assert (config.learning_rate, config.adam_beta1, config.adam_beta2) == (1e-3, 0.5, 0.6)
+    assert (config.kl_target, config.scale_rewards, config.top_k, config.num_layers_unfrozen) == (6, "first", 5, None)
+    assert (script.reward, script.model_name_or_path, config.num_rollouts) == ("positive", "lvwerra/gpt2-imdb", 128)
+
+
+@pytest.mark.parametrize(
+    "argv, message",
+    [
+        (["--kl_coeff", "1"], "nearest is --kl_coef"),
+        (['{"method.ppo_epoch": 2}'], "nearest is method.ppo_epochs"),
+        (['{"method": {"gama": 2}}'], "nearest is method.gamma"),
+        (["{broken"], "not JSON"),
+        (["--temperature", "0"], "temperature is 0"),
+        (["--num_rollouts", "many"], "invalid int"),
+        (["--reward", "happy"], "invalid choice"),
+        (["--prompt_template", "Review:"], "must have {prompt}"),
+        (["--dataset", "missing.csv"], "missing.csv"),
+        (["--dataset", "reviews.csv", "--eval_prompts", "missing.txt"], "missing.txt"),
+        (["--config", "missing.yaml"], "missing.yaml"),
+        (["--load_in_8bit"], "--use_peft"),
+        (["--resume_from_checkpoint", "nowhere"], "no such folder"),
+    ],
+)
+def test_wrong_input_gets_one_clear_message_before_any_model_is_looked_for(capsys, argv, message):
+    with pytest.raises(SystemExit) as stopped:
+        run(lambda: ppo_imdb.main([*argv, *NO_MODELS]))
+    assert stopped.value.code == 2
+    assert message in capsys.readouterr().err
+
+
+def test_the_installed_command_runs_the_same_file():
+    from hf_rlhf_ext.cli import main
+
+    with pytest.raises(SystemExit):
+        main(["ppo_imdb", "--no_such_flag"])
+    assert Path(sys.modules["hf_rlhf_ext.recipes.ppo_imdb"].__file__).read_text() == Path(ppo_imdb.__file__).read_text()

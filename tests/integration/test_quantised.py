@@ -1,0 +1,76 @@
+import math
+
+import pytest
+import torch
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from hf_rlhf_ext import load_model
+from hf_rlhf_ext.models.merging import merge_adapter
+from tests.tiny import byte_tokenizer, tiny_model
+from tests.tiny_ppo import assert_same_weights, logged, make_trainer, weights
+
+
+def base_in(folder, architecture="gpt2"):
+    tiny_model(architecture, byte_tokenizer(), hidden_size=64, initializer_range=0.05).save_pretrained(folder / "base")
+    return folder / "base"
+
+
+@pytest.mark.parametrize("bits", ["load_in_8bit", "load_in_4bit"])
+@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
+def test_p1_p7_an_adapter_trains_on_quantised_weights_and_merges_without_being_rounded_away(
+    tmp_path, architecture, bits
+):
+    base = base_in(tmp_path, architecture)
+    model = load_model(base, use_peft=True, **{bits: True})
+    trainer = make_trainer(tmp_path / "out", model, temperature=0.7, top_k=50, learning_rate=5e-3)
+    trainer.train()
+    trainer.save_model()
+    assert math.sqrt(2 * logged(trainer, "approx_kl")[0]) < 0.05 and trainer._policy.use_cache
+
+    saved, ids = load_model(tmp_path / "out", **{bits: True}).eval(), torch.arange(30)[None]
+    adapted = saved(ids).logits
+    with saved.disable_adapter():
+        unadapted = saved(ids).logits
+    merge_adapter(saved).save_pretrained(tmp_path / "merged")
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")(ids).logits
+    assert (merged - adapted).abs().mean() < 0.1 * (merged - unadapted).abs().mean()
+
+
+def test_an_8_bit_run_resumes_bit_for_bit(tmp_path):
+    def trained(name, resume=None):
+        torch.manual_seed(0)
+        model = load_model(base_in(tmp_path), use_peft=True, load_in_8bit=True)
+        trainer = make_trainer(tmp_path / name, model, save_strategy="steps", save_steps=5)
+        trainer.train(resume)
+        return weights(trainer)
+
+    expected = trained("first")
+    assert_same_weights(trained("second", str(tmp_path / "first/checkpoint-5")), expected)
+
+
+def test_quantised_without_an_adapter_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="use_peft"):
+        load_model(base_in(tmp_path), load_in_8bit=True)
+    config = BitsAndBytesConfig(load_in_8bit=True)
+    with pytest.raises(ValueError, match="use_peft"):
+        make_trainer(
+            tmp_path / "out", AutoModelForCausalLM.from_pretrained(tmp_path / "base", quantization_config=config)
+        )
+
+
+def test_under_lora_only_the_adapter_is_copied_and_the_reference_is_the_base_model(tmp_path):
+    trainer = make_trainer(tmp_path, trainer={"peft_config": LoraConfig()})
+    trainer.train()
+    reference, ids = trainer._collector.reference, torch.arange(30)[None]
+    assert all("lora_" in name or "value_head" in name for name in reference.weights)
+    with reference.active():
+        found = trainer.model.eval()(ids).logits
+    assert torch.equal(found, tiny_model("gpt2", byte_tokenizer())(ids).logits)
+    assert not torch.equal(found, trainer.model(ids).logits)
+
+
+def test_p1_bf16_on_a_cpu_starts_near_ratio_one(tmp_path):
+    trainer = make_trainer(tmp_path, bf16=True, temperature=0.7, max_steps=2)
+    trainer.train()
+    assert math.sqrt(2 * logged(trainer, "approx_kl")[0]) < 0.05 and trainer._policy.chunked_head
