@@ -2,11 +2,9 @@
 
 import torch
 from datasets import Dataset
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 import hf_rlhf_ext
-from tests.tiny import tiny_model
+from tests.tiny import byte_tokenizer, tiny_model
 
 PAIRS = [
     {"prompt": "Which planet is nearest to the sun? It is", "chosen": " Mercury.", "rejected": " Mars, I think."},
@@ -16,17 +14,9 @@ PAIRS = [
 ]
 
 
-def small_tokenizer():
-    """A token for each byte, which keeps the LM head of a toy model small."""
-    vocabulary = {token: index for index, token in enumerate(["</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())])}
-    tokenizer = Tokenizer(models.BPE(vocabulary, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>")
-
-
 def build(folder, architecture="gpt2", *, library=None, rows=PAIRS, config=None, **settings):
     """Our `DPOTrainer` or that of `library`, with a reference that differs from the policy."""
-    library, tokenizer = library or hf_rlhf_ext, small_tokenizer()
+    library, tokenizer = library or hf_rlhf_ext, byte_tokenizer()
     options = {name: settings.pop(name, None) for name in ("data_collator", "peft_config")}
     policy, reference = (
         tiny_model(architecture, tokenizer, seed=seed, initializer_range=0.1, **config or {}) for seed in (0, 1)
@@ -43,9 +33,12 @@ def build(folder, architecture="gpt2", *, library=None, rows=PAIRS, config=None,
     )
 
 
-def plain_logps(model, prompt, answer, tokenizer=small_tokenizer()):  # noqa: B008
+def plain_logps(model, prompt, answer, tokenizer=byte_tokenizer()):  # noqa: B008
     """The log-probability of each token of `answer` and of its EOS, from one unpadded row."""
-    start, ids = len(tokenizer(prompt).input_ids), torch.tensor(tokenizer(prompt + answer + "</s>").input_ids)
+    start, ids = (
+        len(tokenizer(prompt).input_ids),
+        torch.tensor(tokenizer(prompt + answer + tokenizer.eos_token).input_ids),
+    )
     logits = type(model).forward(model, input_ids=ids[None]).logits[0]
     return logits[start - 1 : -1].log_softmax(-1).gather(1, ids[start:, None])[:, 0]
 

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from accelerate import PartialState
@@ -46,7 +46,7 @@ class StepModel(DenseReward):
         self,
         model: Any,
         *,
-        reduce: Literal["min", "product"] = "min",
+        reduce: str = "min",
         tokenizer: Any = None,
         step_separator: str | None = None,
         max_length: int | None = None,

@@ -9,8 +9,8 @@ from peft import LoraConfig, PromptTuningConfig
 from transformers import AutoModelForCausalLM
 
 from hf_rlhf_ext import DPOCollator, DPOConfig, DPOTrainer, load_model
-from tests.pairs import PAIRS, build, gradients, plain_logps, small_tokenizer
-from tests.tiny import tiny_model
+from tests.pairs import PAIRS, build, gradients, plain_logps
+from tests.tiny import byte_tokenizer, tiny_model
 
 NUMBERS = {"weight": [2.0, 0.0, 0.5, 1.0], "margin": [0.0, 1.5, -0.3, 0.2], "sft_weight": [1.0, 3.0, 0.0, 0.25]}
 LOSS_TYPES = ["hinge", "ipo", "nca_pair", "robust", "bco_pair", "sppo_hard", "aot", "aot_unpaired", "apo_zero"]
@@ -118,7 +118,7 @@ def test_sft_weight_goes_with_any_other_loss(tmp_path):
 @pytest.mark.parametrize("padding_side", ["left", "right"])
 def test_random_pairs_with_a_prompt_for_each_side_get_their_plain_log_probs(tmp_path, padding_side):
     """M10"""
-    generator, tokenizer = random.Random(0), small_tokenizer()
+    generator, tokenizer = random.Random(0), byte_tokenizer()
     collator = DPOCollator(tokenizer, padding_side=padding_side)
     trainer = build(tmp_path, data_collator=collator)
     seen = rows_seen(trainer.ref_model)
@@ -183,7 +183,7 @@ def test_trls_own_collator_works_unless_it_would_drop_a_column(tmp_path):
 
 
 def test_the_reference_is_the_model_as_it_was_given(tmp_path):
-    tokenizer = small_tokenizer()
+    tokenizer = byte_tokenizer()
     args = DPOConfig(tmp_path, per_device_train_batch_size=4)
     trainer = DPOTrainer(tiny_model("gpt2", tokenizer), None, args, None, Dataset.from_list(PAIRS), None, tokenizer)
     assert trainer.compute_loss(trainer.model, first_batch(trainer)).item() == pytest.approx(0.693147, abs=1e-5)
@@ -223,14 +223,14 @@ def test_a_stream_trains_like_a_dataset(tmp_path):
 
 @pytest.mark.parametrize("loading", [{}, {"use_peft": True}, {"use_peft": True, "load_in_8bit": True}])
 def test_a_resumed_run_ends_on_the_same_weights(tmp_path, loading, caplog):
-    tiny_model("llama", small_tokenizer()).save_pretrained(tmp_path / "base")
+    tiny_model("llama", byte_tokenizer()).save_pretrained(tmp_path / "base")
 
     def trained(name, resume=None):
         torch.manual_seed(0)
         model = load_model(tmp_path / "base", **loading)
         args = DPOConfig(tmp_path / name, max_steps=4, save_steps=2, per_device_train_batch_size=2, learning_rate=1e-2)
         rows = Dataset.from_list(with_numbers("weight", "margin"))
-        trainer = DPOTrainer(model, args=args, train_dataset=rows, processing_class=small_tokenizer())
+        trainer = DPOTrainer(model, args=args, train_dataset=rows, processing_class=byte_tokenizer())
         trainer.train(resume)
         trainer.save_model()
         assert trainer.evaluate(rows)["eval_rewards/margins"] > 0

@@ -13,9 +13,8 @@ from transformers import (
 )
 
 from hf_rlhf_ext import StepCollator, ValueCollator, ValueTrainer, load_model
-from hf_rlhf_ext.rewards.step_model import StepModel
-from tests.pairs import small_tokenizer
-from tests.tiny import tiny_model
+from hf_rlhf_ext.rewards import StepModel
+from tests.tiny import byte_tokenizer, tiny_model
 
 
 def step_rows(count, seed=0):
@@ -39,10 +38,10 @@ def value_rows(count, labels, seed=0):
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
     folder = tmp_path_factory.mktemp("base")
-    tiny_model("llama", small_tokenizer(), token_classification_bias=True, classifier_dropout=0.0).save_pretrained(
+    tiny_model("llama", byte_tokenizer(), token_classification_bias=True, classifier_dropout=0.0).save_pretrained(
         folder
     )
-    small_tokenizer().save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
     return str(folder)
 
 
@@ -78,7 +77,7 @@ def test_a_step_model_is_learned_saved_and_scores_as_it_did(tmp_path, base, how)
         load if how == "8-bit" else base,
         arguments(tmp_path),
         train_dataset=step_rows(200),
-        processing_class=small_tokenizer(),
+        processing_class=byte_tokenizer(),
         step_separator="; ",
         peft_config=LoraConfig() if how == "lora" else None,
     )
@@ -97,7 +96,7 @@ def test_a_step_model_is_learned_saved_and_scores_as_it_did(tmp_path, base, how)
 
 @pytest.mark.parametrize("padding_side", ["left", "right"])
 def test_step_metrics_equal_a_plain_loop(tmp_path, padding_side):
-    tokenizer, rows = small_tokenizer(), step_rows(61)
+    tokenizer, rows = byte_tokenizer(), step_rows(61)
     model = tiny_model("gpt2", tokenizer, auto=AutoModelForTokenClassification, seed=3)
     with torch.no_grad():  # So that it calls most steps right, and some wrong.
         logits = model(**tokenizer("Go:\n\nao\n\nx\n\naaax\n\no\n\naao", return_tensors="pt")).logits[0]
@@ -158,7 +157,7 @@ def test_whole_numbers_in_an_evaluation_do_not_turn_floats_into_classes(tmp_path
 
 
 def test_prepared_rows_give_the_same_batches(tmp_path, base):
-    collator, rows = ValueCollator(small_tokenizer()), value_rows(8, [0, 2])
+    collator, rows = ValueCollator(byte_tokenizer()), value_rows(8, [0, 2])
     trainers = [ValueTrainer(base, arguments(tmp_path), train_dataset=each) for each in (rows, collator.prepare(rows))]
     assert trainers[0].train_dataset.to_list() == trainers[1].train_dataset.to_list()
     assert trainers[1].model.config.num_labels == 3
@@ -175,9 +174,9 @@ def test_prepared_rows_give_the_same_batches(tmp_path, base):
     ],
 )
 def test_a_model_that_does_not_fit_the_rows_is_refused(tmp_path, auto, rows, message):
-    model = tiny_model("gpt2", small_tokenizer(), auto=auto)
+    model = tiny_model("gpt2", byte_tokenizer(), auto=auto)
     with pytest.raises(ValueError, match=message):
-        ValueTrainer(model, arguments(tmp_path), train_dataset=rows, processing_class=small_tokenizer())
+        ValueTrainer(model, arguments(tmp_path), train_dataset=rows, processing_class=byte_tokenizer())
 
 
 def test_a_later_format_is_refused(tmp_path, base):

@@ -5,10 +5,9 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
+from hf_rlhf_ext.rewards import StepModel
 from hf_rlhf_ext.rewards.placing import place
-from hf_rlhf_ext.rewards.step_model import StepModel
-from tests.pairs import small_tokenizer
-from tests.tiny import tiny_model
+from tests.tiny import byte_tokenizer, tiny_model
 
 
 def judge(tokenizer, auto=AutoModelForTokenClassification, **config):
@@ -50,7 +49,7 @@ def test_scores_land_on_each_steps_last_token_of_another_tokenizer(gpt2_tokenize
 
 @pytest.mark.parametrize(("reduce", "function"), [("min", min), ("product", math.prod)])
 def test_rewards_add_up_to_the_scalar_form_and_another_step_never_pays(reduce, function):
-    tokenizer, generator = small_tokenizer(), random.Random(0)
+    tokenizer, generator = byte_tokenizer(), random.Random(0)
     reward = StepModel(judge(tokenizer), tokenizer=tokenizer, reduce=reduce)
     for _ in range(10):
         steps = ["".join(generator.choices("abc12", k=3)) for _ in range(6)]
@@ -65,7 +64,7 @@ def test_rewards_add_up_to_the_scalar_form_and_another_step_never_pays(reduce, f
 
 @pytest.mark.parametrize("auto", [AutoModelForTokenClassification, AutoModelForSequenceClassification])
 def test_steps_that_the_model_cannot_read_are_worth_nothing_and_counted(caplog, auto):
-    tokenizer = small_tokenizer()
+    tokenizer = byte_tokenizer()
     reward = StepModel(judge(tokenizer, auto), tokenizer=tokenizer, max_length=16)
     [[seen, unseen]] = reward.step_values(["Q: "], ["good\n\n" + "junk" * 10])
     assert seen.score > 0 and unseen.score == 0
@@ -73,7 +72,7 @@ def test_steps_that_the_model_cannot_read_are_worth_nothing_and_counted(caplog, 
 
 
 def test_several_classes_give_their_expected_rank_and_a_float_is_kept_within_0_and_1():
-    tokenizer = small_tokenizer()
+    tokenizer = byte_tokenizer()
     for labels in (4, 1):
         model = judge(tokenizer, AutoModelForSequenceClassification, num_labels=labels)
         found = StepModel(model, tokenizer=tokenizer).scalar()(prompts=["Q: "] * 8, completions=list("abcdefgh"))
