@@ -16,10 +16,12 @@ from ..algorithms.preference import dpo_loss, sft_loss
 from ..collators.preference import DPOCollator
 from ..models.shared_prompt import right_padded
 from .dpo_config import DPOConfig
-from .dpo_rows import PAIR_NUMBERS, check_columns, check_honoured, has_images, prepared_stream
+from .dpo_rows import PAIR_NUMBERS, check_columns, check_honoured, has_images, in_one_file, prepared_stream
 from .float_targets import sealed, unsealed
 from .guarding import Guarded
 from .pair_passes import TOKENS, PairPasses
+
+_REFERENCE = ("ref_chosen_logps", "ref_rejected_logps")
 
 
 class DPOTrainer(Guarded, trl.DPOTrainer):
@@ -53,7 +55,7 @@ class DPOTrainer(Guarded, trl.DPOTrainer):
         if ref_model is None and peft_config is None and _needs_a_copy(model, args):
             ref_model = copy.deepcopy(model).requires_grad_(False)
         # TRL's constructor already prepares the rows, and may run the reference on them.
-        self._collator, self._columns = data_collator, {"ref_chosen_logps", "ref_rejected_logps"}
+        self._collator, self._columns = data_collator, set(_REFERENCE)
         datasets = train_dataset, eval_dataset
         super().__init__(
             model,
@@ -78,6 +80,10 @@ class DPOTrainer(Guarded, trl.DPOTrainer):
             dataset = super()._prepare_dataset(dataset, processing_class, args, dataset_name)
         elif isinstance(dataset, Dataset | list):
             dataset = self._collator.prepare(dataset)
+            # Any that the rows bring would clash with those that TRL adds, and are never read otherwise.
+            dataset = dataset.remove_columns([name for name in _REFERENCE if name in dataset.column_names])
+            if args.precompute_ref_log_probs and args.world_size > 1:
+                dataset = in_one_file(dataset, args)
         else:
             dataset = prepared_stream(dataset, self._collator)
         check_columns(dataset, self._collator, args)
@@ -120,7 +126,7 @@ class DPOTrainer(Guarded, trl.DPOTrainer):
             return outputs[-1]
 
         trl_weights = [0.0 if name in own_terms else weight for name, weight in terms]
-        trl_batch = batch | {"ref_chosen_logps": reference[0], "ref_rejected_logps": reference[1]}
+        trl_batch = batch | dict(zip(_REFERENCE, reference, strict=True))
         with self._passes.running(model, batch), _set(self, precompute_ref_logps=True, loss_weights=trl_weights):
             result = super()._compute_loss(policy, trl_batch, return_outputs)
 

@@ -1,9 +1,12 @@
-"""Checks that every column of a preference dataset will have its effect, before any training."""
+"""Getting a preference dataset ready for TRL, and checking that each of its columns will have its effect."""
 
 from collections.abc import Collection
 from itertools import islice
+from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
+from accelerate.utils import broadcast_object_list
 from datasets import Dataset
 
 from ..collators.preference import DPOCollator
@@ -58,6 +61,14 @@ def check_columns(dataset: Any, collator: Any, args: Any) -> None:
 
 def has_images(dataset: Any) -> bool:
     return not {"image", "images"}.isdisjoint(next(iter(dataset), ()))
+
+
+def in_one_file(dataset: Dataset, args: Any) -> Dataset:
+    """The first process's copy of `dataset`: TRL saves reference log-probs beside it, and every process looks there."""
+    folder = Path(args.output_dir, "_prepared", uuid4().hex)
+    if args.process_index == 0:
+        dataset.save_to_disk(folder)
+    return Dataset.load_from_disk(broadcast_object_list([folder])[0])
 
 
 def prepared_stream(stream: Any, collator: DPOCollator) -> Any:
