@@ -20,6 +20,7 @@ class Arguments(RecipeArguments):
     test_size: float = field(default=200, metadata={"help": "Rows to test on at the end; 0 for none."})
     max_length: int = field(default=256, metadata={"help": "Tokens in a row; longer rows are cut and counted."})
     padding_free: bool = field(default=False, metadata={"help": "Lay each batch out as one row."})
+    skip_unused_logits: bool = field(default=False, metadata={"help": "Run the LM head only before targets."})
     on_error: str = field(default="raise", metadata={"choices": ["raise", "skip"], "help": "What a bad row does."})
 
 
@@ -27,12 +28,15 @@ def main(argv: list[str] | None = None) -> None:
     script, args = parse_arguments(Arguments, TrainingArguments, argv, name="sft", defaults=DEFAULTS)
     if script.train_size <= 0:
         raise ValueError(f"--train_size is {script.train_size:g}; it must be above 0.")
+    if script.skip_unused_logits and args.label_smoothing_factor:
+        raise ValueError("--skip_unused_logits does not work with --label_smoothing_factor, which reads all logits.")
     rows = load_rows(script.dataset or BUILT_IN_SAMPLE, kind="sft", seed=args.seed, on_error=script.on_error)
     sizes = [int(size) if size > 1 else float(size) for size in (script.train_size, script.eval_size, script.test_size)]
     parts = split_rows(rows, *sizes, seed=args.seed)
 
     model, tokenizer = script.load_model(), script.load_tokenizer()
-    collator = SFTCollator(tokenizer, script.max_length, padding_free=script.padding_free, model=model)
+    layout = {"padding_free": script.padding_free, "skip_unused_logits": script.skip_unused_logits}
+    collator = SFTCollator(tokenizer, script.max_length, model=model, **layout)
     train, evaluation, test = (collator.prepare(part) for part in parts.values())
     if not evaluation:
         args.eval_strategy = "no"

@@ -1,5 +1,7 @@
 """Whether a model keeps apart the rows that are laid out as one."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,20 +13,28 @@ _FIRST, _OTHER, _SECOND = [3, 4, 5, 6, 7], [11, 12, 13, 14, 15], [8, 9, 10]
 
 def require_isolation(model: Any) -> None:
     """Changes one row, and compares the next row's logits with how far they move when the two are a single text."""
-    modes = [(module, module.training) for module in model.modules()]
     refusal = f"{type(model).__name__} does not keep the rows of a padding-free batch apart"
     try:
-        model.eval()
-        leak = _influence(model, [*range(len(_FIRST)), *range(len(_SECOND))])
-        unrestrained = _influence(model, [*range(len(_FIRST) + len(_SECOND))])
+        with probing(model):
+            leak = _influence(model, [*range(len(_FIRST)), *range(len(_SECOND))])
+            unrestrained = _influence(model, [*range(len(_FIRST) + len(_SECOND))])
     except TypeError as error:
         raise DataError(f"{refusal} ({error}). Use padding_free=False.") from error
-    finally:
-        for module, training in modes:
-            module.training = training
     # Not zero: mixtures of experts round differently when other tokens take other routes.
     if not leak <= max(1e-3, 4 * torch.finfo(model.dtype).eps) * unrestrained:
         raise DataError(f"{refusal}: one row moved the logits of another by {leak:.1e}. Use padding_free=False.")
+
+
+@contextmanager
+def probing(model: Any) -> Iterator[None]:
+    """Evaluation mode, and afterwards each module's own mode again."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ from ..data.values import as_segments, as_text
 from ..records import Marked, Message, Row, Tokens
 from .base import Collator
 from .isolation import require_isolation
+from .used_logits import require_same_loss, used_logits
 
 
 class SFTCollator(Collator):
@@ -21,6 +22,8 @@ class SFTCollator(Collator):
         completion_only_loss: In `prompt` + `completion` rows, no loss on the prompt.
         assistant_only_loss: In chats, loss on the assistant's turns alone.
         padding_free: Lay each batch out as one row. Needs `model`, which is checked once to keep rows apart.
+        skip_unused_logits: Have the model run its LM head only where a target is predicted. The loss is the same, but
+            `logits` no longer line up with `labels`, so nothing else may read them. Needs `model`.
         padding_side: `left` or `right`; by default the tokenizer's.
     """
 
@@ -34,13 +37,18 @@ class SFTCollator(Collator):
         completion_only_loss: bool = True,
         assistant_only_loss: bool = True,
         padding_free: bool = False,
+        skip_unused_logits: bool = False,
         model: Any = None,
         padding_side: str | None = None,
         pad_to_multiple_of: int | None = None,
     ) -> None:
         super().__init__(tokenizer, max_length, padding_side=padding_side, pad_to_multiple_of=pad_to_multiple_of)
         self.completion_only_loss, self.assistant_only_loss = completion_only_loss, assistant_only_loss
-        self.padding_free = padding_free
+        self.padding_free, self.skip_unused_logits = padding_free, skip_unused_logits
+        if skip_unused_logits:
+            if model is None:
+                raise DataError("skip_unused_logits=True needs model=, to check that it then gives the same loss.")
+            require_same_loss(model)
         if padding_free:
             if model is None:
                 raise DataError("padding_free=True needs model=, to check that its rows cannot see each other.")
@@ -101,8 +109,10 @@ class SFTCollator(Collator):
         ids, labels = [row["input_ids"] for row in rows], [row["labels"] for row in rows]
         if self.padding_free:
             # transformers finds the rows in `position_ids` only where there is no attention mask and no cache.
-            return self._padder.packed(ids, labels) | {"use_cache": False}
-        return self._padder.inputs(ids, positions=True) | {"labels": self._padder.pad(labels, IGNORE)}
+            batch = self._padder.packed(ids, labels) | {"use_cache": False}
+        else:
+            batch = self._padder.inputs(ids, positions=True) | {"labels": self._padder.pad(labels, IGNORE)}
+        return batch | used_logits(batch["labels"]) if self.skip_unused_logits else batch
 
 
 def _marked_from(text: Marked, start: int) -> Marked:

@@ -11,7 +11,7 @@ TokenLoss = Callable[[Tensor, slice], Tensor]
 
 _LOGITS_IN_A_CHUNK = {"cpu": 2**25, "other": 2**28}
 _CPU_BLOCK = 2048
-"""A CPU takes the vocabulary in blocks of this size, so that each stays in its cache until it has been exponentiated."""
+"""A CPU takes the vocabulary in blocks of this size, each of which stays in its cache until it is exponentiated."""
 
 
 def logits_of(hidden: Tensor, head: nn.Linear, temperature: float, weight: Tensor | None = None) -> Tensor:

@@ -53,5 +53,6 @@ def test_recipes_use_only_public_modules():
 
 
 def test_rewards_and_collators_load_neither_trl_nor_bitsandbytes():
-    code = "import sys, hf_rlhf_ext.rewards, hf_rlhf_ext as h; h.SFTCollator; print({'trl', 'bitsandbytes'} & set(sys.modules))"
+    code = "import sys, hf_rlhf_ext.rewards; from hf_rlhf_ext import SFTCollator"
+    code += "; print({'trl', 'bitsandbytes'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "set()\n"

@@ -81,9 +81,11 @@ def test_every_layout_gives_the_loss_of_the_rows_one_by_one(gpt2_tokenizer, arch
     alone = [SFTCollator(gpt2_tokenizer, 64)([row]) for row in ROWS]
     sums = [model(batch["input_ids"], labels=batch["labels"]).loss * len(targets(batch)) for batch in alone]
     expected = sum(sums) / sum(len(targets(batch)) for batch in alone)
-    for layout in ({"padding_side": "left"}, {"padding_side": "right"}, {"padding_free": True, "model": model}):
-        for multiple in (None, 16):
-            batch = SFTCollator(gpt2_tokenizer, 64, pad_to_multiple_of=multiple, **layout)(ROWS)
+    for layout in ({"padding_side": "left"}, {"padding_side": "right"}, {"padding_free": True}):
+        for multiple, skip in [(None, False), (16, False), (16, True)]:
+            options = {"pad_to_multiple_of": multiple, "skip_unused_logits": skip, "model": model}
+            batch = SFTCollator(gpt2_tokenizer, 64, **layout, **options)(ROWS)
+            assert (model(**batch).logits.shape[1] < batch["input_ids"].shape[1]) == skip
             assert batch["input_ids"].shape[1] % (multiple or 1) == 0
             assert model(**batch).loss.item() == pytest.approx(expected.item(), abs=1e-5)
 
