@@ -63,5 +63,5 @@ def load_rollout(folder: Path, rank: int, device: torch.device) -> Rollout | Non
     """None if the checkpoint fell between two rollouts."""
     if not (path := folder / f"rollout_{rank}.safetensors").is_file():
         return None
-    tensors: dict[str, Any] = {"trunk": None, **load_file(path, device=str(device))}
-    return Rollout(**tensors)
+    tensors: dict[str, Any] = {name: tensor.to(device) for name, tensor in load_file(path).items()}
+    return Rollout(**{"trunk": None} | tensors)

@@ -1,0 +1,164 @@
+"""Runs in each launched process: `ppo_worker.py FOLDER SCENARIO...` writes FOLDER/SCENARIO-RANK.pt for each."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import torch
+from peft import LoraConfig
+from transformers import Trainer, TrainingArguments
+
+from hf_rlhf_ext import SFTCollator
+from hf_rlhf_ext.rewards import Span
+from hf_rlhf_ext.scripting import RecipeArguments, train_and_save
+from tests.tiny import byte_tokenizer, tiny_model
+from tests.tiny_ppo import PROMPTS, AtStep, letters, logged, make_trainer, weights
+
+RANK, PROCESSES = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+ON_GPU = torch.cuda.is_available() and "ACCELERATE_MIXED_PRECISION" in os.environ
+
+
+def halves(completion_texts, **_):
+    return [
+        [Span(0, len(text) // 2, score), Span(0, len(text), -1.0)]
+        for text, score in zip(completion_texts, letters(completion_texts), strict=True)
+    ]
+
+
+def trainer_for(folder, reward=halves, *, lora=False, callbacks=None, **settings):
+    """Everything that must be global is on. Completions end at different lengths, so one process waits for the other."""
+    model = tiny_model("llama", byte_tokenizer(), initializer_range=0.1)
+    model.generation_config.eos_token_id = list(range(0, 257, 4))
+    defaults = {
+        "per_device_train_batch_size": 4 // PROCESSES,
+        "gradient_accumulation_steps": 2,
+        "num_rollouts": 16,
+        "max_completion_length": 16,
+        "max_steps": 10,
+        "adam_epsilon": 1e-3,  # or Adam turns rounding errors in near-zero gradients into whole steps
+        "center_rewards": True,
+        "scale_rewards": "running",
+        "kl_target": 0.01,
+        "kl_horizon": 32,
+        "use_cpu": not ON_GPU,
+        "bf16": False,
+    }
+    extra = {"callbacks": callbacks, "peft_config": LoraConfig() if lora else None}
+    trainer = make_trainer(folder, model, reward, trainer=extra, **defaults | settings)
+    if trainer.is_deepspeed_enabled:  # or weights this small would stay whole
+        trainer.accelerator.state.deepspeed_plugin.deepspeed_config["zero_optimization"][
+            "stage3_param_persistence_threshold"
+        ] = 0
+    return trainer
+
+
+def outcome(trainer):
+    with trainer._whole_weights():
+        found = {"weights": weights(trainer), "engine": trainer.accelerator.distributed_type.value}
+    found["logs"] = {name: logged(trainer, name) for name in ("reward", "kl", "kl_coef", "explained_variance", "loss")}
+    evaluations = [trainer.sample(PROMPTS), trainer.sample(PROMPTS[:1]), trainer.sample(PROMPTS, reference=True)]
+    return found | {"evaluations": [evaluation.summary() for evaluation in evaluations]}
+
+
+def trained_and_resumed(folder, **settings):
+    trainer = trainer_for(folder / "first", save_strategy="steps", save_steps=5, **settings)
+    trainer.train()
+    trainer.save_model()
+    first = outcome(trainer)
+    trainer = trainer_for(folder / "second", **settings)
+    trainer.train(str(folder / "first" / "checkpoint-5"))
+    return first | {"resumed": outcome(trainer)}
+
+
+def whole(folder):
+    return trained_and_resumed(folder)
+
+
+def top(folder):
+    return trained_and_resumed(folder, num_layers_unfrozen=1)
+
+
+def lora(folder):
+    return trained_and_resumed(folder, lora=True, activation_checkpointing=True)
+
+
+def in_bf16(folder):
+    return trained_and_resumed(folder, bf16=True)
+
+
+def reward_raises_on_one(folder):
+    def brittle(completion_texts, trainer_state):
+        return [1 / (RANK == 0 or trainer_state.global_step < 4)] * len(completion_texts)
+
+    try:
+        trainer_for(folder, brittle).train()
+    except ValueError as error:
+        return str(error)
+
+
+def signal_reaches_one(folder):
+    stop = AtStep(3, lambda _: RANK and os.kill(os.getpid(), signal.SIGTERM))
+    try:
+        trainer_for(folder, callbacks=[stop]).train()
+    except SystemExit:
+        trainer = trainer_for(folder)
+        trainer.train(True)
+        return weights(trainer)
+
+
+def sft(folder):
+    tokenizer = byte_tokenizer()
+    model = tiny_model("llama", tokenizer)
+    rows = [{"prompt": "q" * (i + 1), "completion": "answer"[: i % 6 + 1] * (i % 3 + 1)} for i in range(8)]
+    collator = SFTCollator(
+        tokenizer, max_length=64, model=model, padding_free=PROCESSES > 1, skip_unused_logits=PROCESSES > 1
+    )
+    settings = {"optim": "sgd", "learning_rate": 0.1, "max_steps": 3, "use_cpu": True, "disable_tqdm": True}
+    args = TrainingArguments(str(folder), per_device_train_batch_size=8 // PROCESSES, **settings)
+    trainer = Trainer(model, args, collator, collator.prepare(rows))
+    train_and_save(trainer, RecipeArguments())
+    return weights(trainer)
+
+
+def fsdp2(folder):
+    """Trainer has no FSDP on a CPU, so this shards the model itself, and then does what PPOTrainer does."""
+    from torch.distributed.fsdp import fully_shard
+
+    from hf_rlhf_ext.models.policy import Policy
+    from hf_rlhf_ext.rollouts.loss import summed_ppo_loss
+
+    found = {}
+    for sharded in (False, True):
+        trainer = trainer_for(folder)
+        model, gathers = trainer.model, []
+        policy = trainer._policy = trainer._collector.policy = trainer._collector.sampler.policy = Policy(
+            model, 1.0, 16, sharded=sharded
+        )
+        if sharded:
+            for unit in [*model.model.layers, model.model.embed_tokens, [model.model.norm, model.lm_head], model]:
+                fully_shard(unit, reshard_after_forward=True)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for index in range(2):
+            with torch.profiler.profile() as profile:
+                rollout = trainer._collect(index)
+            gathers.append(
+                sum(
+                    event.name == "FSDP::all_gather" or event.name.startswith("FSDP::all_gather (")
+                    for event in profile.events()
+                )
+            )
+            summed_ppo_loss(policy, rollout.select(slice(None)), 0.2, 0.2, 0.1)[0].backward()
+            for parameter in [] if sharded else model.parameters():
+                torch.distributed.all_reduce(parameter.grad.div_(PROCESSES))
+            optimizer.step()
+            optimizer.zero_grad()
+        with trainer._whole_weights():
+            found[sharded] = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+    return found | {"gathers": gathers}
+
+
+if __name__ == "__main__":
+    for scenario in sys.argv[2:]:
+        torch.save(globals()[scenario](Path(sys.argv[1], scenario)), Path(sys.argv[1], f"{scenario}-{RANK}.pt"))
+    torch.distributed.destroy_process_group()

@@ -1,0 +1,177 @@
+"""Models are built from a config, so nothing is downloaded."""
+
+import importlib.util
+import math
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig
+
+from hf_rlhf_ext import load_model
+from hf_rlhf_ext.models.layers import train_top_layers
+from hf_rlhf_ext.models.logprobs import summed_token_loss
+from hf_rlhf_ext.models.merging import merge_adapter
+from hf_rlhf_ext.models.policy import Policy
+from hf_rlhf_ext.rollouts.graphs import GraphDecoder
+from hf_rlhf_ext.rollouts.sampler import Sampler
+from hf_rlhf_ext.rollouts.stopping import Stopping
+from tests.distributed import ppo_worker
+from tests.launching import launch
+from tests.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
+from tests.tiny_ppo import assert_same_weights, logged, make_trainer, weights
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+PROMPTS = [np.arange(1, length) for length in (2, 9, 5, 14)]
+
+
+def on_gpu(folder, model="llama", **settings):
+    return make_trainer(folder, model, **{"use_cpu": False, "bf16": False, "max_completion_length": 20} | settings)
+
+
+def first_log_ratio(trainer):
+    """Root mean square, which is no less than the mean absolute one."""
+    return math.sqrt(2 * logged(trainer, "approx_kl")[0])
+
+
+def sampler_for(architecture, **settings):
+    model = tiny_model(architecture, byte_tokenizer(), initializer_range=0.2).cuda()
+    train_top_layers(model, 1)
+    policy = Policy(model, 0.7, horizon=40)
+    torch.nn.init.normal_(policy.value_head.weight)
+    return Sampler(policy, Stopping(byte_tokenizer(), range(0, 257, 25)), **settings)
+
+
+@pytest.mark.parametrize("cut", [{}, {"top_k": 20, "top_p": 0.9}])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_cuda_graphs_record_what_plain_decoding_does(architecture, cut):
+    sampler, uniforms = sampler_for(architecture, **cut), torch.rand(4, 40, generator=torch.manual_seed(0))
+    assert sampler.policy.use_graphs
+    replayed = sampler.sample(PROMPTS, uniforms)
+    sampler.policy.use_graphs = sampler.policy.use_cache = False
+    plain = sampler.sample(PROMPTS, uniforms)
+    assert replayed.ids() == plain.ids()
+    for name in ("logprobs", "values", "entropy"):
+        torch.testing.assert_close(getattr(replayed, name), getattr(plain, name), atol=2e-4, rtol=0)
+    read = plain.attention_mask[:, 1:].bool() & plain.attention_mask[:, :-1].bool()
+    torch.testing.assert_close(replayed.trunk[read], plain.trunk[read], atol=2e-4, rtol=0)
+
+
+def test_a_decoding_step_never_waits_for_the_gpu():
+    ids = torch.ones(4, 5, dtype=torch.long, device="cuda")
+    decoder, uniforms = GraphDecoder(sampler_for("llama").policy, 5, 0.9, ids, ids, 20), torch.rand(4, device="cuda")
+    with torch.no_grad():
+        for step in range(20):
+            torch.cuda.set_sync_debug_mode("error" if step > 2 else "default")
+            try:
+                tokens = decoder.step(uniforms).tokens
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+    assert tokens.shape == (4,)
+
+
+@pytest.mark.parametrize("unfrozen", [None, 1])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_fast_paths_make_the_update_of_the_plain_ones(tmp_path, architecture, unfrozen):
+    fast, plain = (on_gpu(tmp_path, architecture, num_layers_unfrozen=unfrozen, optim="sgd") for _ in range(2))
+    plain._policy.chunked_head = plain._policy.use_cache = plain._policy.use_graphs = False
+    plain._policy.trunk = None
+    fast.train()
+    plain.train()
+    assert fast._policy.chunked_head and fast._policy.use_graphs and bool(fast._policy.trunk) == bool(unfrozen)
+    assert_same_weights(weights(fast), weights(plain), atol=1e-5)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("kind", ["whole", "top", "lora", "checkpointing", "weights in bf16"])
+def test_p1_mixed_precision_starts_at_ratio_one_and_learns(tmp_path, precision, kind):
+    model = tiny_model("gpt2", byte_tokenizer())
+    extra = {"peft_config": LoraConfig(target_modules="all-linear")} if kind in ("lora", "weights in bf16") else {}
+    settings = {
+        "num_layers_unfrozen": 2 if kind == "top" else None,
+        "activation_checkpointing": kind == "checkpointing",
+    }
+    settings |= {precision: True, "num_rollouts": 64, "per_device_train_batch_size": 32, "max_steps": 60}
+    model = model.bfloat16() if kind == "weights in bf16" else model
+    trainer = on_gpu(tmp_path, model, temperature=0.7, top_k=200, learning_rate=1e-2, trainer=extra, **settings)
+    trainer.train()
+    assert first_log_ratio(trainer) < 0.05 and trainer._policy.use_graphs and trainer._policy.chunked_head
+    assert logged(trainer, "reward")[-1] > logged(trainer, "reward")[0] + 1
+
+
+def test_p1_logits_far_from_zero_keep_their_precision_in_bf16(tmp_path):
+    model = tiny_model("gpt2", byte_tokenizer(), tie_word_embeddings=False, initializer_range=0.1)
+    with torch.no_grad():  # as in GPT-2's real weights, one constant feature puts all logits near -100
+        model.transformer.ln_f.weight[0], model.transformer.ln_f.bias[0], model.lm_head.weight[:, 0] = 0, 100, -1
+    trainer = on_gpu(tmp_path, model, bf16=True, temperature=0.7, max_steps=1)
+    trainer.train()
+    assert first_log_ratio(trainer) < 0.05 and trainer._policy.use_graphs
+
+
+@pytest.mark.parametrize("dtype, tolerance", [(None, 1e-5), (torch.bfloat16, 2e-2)])
+def test_the_chunked_head_gives_autograds_gradients_in_a_third_of_the_memory(dtype, tolerance):
+    torch.manual_seed(0)
+    head = torch.nn.Linear(256, 150_000, bias=False).cuda()
+    hidden, targets = torch.randn(8192, 256, device="cuda", requires_grad=True), torch.randint(150_000, (8192,)).cuda()
+
+    def measured(loss):
+        torch.cuda.reset_peak_memory_stats()
+        with torch.autocast("cuda", dtype, enabled=dtype is not None):
+            total = loss()
+        return torch.autograd.grad(total, [hidden, head.weight]), torch.cuda.max_memory_allocated()
+
+    found, memory = measured(lambda: summed_token_loss(hidden, head, targets, 0.7, lambda new, _: -new)[0])
+    expected, plain_memory = measured(
+        lambda: torch.nn.functional.cross_entropy(head(hidden).float() / 0.7, targets, reduction="sum")
+    )
+    assert all((ours - plain).norm() < tolerance * plain.norm() for ours, plain in zip(found, expected, strict=True))
+    assert memory < plain_memory / 3
+
+
+def test_memory_does_not_grow_from_one_rollout_to_the_next(tmp_path):
+    reserved = []
+
+    def reward(prompts):
+        reserved.append(torch.cuda.memory_reserved())
+        return list(range(len(prompts)))
+
+    on_gpu(tmp_path, reward=reward, bf16=True, max_steps=120).train()
+    assert reserved[-1] <= reserved[5]
+
+
+def test_a_run_resumes_on_the_gpu(tmp_path):
+    first = on_gpu(tmp_path / "a", bf16=True, num_layers_unfrozen=1, save_strategy="steps", save_steps=5)
+    first.train()
+    resumed = on_gpu(tmp_path / "b", bf16=True, num_layers_unfrozen=1)
+    resumed.train(str(tmp_path / "a" / "checkpoint-5"))
+    assert_same_weights(weights(resumed), weights(first), atol=1e-4)
+
+
+@pytest.mark.parametrize("bits", ["load_in_8bit", "load_in_4bit"])
+def test_p1_p7_quantised_weights_train_an_adapter_that_can_be_merged(tmp_path, bits):
+    tiny_model("llama", byte_tokenizer(), hidden_size=128, intermediate_size=256).save_pretrained(tmp_path / "base")
+    trainer = on_gpu(tmp_path / "out", load_model(tmp_path / "base", use_peft=True, **{bits: True}), bf16=True)
+    trainer.train()
+    trainer.save_model()
+    assert first_log_ratio(trainer) < 0.05 and logged(trainer, "kl")[-1] != 0
+    saved, ids = load_model(tmp_path / "out", **{bits: True}).eval(), torch.arange(20, device="cuda")[None]
+    expected = saved(ids).logits
+    torch.testing.assert_close(merge_adapter(saved)(ids).logits, expected, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("config", ["fsdp2", "deepspeed_zero2", "deepspeed_zero3"])
+def test_each_engine_trains_saves_and_resumes(tmp_path, config):
+    if "deepspeed" in config and not importlib.util.find_spec("deepspeed"):
+        pytest.skip("DeepSpeed is not installed")
+    scenarios = ["whole", "top", "lora", "in_bf16"]
+    launch(config, ppo_worker.__file__, tmp_path, *scenarios, processes=min(torch.cuda.device_count(), 2), gpu=True)
+    for scenario in scenarios:
+        found = torch.load(tmp_path / f"{scenario}-0.pt")
+        assert found["engine"].lower() in config
+        assert_same_weights(found["resumed"]["weights"], found["weights"], atol=1e-4)
+        if scenario != "in_bf16":
+            alone = ppo_worker.trainer_for(
+                tmp_path / "alone", lora=scenario == "lora", num_layers_unfrozen=1 if scenario == "top" else None
+            )
+            alone.train()
+            assert_same_weights(found["weights"], weights(alone), atol=1e-4)
