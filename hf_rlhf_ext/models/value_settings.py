@@ -38,7 +38,9 @@ def load_config(name: str) -> Any:
     beside_adapter = cached_file(name, _ADAPTER_FILE, _raise_exceptions_for_missing_entries=False)
     if beside_adapter is None:
         return AutoConfig.from_pretrained(name)
-    return AutoConfig.for_model(**json.loads(Path(beside_adapter).read_text(encoding="utf-8")))
+    settings = json.loads(Path(beside_adapter).read_text(encoding="utf-8"))
+    settings.pop("quantization_config", None)  # It would claim that the base model's files are quantised.
+    return AutoConfig.for_model(**settings)
 
 
 def task_of(architecture: str) -> Task | None:
