@@ -21,6 +21,7 @@ import torch
 from transformers import TrainerCallback
 
 ROOT = Path(__file__).parents[1]
+DATA = ROOT.parent / "shared" / "data"
 ON_GPU = torch.cuda.is_available()
 _PREFIX = "LAP "
 
@@ -132,7 +133,12 @@ def installed_apart(requirement: str) -> Path:
 def shared_settings() -> dict[str, Any]:
     """Training arguments for every side. Precision is the weights' own, which is the fastest for all."""
     quiet = {"output_dir": "out", "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
-    return quiet | {"use_cpu": not ON_GPU, "bf16": False, "gradient_checkpointing": False}
+    return quiet | {
+        "use_cpu": not ON_GPU,
+        "bf16": False,
+        "activation_checkpointing": False,
+        "gradient_checkpointing": False,
+    }
 
 
 def _peak_memory() -> int:

@@ -32,10 +32,8 @@ def main(laps: int, only: list[str]) -> None:
                 count, reached = len(history[name]), rate >= 0.9 and kl <= 15
                 if count >= _WINDOW and reached or count == _MOST_ROLLOUTS:
                     seconds, outcome = sum(lap["seconds"] for lap in history[name]), "" if reached else ", not reached"
-                    print(
-                        f"  {name:6}{seconds:7.1f} s, {count * CASE['rollouts']} episodes: {rate:.2f} at KL {kl:.1f}{outcome}",
-                        flush=True,
-                    )
+                    episodes = count * CASE["rollouts"]
+                    print(f"  {name:6}{seconds:7.1f} s, {episodes} episodes: {rate:.2f} at KL {kl:.1f}{outcome}")
                     del sides[name]
 
 

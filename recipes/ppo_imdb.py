@@ -13,7 +13,6 @@ from hf_rlhf_ext.rewards import Sentiment, SentimentArc
 from hf_rlhf_ext.scripting import RecipeArguments, parse_arguments, run, train_and_save, write_report, write_summary
 
 DEFAULTS: dict[str, Any] = {  # docs/imdb.md gives the reasons
-    "total_episodes": 4096,
     "num_rollouts": 32,
     "per_device_train_batch_size": 16,
     "num_ppo_epochs": 1,
@@ -21,11 +20,13 @@ DEFAULTS: dict[str, Any] = {  # docs/imdb.md gives the reasons
     "train_attention_only": True,
     "max_completion_length": 16,
     "temperature": 0.7,
-    "learning_rate": 7e-4,
+    "learning_rate": 6e-4,
     "warmup_steps": 4,
     "adam_beta1": 0.8,
-    "kl_coef": 0.14,
-    "cliprange_reward": 5.0,
+    "kl_coef": 0.25,
+    "kl_target": 20.0,
+    "kl_horizon": 900,
+    "cliprange_reward": 6.0,
     "center_rewards": True,
     "stop_credit_at_spans": True,
     "lam": 0.9,
@@ -34,6 +35,7 @@ DEFAULTS: dict[str, Any] = {  # docs/imdb.md gives the reasons
     "save_steps": 64,
     "save_total_limit": 1,
 }
+EPISODES = {"arc": 4096, "trlx": 4096, "positive": 768}
 BUILT_IN_OPENINGS = Path(__file__).parent / "samples" / "review_openings.txt"  # model-written
 
 
@@ -101,6 +103,7 @@ def load_prompts(script: Arguments, seed: int) -> tuple[list[dict[str, str]], li
 
 def main(argv: list[str] | None = None) -> None:
     script, config = parse_arguments(Arguments, PPOConfig, argv, name="ppo_imdb", defaults=DEFAULTS)
+    config.total_episodes = config.total_episodes or EPISODES[script.reward]
     train_rows, eval_rows = load_prompts(script, config.seed)
 
     labels = (script.negative_label, script.positive_label)

@@ -4,6 +4,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from hf_rlhf_ext.engines import unsharded_loading
+
 ARCHITECTURES = ["gpt2", "llama", "qwen2", "gpt_neox"]
 
 
@@ -25,7 +27,7 @@ def tiny_config(architecture="gpt2", tokenizer=None, **overrides):
 
 def tiny_model(architecture="gpt2", tokenizer=None, *, auto=AutoModelForCausalLM, seed=0, **overrides):
     """A seeded model in evaluation mode; `overrides` go to its config."""
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(), unsharded_loading():
         torch.manual_seed(seed)
         return auto.from_config(tiny_config(architecture, tokenizer, **overrides)).eval()
 

@@ -120,16 +120,17 @@ def _logit_blocks(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, temperature: float
 ) -> Iterator[tuple[slice, Tensor]]:
     """Slices of the vocabulary, each with its logits (tokens, words)."""
-    hidden, size = hidden.to(weight.dtype), _CPU_BLOCK if hidden.is_cpu else len(weight)
-    columns = hidden.T.contiguous() if hidden.is_cpu else None
+    # On a CPU, dividing the small matrix is exact enough, and a product is faster with the weight on the left.
+    columns = (hidden.float() / temperature).T.contiguous() if hidden.is_cpu else None
+    size = _CPU_BLOCK if hidden.is_cpu else len(weight)
     for start in range(0, len(weight), size):
         words = slice(start, min(start + size, len(weight)))
         with torch.autocast(hidden.device.type, enabled=False):
-            # A CPU multiplies about half as fast again with the weight on the left.
-            logits = _product(hidden, weight[words].T) if columns is None else (weight[words] @ columns).T
-        if bias is not None:
-            logits += bias.detach()[words]
-        yield words, logits if temperature == 1 else logits.div_(temperature)
+            if columns is None:
+                logits = _product(hidden.to(weight.dtype), weight.T).div_(temperature)
+            else:
+                logits = (weight[words] @ columns).T
+        yield words, logits if bias is None else logits.add_(bias.detach()[words], alpha=1 / temperature)
 
 
 def _softmax(

@@ -102,6 +102,7 @@ class PPOConfig(TrainingArguments):
     ddp_find_unused_parameters: bool | None = _setting(False, "For DDP. Every trained weight is normally used.")
 
     def __post_init__(self) -> None:
+        self.top_k = self.top_k or 0
         self._check_values()
         if isinstance(self.stop_strings, str):
             self.stop_strings = [self.stop_strings]
@@ -122,6 +123,7 @@ class PPOConfig(TrainingArguments):
             (_COUNTS, lambda value: isinstance(value, int) and value >= 1, "a whole number, 1 or more"),
             (_POSITIVE, lambda value: value > 0, "above 0"),
             (_NOT_NEGATIVE, lambda value: 0 <= value < math.inf, "0 or more"),
+            (["top_k"], lambda value: isinstance(value, int), "a whole number"),
             (_AT_MOST_ONE, lambda value: value <= 1, "1 or less"),
             (["num_layers_unfrozen"], lambda value: value >= 1 or value == -1, "1 or more, or -1 for all"),
         ]

@@ -29,6 +29,7 @@ lr_scheduler_type: constant
 warmup_steps: 0
 
 kl_coef: 0.001
+kl_target: null
 gamma: 1.0
 lam: 0.95
 cliprange: 0.2

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from peft import LoraConfig
+from safetensors.torch import save_file
 from transformers import Trainer, TrainingArguments
 
 from hf_rlhf_ext import SFTCollator
@@ -27,9 +28,14 @@ def halves(completion_texts, **_):
 
 
 def trainer_for(folder, reward=halves, *, lora=False, callbacks=None, **settings):
-    """Everything that must be global is on. Completions end at different lengths, so one process waits for the other."""
+    """Everything that must be global is on. Completions end at different lengths, so one process must wait."""
     model = tiny_model("llama", byte_tokenizer(), initializer_range=0.1)
     model.generation_config.eos_token_id = list(range(0, 257, 4))
+    # From a folder, so that ZeRO-3 shards it as it loads. `save_pretrained` would write on the first process only.
+    (base := folder.with_name(f"{folder.name}-base-{RANK}")).mkdir(parents=True, exist_ok=True)
+    save_file(model.state_dict(), base / "model.safetensors")
+    model.config.to_json_file(base / "config.json")
+    model.generation_config.to_json_file(base / "generation_config.json")
     defaults = {
         "per_device_train_batch_size": 4 // PROCESSES,
         "gradient_accumulation_steps": 2,
@@ -45,7 +51,7 @@ def trainer_for(folder, reward=halves, *, lora=False, callbacks=None, **settings
         "bf16": False,
     }
     extra = {"callbacks": callbacks, "peft_config": LoraConfig() if lora else None}
-    trainer = make_trainer(folder, model, reward, trainer=extra, **defaults | settings)
+    trainer = make_trainer(folder, str(base), reward, trainer=extra, **defaults | settings)
     if trainer.is_deepspeed_enabled:  # or weights this small would stay whole
         trainer.accelerator.state.deepspeed_plugin.deepspeed_config["zero_optimization"][
             "stage3_param_persistence_threshold"

@@ -161,6 +161,14 @@ def test_only_the_top_blocks_and_the_critic_move_and_the_rest_runs_only_while_sa
     assert training_calls and not any(training_calls)
 
 
+def test_train_attention_only_leaves_the_rest_of_the_blocks_as_they_were(tmp_path):
+    trainer = make_trainer(tmp_path, "llama", num_layers_unfrozen=2, train_attention_only=True)
+    before = weights(trainer)
+    trainer.train()
+    moved = {name for name, tensor in weights(trainer).items() if not torch.equal(tensor, before[name])}
+    assert moved == {name for name in before if re.search(r"layers\.[12]\.self_attn|value_head", name)}
+
+
 def test_a_model_that_changes_its_logits_takes_the_plain_head_and_says_so(tmp_path, caplog):
     trainer = make_trainer(tmp_path, with_early_ends("gemma2", head_dim=8, final_logit_softcapping=1.0), max_steps=1)
     trainer.train()

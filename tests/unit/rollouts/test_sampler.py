@@ -5,6 +5,8 @@ import torch
 from hf_rlhf_ext.models.layers import train_top_layers
 from hf_rlhf_ext.models.policy import Policy
 from hf_rlhf_ext.rollouts import sampler as sampler_module
+from hf_rlhf_ext.rollouts.decoding import Decoder
+from hf_rlhf_ext.rollouts.graphs import GraphDecoder
 from hf_rlhf_ext.rollouts.replaying import logprobs_of
 from hf_rlhf_ext.rollouts.sampler import Sampler
 from hf_rlhf_ext.rollouts.stopping import Stopping, eos_ids_of
@@ -102,6 +104,18 @@ def test_p3_a_stop_string_ends_on_the_token_that_completes_it(smol_tokenizer, un
     looks = ((ids[: seen + unseen], min(unseen, len(ids) - seen)) for seen in range(0, len(ids), unseen))
     length = next(filter(None, (stopping.length(*look) for look in looks)), None)
     assert (length and smol_tokenizer.decode(ids[:length])) == kept
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@torch.no_grad()
+def test_the_steps_that_a_cuda_graph_records_decode_like_the_plain_ones(architecture):
+    policy, ids = make_sampler(architecture).policy, torch.tensor([[0, 0, 5, 6], [7, 8, 9, 10]])
+    assert policy.use_graphs
+    plain, fixed = Decoder(policy, 0, 1.0, ids, ids.sign()), GraphDecoder(policy, 0, 1.0, ids, ids.sign(), 6)
+    for index, draws in enumerate(uniforms(6)[:2].T):
+        fixed.uniforms.copy_(draws)
+        found, expected = fixed._next_token() if index else fixed.step(draws), plain.step(draws)
+        torch.testing.assert_close(found[:4], expected[:4], atol=1e-4, rtol=0)
 
 
 def test_a_trunk_too_large_to_keep_is_computed_again(monkeypatch):
