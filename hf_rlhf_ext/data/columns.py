@@ -10,7 +10,7 @@ _ALIASES = {
     "messages": ("conversations", "conversation", "message_data", "dialog", "dialogue", "chat", "context_messages"),
     "question": ("instruction", "query", "problem"),
     "response": ("output", "solution", "answer", "answers", "target"),
-    "text": ("sentence", "content", "review"),
+    "text": ("sentence", "content", "review", "review_text", "reviewtext", "review_body"),
     "system": ("system_prompt",),
     "tools": ("functions",),
     "chosen": ("chosen_response", "response_chosen", "text_chosen", "chosen_text", "preferred", "response_j"),
@@ -27,6 +27,15 @@ _OWN = (
     *("weight", "margin", "pass_rate", "data_source", "extra_info", "reward_model", "metadata", "split_group"),
     *("message_id", "parent_id", "role", "rank", "deleted", "chat_template_kwargs"),
 )
+# Names too common to claim: they are read only together, and only where no column asks or answers by another name.
+_COUPLES = (
+    {"question": "inputs", "response": "targets"},
+    {"question": "user", "response": "assistant"},
+    {"question": "human", "response": "assistant"},
+    {"question": "context", "response": "response"},
+)
+# Columns that stay as they are, and also give the ground truth where nothing else does.
+_SPARE_TRUTHS = ("answer", "final_answer", "expected_answer", "gt_answer", "ground_truth_answer", "solution")
 _INDEX = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
 
 Overrides = Mapping[str, str | None]
@@ -70,6 +79,7 @@ class Naming:
         self.fields = {ours: name for ours, name in self.fields.items() if overrides.get(ours, name)} | given
         self.given = frozenset(given)
         self._settle(given, free)
+        self._fill({key: name for key, name in free.items() if overrides.get(key, name)}, overrides)
 
     def check(self, used: Container[str]) -> None:
         """Refuses to guess between two columns for a field that is `used`."""
@@ -94,6 +104,34 @@ class Naming:
             for rival in rivals.get(field, ()):
                 if rival not in given:
                     self.fields.pop(rival, None)
+
+    def _fill(self, free: Mapping[str, str], overrides: Overrides) -> None:
+        """Fields that no column is named for, but that the other columns point to."""
+
+        def take(ours: str, *keys: str) -> None:
+            if ours not in self.fields and ours not in overrides and (found := [k for k in keys if k in free]):
+                self.fields[ours] = free[found[0]]
+
+        if {"preferred_output", "non_preferred_output"} <= free.keys():
+            take("chosen", "preferred_output")
+            take("rejected", "non_preferred_output")
+        if self.fields.keys().isdisjoint(("prompt", "question", "input", "messages", "text", "chosen_prompt")):
+            for couple in _COUPLES:
+                if set(couple.values()) <= free.keys() and self.fields.get("response") in (None, free.get("response")):
+                    for ours, key in couple.items():
+                        take(ours, key)
+            if "chosen" in self.fields:
+                take("question", "context")
+            if "context" in self.fields and self.fields["context"] == self.fields.get("question"):
+                del self.fields["context"]
+        if "rejected" in self.fields:
+            take("chosen", "response")
+        if "text" in self.fields:
+            take("label", "sentiment", "rating", "stars")
+        if "ground_truth" not in overrides:
+            if "reward_model" in self.fields and self.fields.get("ground_truth", "") == free.get("answer"):
+                del self.fields["ground_truth"]  # verl reads its own, whatever the source set left beside it
+            take("spare_truth", *_SPARE_TRUTHS)
 
 
 def own_names(columns: Overrides | None, kind: str) -> Overrides:

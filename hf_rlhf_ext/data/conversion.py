@@ -15,10 +15,12 @@ from .formats.catalogue import gathered
 from .formats.trees import Forest
 from .kinds import other_columns, rows_of
 from .storage import RowStore
+from .unread import unread_columns
 
 logger = logging.getLogger(__name__)
 
 _SAMPLE_RECORDS = 200
+_UNREAD = "%s is read as %s, which leaves %s out of the text. columns= can name a question, context, input or answer."
 
 
 @dataclass
@@ -88,6 +90,7 @@ class Converter:
         if isinstance(sample[0][1], RowError) and not self.skip_errors:  # likelier the cause than the columns are
             self._leave_out(sample[0][1], f"{part}, {sample[0][0]}", {}, report)
         detector = Detector([record for _, record in whole], self.kind, columns, f"{part}, {whole[0][0]}")
+        first = True
         for where, record in chain(sample, records):
             names: Mapping[str, str] = {}
             try:
@@ -102,6 +105,9 @@ class Converter:
                 others = other_columns(record, fields, naming, format, self.kind)
                 for example in format.read(fields):
                     self._add(rows_of(example, fields, self.kind, self.as_chat), others, report)
+                    if first and (unread := unread_columns(record, example, self.kind, columns)):
+                        logger.warning(_UNREAD, part, format.name, ", ".join(map(repr, unread)))
+                    first = False
             except (Dropped, RowError) as error:
                 self._leave_out(error, f"{part}, {where}", names, report)
 

@@ -69,7 +69,11 @@ class Detector:
         """The record's values by our names, without the null ones (pandas writes NaN for null)."""
         naming = self._naming(tuple(record))
         values = ((ours, record[theirs]) for ours, theirs in naming.fields.items())
-        return {ours: value for ours, value in values if not _is_null(value)}, naming
+        fields = {ours: value for ours, value in values if not _is_null(value)}
+        if isinstance(request := fields.get("input"), dict) and request.get("messages"):  # OpenAI's pairs
+            del fields["input"]
+            fields |= {key: request[key] for key in ("messages", "tools") if request.get(key)}
+        return fields, naming
 
     def format_of(self, fields: Row, naming: Naming) -> Format:
         """Rows of other formats may share a file, but a row with only a part of the file's main format is broken."""

@@ -108,6 +108,10 @@ def _sft(example: Example, fields: Row) -> Iterator[Row]:
         yield {"text": example.text}
     elif example.segments is not None:
         yield {"segments": example.segments}
+    elif example.rejected is None and str(fields.get("label")).strip().lower() == "false":
+        raise Dropped('the answer is labelled false; columns={"label": None} keeps it')
+    elif example.rejected is not None and isinstance(example.answer, str) and not example.answer.strip():
+        raise Dropped("the answer is empty")
     elif example.answer is not None:
         yield {"prompt": example.prompt, "completion": example.answer}
     elif any(message["role"] == "assistant" for message in as_turns(example.prompt, "user")):
@@ -132,6 +136,7 @@ def _prompt(example: Example, fields: Row) -> Iterator[Row]:
     if "reward_model" in fields:
         truths.append(as_object(fields["reward_model"], "reward_model").get("ground_truth"))
     truths += [_inside(fields, "metadata", "gold_answer"), _inside(fields, "metadata", "ground_truth")]
+    truths.append(None if fields.get("spare_truth") == "" else fields.get("spare_truth"))
     truth = next((truth for truth in truths if truth is not None), None)
     yield {"prompt": prompt} | ({} if truth is None else {"ground_truth": truth})
 

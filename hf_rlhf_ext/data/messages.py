@@ -16,6 +16,7 @@ _ROLES = {
     **dict.fromkeys(["function_call", "tool_call"], "assistant"),
     **dict.fromkeys(["tool", "observation", "function", "function_response", "tool_response", "ipython"], "tool"),
 }
+_EXCHANGES = (("human", "assistant"), ("user", "assistant"), ("input", "output"))
 _KEPT_KEYS = ("name", "tool_call_id", "reasoning_content", "thinking", "weight")
 # A list of messages that was saved as text, as in a table's cell.
 _SPELLED_OUT = re.compile(
@@ -49,7 +50,7 @@ def as_messages(value: Any, field: str) -> list[Message]:
     items = unpacked(value, field)
     if not isinstance(items, list | tuple) or not items:
         raise wrong_type(field, items, "a list of messages")
-    return [_message(item, field) for item in items]
+    return [_message(message, field) for item in items for message in _exchange(item) or [item]]
 
 
 def as_role(name: Any, field: str) -> str:
@@ -74,10 +75,22 @@ def split_last_answer(messages: list[Message]) -> tuple[list[Message], list[Mess
     return messages[:at], messages[at:]
 
 
+def _exchange(item: Any) -> list[Message] | None:
+    """The turns of an item that holds a question with its answer, as in Firefly's and XTuner's files."""
+    if isinstance(item, dict) and "role" not in item and "from" not in item:
+        for asks, answers in _EXCHANGES:
+            if asks in item and answers in item:
+                opening = [turn("system", item["system"])] if item.get("system") else []
+                return [*opening, turn("user", item[asks]), turn("assistant", item[answers])]
+    return None
+
+
 def _message(item: Any, field: str) -> Message:
     if not isinstance(item, dict):
         raise RowError(f"holds {item!r:.40}; expected messages, each with a role and content", field)
     name = item.get("role") or item.get("from")
+    if name is None:
+        raise RowError(f"has a message with no role; its keys are {', '.join(map(str, item))[:80]}", field)
     role = as_role(name, field)
     content = next((item[key] for key in ("content", "value", "text") if item.get(key) is not None), None)
     calls = item.get("tool_calls") or item.get("function_call") or item.get("function_calls")

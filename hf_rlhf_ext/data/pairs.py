@@ -10,6 +10,9 @@ from .messages import as_content, as_role, as_turns, split_last_answer, turn
 
 CUE = "\n\nAssistant:"
 _TRANSCRIPT = re.compile(r"\s*Human:")
+_ASSISTANT_HEADER = re.compile(
+    r"(<\|im_start\|>assistant|<\|assistant\|>|assistant<\|end_header_id\|>|<start_of_turn>model|\[/INST\])\s*$"
+)
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
 
 
@@ -55,6 +58,11 @@ def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
 def is_transcript(prompt: Content) -> bool:
     """Whether `prompt` is a dialogue in the style of Anthropic's HH data that ends on the assistant's cue."""
     return isinstance(prompt, str) and bool(_TRANSCRIPT.match(prompt)) and prompt.rstrip().endswith(CUE)
+
+
+def is_rendered(prompt: Content) -> bool:
+    """Whether `prompt` has been through a chat template already, and so must not go through a second one."""
+    return isinstance(prompt, str) and bool(_ASSISTANT_HEADER.search(prompt[-60:]))
 
 
 def transcript_turns(prompt: str) -> list[Message]:

@@ -10,7 +10,9 @@ from .errors import RowError, wrong_type
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII)
 _DECIMAL_COMMA = re.compile(r"[+-]?(0,\d+|\d+,(\d{1,2}|\d{4,}))", re.ASCII)  # not 1,000, which has two readings
-_TRUTH = {"true": True, "false": False, "+": True, "-": False}
+_TRUTH = {"true": True, "false": False, "+": True, "-": False, "positive": True, "negative": False}
+# A value as Python prints it, and the space before the next one where no comma stands between.
+_PRINTED = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\w.]++|[]}])(\s+(?=[-\w'"[{]))?""", re.DOTALL)
 
 
 def as_text(value: Any, field: str) -> str:
@@ -40,14 +42,15 @@ def as_number(value: Any, field: str) -> bool | int | float:
 
 
 def unpacked(value: Any, field: str) -> Any:
-    """The list or object that a cell spells out, in JSON or as Python prints it. Other values pass through."""
+    """The list or object that a cell spells out, in JSON or as Python or NumPy prints it. Others pass through."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:
         try:
             return json.loads(value)
         except ValueError:
-            return ast.literal_eval(value.strip())
+            # NumPy prints no commas, and Python would read ['a' 'b'] as ['ab'].
+            return ast.literal_eval(_PRINTED.sub(lambda item: item[1] + "," * bool(item[2]), value.strip()))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         raise RowError(f"starts like a list or an object, but is not valid JSON: {value[:40]!r}", field) from None
 

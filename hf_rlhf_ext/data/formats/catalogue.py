@@ -43,6 +43,13 @@ _SELF_LABELLED = [
     Format("pairs", (f"{_ASKED}|input|messages|chosen_prompt", *_SIDES), _PAIRS, preferences.read_pair),
     Format("pairs of dialogues", _SIDES, _PAIRS, preferences.read_pair, preferences.are_dialogues),
     Format("pairs with an implicit prompt", _SIDES, _PAIRS, preferences.read_pair, only_as_main=True),
+    Format(
+        "conversations with a rejected answer",
+        ("messages", "rejected"),
+        ("preference",),
+        preferences.read_rejected_answer,
+        only_as_main=True,
+    ),
 ]
 _UNLABELLED = [
     Format(

@@ -1,14 +1,18 @@
 """Plain text, prompts with completions, questions with answers, Alpaca, self-instruct and whole conversations."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from ...records import Content, Message, Row
 from ..errors import Dropped, RowError
 from ..messages import as_content, as_messages, as_turns, split_last_answer, turn
+from ..pairs import is_rendered
 from ..plain import GAP
 from ..values import as_list, as_object, as_segments, as_text, unpacked
 from .example import Example
+
+_NO_INPUT = re.compile(r"\s*<no[ _]?input>\s*", re.IGNORECASE)  # left in by the prompt that generated Alpaca
 
 
 def read_text(fields: Row) -> Iterator[Example]:
@@ -50,7 +54,8 @@ def read_completion(fields: Row) -> Iterator[Example]:
 
 
 def read_response(fields: Row) -> Iterator[Example]:
-    yield Example(question_of(fields), _answer(fields["response"], "response"), chat=True)
+    question = question_of(fields)
+    yield Example(question, _answer(fields["response"], "response"), chat=not is_rendered(question))
 
 
 def read_instances(fields: Row) -> Iterator[Example]:
@@ -67,7 +72,8 @@ def read_prompt(fields: Row) -> Iterator[Example]:
 
 
 def read_question(fields: Row) -> Iterator[Example]:
-    yield Example(question_of(fields), chat=True)
+    question = question_of(fields)
+    yield Example(question, chat=not is_rendered(question))
 
 
 def read_whole_text(fields: Row) -> Iterator[Example]:
@@ -83,6 +89,8 @@ def question_of(fields: Row) -> Content:
         context = fields.get("context") or ""
         passages = [as_text(passage, "context") for passage in (context if isinstance(context, list) else [context])]
         extra = "" if field == "input" or fields.get("input") is None else _scalar(fields["input"], "input")
+        if _NO_INPUT.fullmatch(extra) or (is_rendered(extra) and question in extra):
+            extra = ""
         question = GAP.join(part for part in (*passages, question, extra) if part.strip())
         if not question:
             raise Dropped("the prompt is empty")
@@ -99,7 +107,12 @@ def with_opening(prompt: Content, fields: Row) -> Content:
 
 
 def _conversation(fields: Row) -> list[Message]:
-    return as_turns(with_opening(as_messages(fields["messages"], "messages"), fields), "user")
+    items = unpacked(fields["messages"], "messages")
+    if items == []:
+        raise Dropped("the conversation is empty")
+    if isinstance(items, list) and all(isinstance(item, str) for item in items):  # LIMA: the two speak in turn
+        items = [turn(("user", "assistant")[index % 2], text) for index, text in enumerate(items)]
+    return as_turns(with_opening(as_messages(items, "messages"), fields), "user")
 
 
 def _history(value: Any) -> list[Message]:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from ...records import Content, Row
 from ..errors import Dropped, RowError
-from ..messages import as_content, as_messages, as_turns
-from ..pairs import CUE, Side, is_transcript, split_pair
+from ..messages import as_content, as_messages, as_turns, split_last_answer
+from ..pairs import CUE, Side, is_rendered, is_transcript, split_pair
 from .example import Example
 from .instructions import question_of, with_opening
 
@@ -35,7 +35,16 @@ def read_pair(fields: Row) -> Iterator[Example]:
     prompt = _prompt_of(fields)
     if fields.get("prompt") == "" and not prompt and not ("rejected" in fields and are_dialogues(fields)):
         raise Dropped("the prompt is empty")
-    yield _example(fields, prompt, whole=is_transcript(prompt) if prompt else "chosen_prompt" not in fields)
+    whole = is_transcript(prompt) or is_rendered(prompt) if prompt else "chosen_prompt" not in fields
+    yield _example(fields, prompt, whole=whole)
+
+
+def read_rejected_answer(fields: Row) -> Iterator[Example]:
+    """A conversation that ends on the chosen answer, with the rejected one beside it, as in ms-swift's files."""
+    prompt, answer = split_last_answer(as_messages(fields["messages"], "messages"))
+    if not answer:
+        raise RowError("has no assistant turn to be the chosen side", "messages")
+    yield from read_pair(fields | {"messages": prompt, "chosen": answer})
 
 
 def _example(fields: Row, prompt: Content | None, *, whole: bool) -> Example:

@@ -135,6 +135,12 @@ def test_lists_that_pandas_wrote_into_a_table_are_read_as_lists(tmp_path):
     assert load_rows(tmp_path / "a.csv", "sft")[0] == {"messages": chat}
 
 
+def test_lists_that_numpy_printed_without_commas_keep_their_items(tmp_path):
+    (tmp_path / "a.csv").write_text("""prompt,steps,labels\nQ,"['a b' ""it's""\n 'c']",[ True False  True]\n""")
+    expected = {"prompt": "Q", "completions": ["a b", "it's", "c"], "labels": [True, False, True]}
+    assert load_rows(tmp_path / "a.csv", "stepwise")[0] == expected
+
+
 def test_parquet_gives_the_same_rows(tmp_path):
     pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "a.parquet")
     assert list(load_rows(tmp_path / "a.parquet", "sft")) == ROWS

@@ -46,6 +46,15 @@ def said(*turns):
         ({"conversations": said(("human", "Q"), ("gpt", "A")), "tools": "[]"}, {"messages": CHAT}),
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, {"messages": CHAT}),
         ({"chosen": HH + " A", "rejected": HH + " B"}, {"prompt": HH, "completion": " A"}),
+        ({"Title": "T", "Review Text": "S"}, {"text": "S"}),
+        ({"instruction": "Q", "input": "<noinput>", "output": "A"}, {"messages": CHAT}),
+        ({"inputs": "Q", "targets": "A"}, {"messages": CHAT}),
+        ({"Context": "Q", "Response": "A"}, {"messages": CHAT}),
+        ({"system": "S", "user": "Q", "assistant": "A"}, {"messages": [system("S"), *CHAT]}),
+        ({"conversations": ["Q", "A", "Q", "A"]}, {"messages": CHAT * 2}),
+        ({"conversation": [{"human": "Q", "assistant": "A"}] * 2}, {"messages": CHAT * 2}),
+        ({"conversation": [{"system": "S", "input": "Q", "output": "A"}]}, {"messages": [system("S"), *CHAT]}),
+        ({"prompt": "[INST] Q [/INST]", "response": " A"}, {"prompt": "[INST] Q [/INST]", "completion": " A"}),
         ({"segments": [{"text": "Q", "label": False}]}, {"segments": [{"text": "Q", "mask": 0}]}),
     ],
 )
@@ -72,6 +81,14 @@ def test_an_image_is_refused(load):
     "record, row",
     [
         (PAIR, PAIR),
+        ({"context": [user("Q")], "chosen": "A", "rejected": "B"}, PAIR),
+        ({"messages": CHAT, "rejected_response": "B"}, PAIR),
+        ({"query": "Q", "response": "A", "rejected_response": "B"}, PAIR),
+        (
+            {"input": {"messages": CHAT[:1]}, "preferred_output": CHAT[1:], "non_preferred_output": [assistant("B")]},
+            PAIR,
+        ),
+        (rendered := {"prompt": "<|user|>\nQ\n<|assistant|>\n", "chosen": "A", "rejected": "B"}, rendered),
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, PAIR),
         ({"system": "", "question": "Q", "chosen": "A", "rejected": "B"}, PAIR),
         ({"chosen": CHAT, "rejected": [user("Q"), assistant("B")]}, PAIR),
@@ -133,6 +150,12 @@ def test_a_wrong_columns_argument_is_refused(load, columns, cause):
         ({"question": "Q", "gold_answer": 4, "pass_rate": 1}, {"prompt": CHAT[:1], "ground_truth": 4, "pass_rate": 1}),
         ({"messages": CHAT * 2}, {"prompt": [*CHAT, user("Q")]}),
         (PAIR, {"prompt": [user("Q")]}),
+        ({"problem": "Q", "solution": "4"}, {"prompt": CHAT[:1], "solution": "4", "ground_truth": "4"}),
+        ({"prompt": "Q", "final_answer": ["4"]}, {"prompt": "Q", "final_answer": ["4"], "ground_truth": ["4"]}),
+        (
+            verl := {"prompt": "Q", "answer": "2 + 2", "reward_model": {"ground_truth": "4"}},
+            verl | {"ground_truth": "4"},
+        ),
         (
             {"prompt": CHAT[:1], "data_source": "", "reward_model": {"ground_truth": "4"}},
             {"prompt": CHAT[:1], "data_source": "", "reward_model": {"ground_truth": "4"}, "ground_truth": "4"},
@@ -260,3 +283,41 @@ def test_an_answer_that_is_json_stays_text(load):
 def test_a_column_can_be_left_unread(load):
     record = {"question": "Q", "context": {"pages": []}}
     assert load("prompt", record, columns={"context": None}) == [{"prompt": [user("Q")], "context": {"pages": []}}]
+
+
+@pytest.mark.parametrize("false", [False, "False"])
+def test_answers_labelled_false_are_not_imitated(load, caplog, false):
+    records = [{"messages": CHAT, "label": True}, {"messages": [user("Q"), assistant("B")], "label": false}]
+    assert load("sft", *records) == [{"messages": CHAT}]
+    assert "dropped 1 row (the answer is labelled false" in caplog.text
+    assert len(load("sft", *records, columns={"label": None})) == 2
+
+
+@pytest.mark.parametrize("empty", [{"conversations": []}, {"chosen": HH + " ", "rejected": HH + " B"}])
+def test_an_empty_conversation_or_chosen_side_is_dropped(load, caplog, empty):
+    assert load("sft", {"conversations": CHAT}, empty) == [{"messages": CHAT}]
+    assert "is empty" in caplog.text
+
+
+@pytest.mark.parametrize("column, value, label", [("sentiment", "negative", False), ("Rating", 4, 4)])
+def test_a_review_is_valued_by_its_sentiment_or_rating(load, column, value, label):
+    assert load("value", {"review": "S", column: value}) == [{"prompt": "", "completion": "S", "label": label}]
+
+
+@pytest.mark.parametrize(
+    "record, unread",
+    [
+        ({"Body": "Tom has 3.", "Question": "Q", "Answer": "A"}, "'Body'"),
+        ({"question": "Q", "choices": ["x", "y"], "answer": 1}, "'choices'"),
+        ({"instruction": "Be brief.", "question": "Q", "answer": "A"}, "'instruction'"),
+        ({"post": "Q", "chosen": "The cat", "rejected": "The dog"}, "'post'"),
+        ({"text": "Q", "response": "A"}, "'response'"),
+        ({"image": "a.jpg", "messages": CHAT}, "'image'"),
+        ({"instruction": "Q", "output": "A", "prompt": "### Q ###"}, None),
+        ({"prompt": "Q", "messages": CHAT}, None),
+        ({"prompt": "Q", "chosen": CHAT, "rejected": [user("Q"), assistant("B")]}, None),
+    ],
+)
+def test_a_part_of_the_example_that_is_not_read_gets_a_notice(load, caplog, record, unread):
+    load("sft", record)
+    assert f"leaves {unread} out" in caplog.text if unread else not caplog.text
