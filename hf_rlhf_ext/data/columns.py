@@ -126,8 +126,6 @@ class Naming:
                 del self.fields["context"]
         if "rejected" in self.fields:
             take("chosen", "response")
-        if "text" in self.fields:
-            take("label", "sentiment", "rating", "stars")
         if "ground_truth" not in overrides:
             if "reward_model" in self.fields and self.fields.get("ground_truth", "") == free.get("answer"):
                 del self.fields["ground_truth"]  # verl reads its own, whatever the source set left beside it

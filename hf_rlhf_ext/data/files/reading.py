@@ -1,6 +1,7 @@
 """Choosing a file's reader, by its content first and its name second."""
 
 import json
+import logging
 import lzma
 import zlib
 from collections.abc import Collection, Iterable, Iterator
@@ -14,6 +15,8 @@ from ..errors import DataError
 from .json_rows import is_json_object, read_json
 from .streams import File, Record, numbered_lines
 from .tables import read_table
+
+logger = logging.getLogger(__name__)
 
 _JSON = ("json", "jsonl", "ndjson")
 _TABLES = ("csv", "tsv", "tab")
@@ -68,6 +71,8 @@ def _reader(file: File, known: Collection[str]) -> Iterator[Record]:
     if file.suffix in _TABLES or (len(cells) > 1 and any(column_key(cell) in known for cell in cells)):
         return read_table(file, known)
     if file.suffix in (*_TEXT, "md") and "\0" not in first:
+        if len(cells) > 1:
+            logger.warning("%s has tabs but no header, so each whole line is text. For columns, add one.", file.name)
         return _read_text(file)
     raise DataError(
         f"{file.name} is of no type that can be read. Its name should end in one of: {', '.join(SUFFIXES)}."

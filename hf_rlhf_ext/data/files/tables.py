@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 _SAMPLE_ROWS = 50
 _MAX_TITLE_ROWS = 10
 _FENCE = re.compile(r"```(csv|tsv|text)?")  # left over where a table was copied from Markdown
+_ESCAPED = re.compile(r'"(?:[^"\\]|\\.)*+"')  # quoted, with a backslash before each quote inside
 _PROSE = re.compile(r"[.?!。？！]\s*$|(\S+\s+){4}\S|.{60}|^\s*[\d.]+\s*$")
 
 
@@ -37,7 +38,10 @@ def read_table(file: File, known: Collection[str]) -> Iterator[Record]:
     layout = max(layouts, key=lambda layout: layout[:2])
     if not layout.sample:
         return
-    rows = _rows(file, encoding, **_dialect(file, encoding, layout), strict=True)
+    dialect = _dialect(file, encoding, layout)
+    rows = _rows(file, encoding, **dialect, strict=True)
+    if dialect.get("quoting") == csv.QUOTE_NONE and _has_escaped_quotes(_rows(file, encoding, **dialect)):
+        rows = ((line, [_unescaped(cell) for cell in cells]) for line, cells in rows)
     titles = [line for line, cells in islice(rows, layout.header) if not cells[0].startswith("sep=")]
     if titles:
         logger.warning("%s: passed over %s above the header.", file.name, counted(len(titles), "line"))
@@ -113,6 +117,16 @@ def _dialect(file: File, encoding: str, layout: _Layout) -> dict[str, Any]:
         if all(len(cells) == len(header) for _, cells in unquoted):
             dialect["quoting"] = csv.QUOTE_NONE
     return dialect
+
+
+def _has_escaped_quotes(rows: Iterator[tuple[int, list[str]]]) -> bool:
+    quoted = (cell for _, cells in rows for cell in cells if cell.startswith('"'))
+    telling = next((cell for cell in quoted if '"' in cell[1:-1] or not cell.endswith('"')), "")
+    return bool(_ESCAPED.fullmatch(telling))
+
+
+def _unescaped(cell: str) -> str:
+    return cell[1:-1].replace('\\"', '"') if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell
 
 
 def _is_spaced(cells: list[str]) -> bool:

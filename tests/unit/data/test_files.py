@@ -119,6 +119,17 @@ def test_quotes_in_an_unquoted_tsv_are_text(tmp_path):
     assert load_rows(tmp_path / "a.tsv", "sft")[0] == {"prompt": '"Go" she said', "completion": ' "No'}
 
 
+def test_a_tsv_may_escape_its_quotes_with_backslashes(tmp_path):
+    (tmp_path / "a.tsv").write_text('id\treview\n"1"\t"Dull."\n"2"\t"A \\"classic\\", they say."\n')
+    assert list(load_rows(tmp_path / "a.tsv", "sft")["text"]) == ["Dull.", 'A "classic", they say.']
+
+
+def test_a_text_file_that_looks_like_a_table_gets_a_notice(tmp_path, caplog):
+    (tmp_path / "a.txt").write_text("Works well.\t1\nBroke at once.\t0\n")
+    assert len(load_rows(tmp_path / "a.txt", "sft")) == 2
+    assert "has tabs but no header" in caplog.text
+
+
 def test_a_space_after_each_comma_is_not_data(tmp_path):
     (tmp_path / "a.csv").write_text('question, answer\nWhy?, "So, there"\nHow?, NA\n')
     assert list(load_rows(tmp_path / "a.csv", "prompt")["ground_truth"]) == ["So, there", "NA"]

@@ -301,7 +301,8 @@ def test_an_empty_conversation_or_chosen_side_is_dropped(load, caplog, empty):
 
 @pytest.mark.parametrize("column, value, label", [("sentiment", "negative", False), ("Rating", 4, 4)])
 def test_a_review_is_valued_by_its_sentiment_or_rating(load, column, value, label):
-    assert load("value", {"review": "S", column: value}) == [{"prompt": "", "completion": "S", "label": label}]
+    rows = load("value", {"review": "S", column: value}, columns={"label": column})
+    assert rows == [{"prompt": "", "completion": "S", "label": label}]
 
 
 @pytest.mark.parametrize(
