@@ -13,9 +13,18 @@ _TAG = re.compile(r"[<\[]answer[>\]]((?:(?![<\[]answer[>\]]).){0,1000}?)[<\[]/an
 _HASHES = re.compile(r"(?<!#)####(?!#)")
 _PHRASE = re.compile(
     r"(?i:\banswer(?:\s+to\s+(?:\w+\s+){1,3}?)?[\s*]{0,5}(?:(?:is|(?:would|will|should|must)\s+be)\b[ *]{0,5}:?|[:=：])"
-    r"|\bfinal answer[ *]{0,5}$)|^A:|答案(?:是|为)?[:：]?",
+    r"|\bfinal answer[ *]{0,5}$|^[#* ]{0,8}answer[ *]{0,5}$)|^A:(?!.*\n+B:)|答案(?:是|为)?[:：]?",
     re.M,
 )
+_FIELD = re.compile(r'"(?:final_)?answer"\s*:\s*(?:"([^"\n]{1,200})"|(-?[\d.]+))', re.I)
+# What stands before an "answer is" that speaks of some other answer, or passes a remark on one.
+_ASIDE = re.compile(r"(?i)\b(?:(?:each|every|per|an?)(?: (?!the )\w+)?|this|wrong|incorrect|find the) $")
+_SPECIAL_TOKEN = re.compile(r"<[|｜][^<>\s]{1,30}[|｜]>|</s>|<(?:eos|pad|end_of_turn)>")
+_NEXT_QUESTION = re.compile(r"\n[ *#\[]{0,5}(?:Q|Question|Problem|Human|User)[\]*]{0,2}:")
+_CONCLUSION = re.compile(r"\\boxed\{[^}]|####\s*\$?-?\d|[Tt]he (?:final )?answer is")
+_IN_BRACKETS = re.compile(r"(?<=\s)\((?=[^()]*(?<![\\{a-zA-Z])[a-z]{3})[^()\\$]*\)")
+_PREMISE = re.compile(r"^.*,\s(?:and )?so\s")
+_BOUND = re.compile(r"(?i)(?:less|more|greater|fewer|smaller|larger) than\b")
 _HEADING = re.compile(r"(?:\d+[.):]\**\s+\**[A-Z]|(?i:step|part|case|example)\s*\d)")
 _MATHS = re.compile(
     r"\$\$(.+?)\$\$|\\\[(.+?)\\\]|\\\((.+?)\\\)|(?<![\\\d])\$(?![\d,.]+\s+[a-z]{2})((?:\\.|[^$\\\n])+)\$(?!\d)", re.S
@@ -28,7 +37,10 @@ _BOLD = re.compile(r"(?<![\d)])\*\*([^*\n]+)\*\*")
 _TOKEN = re.compile(r"\n|(?:\\(?:text|mbox|mathrm)\w*\{[^{}]*\}|[^\s\0\u3000-\u9fff，：])+|\0|[\u3000-\u9fff，：]+")
 _OPERATOR = re.compile(r"[-+*/^=<>×÷−≤≥≈±·]+")
 _NUMBER = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?")
-_COUNTS = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
+_UNITS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_COUNTS = {word: count for count, word in enumerate(f"{_UNITS} seventeen eighteen nineteen".split())}
+_COUNTS |= {word: 10 * count for count, word in enumerate(_TENS.split(), 2)}
 
 
 def final_answer(text: str, question: str = "") -> str | None:
@@ -36,22 +48,21 @@ def final_answer(text: str, question: str = "") -> str | None:
 
     `question` tells the result in that sentence from the numbers that it only repeats.
     """
-    text = text[-_SEARCHED:].rpartition("</think>")[2]
-    marked = marked_answer(text, question)
-    if marked is not None:
-        return marked
-    sentences = _sentences(text[-2 * _STATEMENT :])
-    for sentence in reversed(sentences[-3:]):
-        if (value := _result_in(sentence, question)) is not None:
-            return value
-    return _in_words(sentences[-1]) if sentences else None
+    text = _SPECIAL_TOKEN.sub("\n", text[-_SEARCHED:]).rpartition("</think>")[2]
+    # A base model goes on to make up a next question, and answers that too.
+    if (concluded := _CONCLUSION.search(text)) and (next_question := _NEXT_QUESTION.search(text, concluded.end())):
+        text = text[: next_question.start()]
+    return marked_answer(text, question) or _closing(text, question)
 
 
 def marked_answer(text: str, question: str = "") -> str | None:
     """The last answer that `text` marks as such: in a box or tags, after `####`, or after "the answer is"."""
     text = text[-_SEARCHED:]
     sure = list(_boxes(text))
-    sure += [(tag.start(), _stated(tag[1], question)[0]) for tag in _TAG.finditer(text)]
+    for tag in _TAG.finditer(text):
+        value, at_once = _stated(tag[1], question)
+        sure.append((tag.start(), value if at_once else _closing(tag[1], question) or value))
+    sure += [(field.start(), _stated(field[1] or field[2], question)[0]) for field in _FIELD.finditer(text)]
     loose = []
     for marker in [*_HASHES.finditer(text)][-20:] + [*_PHRASE.finditer(text)][-20:]:
         rest = text[marker.end() : marker.end() + _STATEMENT]
@@ -61,13 +72,27 @@ def marked_answer(text: str, question: str = "") -> str | None:
         line, _, later = text[marker.end() :].strip().partition("\n")
         if marker.start() < 3 and marker[0].endswith(":") and len(line.split()) > 4:
             continue  # "Answer:" may open a whole solution.
-        if at_once:
+        before = text[max(marker.start() - 80, 0) : marker.start()]
+        supposed = "would" in marker[0] and re.search(r"(?i)\bif\b[^.\n]*$", before)
+        if supposed or (marker[0] != "####" and _ASIDE.search(before)):
+            if not re.search(r"\d", later):
+                loose.append((marker.start(), value))
+        elif at_once:
             sure.append((marker.start(), value))
         elif not (later if marker[0] == "####" else "=" in later):
             # Prose after the marker, as in "this answer is correct", must not displace a box or a plain value.
             loose.append((marker.start(), value))
     found = [mark for mark in sure if mark[1]] or [mark for mark in loose if mark[1]]
     return max(found, key=lambda mark: mark[0])[1] if found else None
+
+
+def _closing(text: str, question: str) -> str | None:
+    """The value in the last sentence that has one, or the words that `text` ends on."""
+    sentences = _sentences(text[-2 * _STATEMENT :])
+    for sentence in reversed(sentences[-3:]):
+        if (value := _result_in(sentence, question)) is not None:
+            return value
+    return _in_words(sentences[-1]) if sentences else None
 
 
 def _boxes(text: str) -> Iterator[tuple[int, str | None]]:
@@ -104,6 +129,9 @@ def _stated(rest: str, question: str) -> tuple[str | None, bool]:
     if not sentences:
         return None, False
     sentence = re.sub(r"^(?:about|approximately|exactly|equal to)\s+", "", _REASON.split(sentences[0])[0])
+    sentence = re.sub(r"\s+(?:#+|[-+])$", "", sentence)  # A closing "####", or a step's grade.
+    if _BOUND.match(sentence):
+        return _trimmed(sentence), False
     if re.search(r"[\d\\]", sentence) and not _NOT_ONE_FORMULA.search(sentence):
         return _trimmed(sentence), True
     values, opens = _values(sentence)
@@ -124,19 +152,28 @@ def _result_in(sentence: str, question: str) -> str | None:
     sentence = re.sub(r"^\W*(?:Step \d+[.:]|\d+[.)]\s)", "", sentence)
     claim = _REASON.split(sentence)[0]
     sentence = claim if re.search(r"\d", claim) and not re.search(r"\b(?:so|then)\b", sentence) else sentence
+    for passed_over in (_IN_BRACKETS, _PREMISE):
+        shorter = passed_over.sub("", sentence)
+        sentence = shorter if _new_numbers(shorter, question) else sentence
     bold = [value for text in _BOLD.findall(sentence) for value in _values(text)[0]]
     values = bold or _values(sentence)[0]
     worked_out = [value for value in values if "=" in value]
-    given = {number.replace(",", "") for number in _NUMBER.findall(question)}
-    new = [value for value in values if {n.replace(",", "") for n in _NUMBER.findall(value)} - given]
+    new = [value for value in values if _new_numbers(value, question)]
     if worked_out:
         return worked_out[-1]
     return new[-1] if new else values[0] if values else None
 
 
+def _new_numbers(text: str, question: str) -> set[str]:
+    found, given = ({number.replace(",", "") for number in _NUMBER.findall(part)} for part in (text, question))
+    return found - given
+
+
 def _values(sentence: str) -> tuple[list[str], bool]:
     """The runs of maths between the words of a sentence, and whether it opens with one. "3 or 4" is one run."""
     sentence = _BOLD.sub(r"\1", _IGNORED.sub("", sentence)).strip("*_ ")
+    sentence = re.sub(r"(?<=\d) and a half\b", ".5", re.sub(r"\bnegative (?=\d)", "-", sentence))
+    sentence = re.sub(r"(?<!from )(?<![\d.,$])(\$?\d[\d.,]*) to (?=\$?\d[\d.,]*\W*$)", r"\1 or ", sentence)
     formulas = iter([maths[maths.lastindex or 0].strip() for maths in _MATHS.finditer(sentence)])
     tokens = _TOKEN.findall(_MATHS.sub("\0", sentence))
     runs: list[list[str]] = [[]]
@@ -175,7 +212,12 @@ def _trimmed(run: str) -> str:
 def _in_words(sentence: str) -> str | None:
     """An answer with no digits: a small number spelled out, or a few words such as a name or a choice."""
     words = sentence.strip(" .!*\"'").split()
-    counts = [_COUNTS.index(word.lower()) for word in words if word.lower() in _COUNTS]
-    if len(counts) == 1 and not re.search(r"(?i)hundred|thousand|illion|ty\b|hal[fv]|third|quarter", sentence):
+    spelled = re.findall(r"[a-z]+", re.sub(r"\b(?:no|each|this|that|which|the) one\b|\bone of\b", "", sentence.lower()))
+    counts = [_COUNTS[word] for word in spelled if word in _COUNTS]
+    if re.search(r"(?i)ty[- ](?:one|two|three|four|five|six|seven|eight|nine)\b", sentence) and len(counts) == 2:
+        counts = [sum(counts)]
+    if len(counts) == 1 and not re.search(
+        r"(?i)hundred|thousand|illion|dozen|hal[fv]|third|quarter|(?:four|fif|six|seven|eigh|nin|ten)th", sentence
+    ):
         return str(counts[0])
     return " ".join(words) if 0 < len(words) <= 3 and not _REMARK.search(sentence) else None

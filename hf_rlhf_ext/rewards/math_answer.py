@@ -1,5 +1,6 @@
 """A reward for reaching the gold answer of a maths problem."""
 
+import json
 import logging
 import re
 from collections.abc import Callable, Sequence
@@ -21,7 +22,10 @@ _NUMERAL = re.compile(r"[-+]?(?:\d{1,3}(?:,\d{3}){1,30}|\d{0,100})(?:\.\d{1,100}
 _BASE = re.compile(r"\(?([0-9A-F.]+)\)?_\{?(\d+)\}?")
 _SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _SPELLINGS = [
-    (r"\\?[$€£¥₹]|\\!\s*|°|\*\*(?!\s*[\d(])|^\*\*", ""),
+    (r"(?:US)?\\?[$€£¥₹¢]|\\!\s*|°(?:[CF]\b)?|\*\*(?!\s*[\d(])|^\*\*", ""),
+    (r"(?<=\d)\^?\{?\\(?:text|mathrm)\{(?:st|nd|rd|th)\}\}?|(?<=\d)\^\{(?:st|nd|rd|th)\}", ""),
+    (r"(?<=\d) ?\\text\{ ?and a half ?\}", ".5"),
+    (r"(?<=\d )([ck]?m|ft|in)(?:\^[23]|[²³])$", r"\1"),
     (r"\\(?:begin|end)\{(?:align|equation|gather)[a-z*]*\}|&(?==)", ""),
     (r"\{,\}", ","),
     (r"(?<=\d)(?:\\,|\\ |[ \u00a0\u202f])(?=\d{3}(?![\d/]))", ""),
@@ -35,8 +39,13 @@ _SPELLINGS = [
     ("∞", r"\\infty "),
     (r"√\s*(\d+|[a-z])", r"\\sqrt{\1}"),
     ("√", "sqrt"),
-    (r"(?s).*(?:\\approx|≈)", ""),
 ]
+_LISTED = re.compile(
+    r'\[(?:"(?:[^"\\\x00-\x1f]|\\["\\])*"(?:, ?(?=")|(?=\])))+\]'
+)  # ["7"], but not the interval [1, 7]
+_ABOUT = re.compile(r"\\approx|≈")
+_REPEATING = re.compile(r"(?<![\d.])(\d{0,20})\.(\d{0,20})\\(?:overline|bar)\{(\d{1,20})\}")
+_TWO_AMOUNTS = re.compile(r"[\d.]+ *[a-z]{3,}[ ,]+(?:and )?[\d.]+ *[a-z]{3,}")
 
 
 class MathAnswer:
@@ -95,10 +104,18 @@ class MathAnswer:
             logger.warning('%d of %d rows have no "ground_truth"; MathAnswer skips them.', missing, len(dataset))
 
     def _equal(self, gold: str, answer: str) -> bool | None:
-        gold, answer = _respelled(gold), _respelled(answer)
+        gold = _respelled(_ABOUT.split(gold)[-1])
+        # Of an exact value and its rounding, the one that is of the gold answer's kind.
+        answer = _respelled(_ABOUT.split(answer)[-1 if _NUMERAL.fullmatch(_plain(gold)) else 0])
         if "=" not in gold and not re.search(r"[,;](?!\d{3})|\b(?:and|or)\b|[<>!]=", answer):
             answer = answer.rpartition("=")[2]  # The end of a calculation, whose start may be words.
         plain_gold, plain_answer = _plain(gold), _plain(answer)
+        if _NUMERAL.fullmatch(plain_gold):
+            plain_answer = re.sub(r"^\([A-E]\) *(?=[-\d])", "", plain_answer)
+            if _TWO_AMOUNTS.fullmatch(plain_answer):
+                return False  # math-verify would read "2 hours 30 minutes" as 2.
+            if plain_answer.rstrip("\\% ") == plain_gold:
+                return True
         if not plain_answer:
             return False
         if _NUMERAL.fullmatch(plain_gold) and _NUMERAL.fullmatch(plain_answer):
@@ -131,8 +148,12 @@ def _golds(truth: Any, row: int) -> list[str]:
             'or an object with an "answer". Give such rows a reward of their own (see from_verl and Router).'
         )
     text = str(truth)
-    gold = (text.rpartition("####")[2] if "####" in text else marked_answer(text) or text).strip()
-    return _readings(gold, "")
+    if _LISTED.fullmatch(text):
+        return _golds(json.loads(text), row)
+    tail = text.rpartition("####")[2].strip()
+    # Where more lines follow it, "####" is a heading in a worked solution.
+    gold = tail if "####" in text and "\n" not in tail else marked_answer(text) or tail
+    return _readings(gold.strip(), "")
 
 
 def _readings(answer: str | None, question: str) -> list[str]:
@@ -148,9 +169,16 @@ def _respelled(answer: str) -> str:
     answer = re.sub(r"^\\[(\[](.*)\\[)\]]$", r"\1", " ".join(answer.split()))
     for pattern, replacement in _SPELLINGS:
         answer = re.sub(pattern, replacement, answer)
-    answer = answer.strip().removesuffix(".")
+    answer = _REPEATING.sub(_as_fraction, answer).strip().removesuffix(".")
     # math-verify would add up "17 18 19".
     return ", ".join(answer.split()) if re.fullmatch(r"[\d. ]+", answer) else answer
+
+
+def _as_fraction(decimal: re.Match[str]) -> str:
+    """A repeating decimal, which math-verify cannot read."""
+    whole, fixed, period = decimal.groups()
+    value = (int(f"0{whole}{fixed}") + Fraction(int(period), 10 ** len(period) - 1)) / 10 ** len(fixed)
+    return f"\\frac{{{value.numerator}}}{{{value.denominator}}}"
 
 
 def _plain(answer: str) -> str:

@@ -15,9 +15,12 @@ import subprocess
 import sys
 import threading
 import weakref
+from dataclasses import replace
 from typing import Any
 
 _MEMORY_LIMIT = 4 * 2**30
+# math-verify would drop the end of 3t or 2ab as a unit.
+_ENDS_ON_A_VARIABLE = re.compile(r"(?:^|[\d})=]|[-+] ?)(?!(?:[ckm]m|[km]g|ml|ft|lb|oz)$)[a-z]{1,2}(?:\^\{?\d\}?)?$")
 
 
 class MathWorker:
@@ -84,6 +87,15 @@ def _forbid_evaluation() -> None:
     sympy_parser.parse_expr = atoms_only
 
 
+def _small_and_unequal(gold: Any, answer: Any) -> bool:
+    """math-verify compares to a fixed number of places, so that all very small numbers are equal."""
+    try:
+        expected, given = float(gold), float(answer)
+    except (TypeError, ValueError, OverflowError):
+        return False
+    return 0 < abs(expected) < 1e-3 and abs(expected - given) > abs(expected) / 10**5
+
+
 def _serve(timeout: float) -> None:
     # On these signals a trainer finishes its step, and needs answers for it. This process ends when its input does.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -93,12 +105,14 @@ def _serve(timeout: float) -> None:
     from math_verify import LatexExtractionConfig, parse, verify
 
     def equal(*answers: str) -> bool:
-        config = [LatexExtractionConfig(boxed_match_priority=0)]
+        config = LatexExtractionConfig(boxed_match_priority=0)
+        if _ENDS_ON_A_VARIABLE.search(answers[0]):
+            config = replace(config, normalization_config=replace(config.normalization_config, units=False))
         gold, answer = (
-            parse(f"$\\boxed{{{text}}}$", config, extraction_mode="first_match", parsing_timeout=None)
+            parse(f"$\\boxed{{{text}}}$", [config], extraction_mode="first_match", parsing_timeout=None)
             for text in answers
         )
-        return verify(gold, answer, timeout_seconds=None)
+        return verify(gold, answer, timeout_seconds=None) and not _small_and_unequal(gold[0], answer[0])
 
     _forbid_evaluation()
     equal(r"\frac{(x + 1)^2}{2}", r"\sqrt{x} + 1")  # SymPy's slow first use is not charged to an answer.

@@ -54,6 +54,14 @@ def test_other_spellings_of_the_gold_answer_are_equal(reward, form, gold, answer
         r"\boxed{18\pi}",
         r"\boxed{18x}",
         r"\boxed{x > 18}",
+        "The answer is less than 18.",
+        "The answer is 18 to 20.",
+        "The answer is 18 and a half.",
+        "The answer is negative 18.",
+        r"\boxed{18 \text{ and a half}}",
+        r"\boxed{18 \text{ hours } 30 \text{ minutes}}",
+        r"\boxed{18 \approx 19}",
+        "The answer is 20.\n\nQ: What is 9 + 9?\nA: The answer is 18.",
         r"\boxed{}",
         "",
     ],
@@ -117,11 +125,42 @@ def test_only_the_final_answer_counts(reward, text):
         (r"\boxed{C}", r"\text{(C)}"),
         (r"\boxed{\textbf{(C)}\ 12}", "C"),
         (r"\boxed{52_{8}}", "52_8"),
+        ("#### 18\n\nQuestion: What is 3 + 4?\nAnswer: 3 + 4 = 7\n#### 7", "18"),
+        ("Question: How many are left?\nAnswer: 9\nQuestion: And in all?\nAnswer: 18", "18"),
+        ("#### 18<|im_end|>", "18"),
+        ("She has 18.</s>", "18"),
+        ("#### 18 ####", "18"),
+        ("The answer is: 18 -", "18"),
+        ("3 + 4 is odd, and we double it.\n\n# Answer\n\neven", r"\text{even}"),
+        ('{"answer": "18", "steps": 3}', "18"),
+        ("<answer>\nShe sells 9 eggs at $2.\nSo she makes $18.\n</answer>", "18"),
+        ("The answer is 18.\n\nNote: if she ate 4, the answer would be 16.", "18"),
+        ("\\boxed{18}\nThis answer is 100% correct.", "18"),
+        ("Each right answer is 6 points.\nShe gets 18 points.", "18"),
+        ("Let us count.\nA: 3 pears\nB: 15 pears\nThere are 18 in all.", "18"),
+        ("He needs 18 rolls (12 blue and 6 white).", "18"),
+        ("That leaves 16 - 7 = 9 eggs, so she makes $18.", "18"),
+        ("The answer is twenty-five.", "25"),
+        ("So there are fifteen apples.", "15"),
+        ("The answer is 33.33%.", "33.33"),
+        ("The answer is 90°F.", "90"),
+        ("The answer is 18 m^2.", "18"),
+        ("It costs 50¢.", "50"),
+        (r"\boxed{12^{\text{th}}}", "12"),
+        (r"\boxed{\textbf{(B) } 18}", "18"),
+        (r"\boxed{0.1\overline{6}}", r"\frac16"),
+        (r"\boxed{\frac{\sqrt{2}}{2} \approx 0.707}", r"\frac{1}{\sqrt2}"),
+        (r"\boxed{\frac{53}{3} \approx 18}", "18"),
+        (r"\boxed{t \cdot 3}", "3t"),
         ("#### 0.3", 0.1 + 0.2),
         ("#### 7", "007"),
         ("#### 18", "9 * 2 = 18 and 18 + 0 = 18\n#### 18"),
         ("#### 18", r"Adding 9 and 9 gives $\boxed{18}$."),
         ("#### 18", ["17", "18"]),
+        ("#### 0.5", json.dumps(["17", r"\frac{1}{2}"])),
+        ("#### 18", "#### Adding up\n9 and 9 give $\\boxed{18}$."),
+        ("Put the result in \\boxed{}.\nProblem: 9 + 9\nIt is \\boxed{18}.", "18"),
+        ("If she sells 9 eggs, the answer is 18.\nCheck: 18 + 2 = 20", "18"),
     ],
 )
 def test_right_answers_are_found_as_models_write_them(reward, text, gold):
@@ -142,12 +181,21 @@ def test_right_answers_are_found_as_models_write_them(reward, text, gold):
         ("3.14", r"\pi"),
         ("x = 3, y = 5", "5"),
         ("2", "2k"),
+        ("3", "3t"),
+        ("7", "[1, 7]"),
+        ("x + 5", "x + 5m"),
+        (r"\frac{1}{2^{99}}", r"\frac{1}{2^{98}}"),
         ("17 18 19", "54"),
         (r"2 \text{ million}", "2"),
     ],
 )
 def test_near_misses_are_wrong(reward, answer, gold):
     assert score(reward, f"\\boxed{{{answer}}}", gold) == 0.0
+
+
+@pytest.mark.parametrize("text", ["No one knows the rest.", "He can buy one of the bags."])
+def test_the_pronoun_one_is_not_a_number(reward, text):
+    assert score(reward, text, "1") == 0.0
 
 
 def test_numbers_repeated_from_the_question_are_not_the_result(reward):
