@@ -34,7 +34,7 @@ CASES: dict[str, dict[str, Any]] = (
 
 def main(laps: int, only: list[str]) -> None:
     for name in only or CASES:
-        sides = ["ours", *(["no graphs"] if ON_GPU else []), "trl"]
+        sides = [*(["graphs"] if ON_GPU else []), "ours", "trl"]
         report(
             f"PPO iteration, {name}: {CASES[name]}",
             race("ppo", sides, CASES[name], laps, {"trl": installed_apart(PEER)}),
@@ -46,7 +46,7 @@ def train(side: str, case: dict[str, Any], laps: int) -> None:
         their_trainer(case, laps, [Stopwatch()]).train()
     else:
         stopwatch = Stopwatch(steps_in_a_lap(case))
-        our_trainer(case, laps, [stopwatch], use_cuda_graphs=side == "ours").train()
+        our_trainer(case, laps, [stopwatch], use_cuda_graphs=side == "graphs").train()
 
 
 def steps_in_a_lap(case: dict[str, Any]) -> int:

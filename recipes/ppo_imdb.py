@@ -1,6 +1,7 @@
 """Teach a language model to write movie reviews that start negative and end positive. See docs/imdb.md."""
 
 import random
+import re
 import sys
 from dataclasses import dataclass, field
 from itertools import cycle, islice
@@ -88,7 +89,7 @@ def load_prompts(script: Arguments, seed: int) -> tuple[list[dict[str, str]], li
     if not (held_out := script.eval_prompts):
         different = list(dict.fromkeys(openings))
         held_out = random.Random(seed).sample(different, min(script.eval_episodes, max(len(different) // 5, 1)))
-    elif len(held_out) == 1 and Path(held_out[0]).suffix[1:].isalpha() and " " not in Path(held_out[0]).name:
+    elif len(held_out) == 1 and re.search(r"\.(txt|csv|tsv|jsonl?|parquet|gz)$", held_out[0], re.IGNORECASE):
         held_out = read_texts(held_out[0])
     unseen = set(held_out)
     if not (train := [opening for opening in openings if opening not in unseen]):
@@ -103,6 +104,8 @@ def load_prompts(script: Arguments, seed: int) -> tuple[list[dict[str, str]], li
 
 def main(argv: list[str] | None = None) -> None:
     script, config = parse_arguments(Arguments, PPOConfig, argv, name="ppo_imdb", defaults=DEFAULTS)
+    if len(config.reward_weights or [1]) != 1:
+        raise ValueError("This recipe has one reward, so --reward_weights takes one number.")
     config.total_episodes = config.total_episodes or EPISODES[script.reward]
     train_rows, eval_rows = load_prompts(script, config.seed)
 

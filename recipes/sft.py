@@ -35,8 +35,13 @@ def main(argv: list[str] | None = None) -> None:
     parts = split_rows(rows, *sizes, seed=args.seed)
 
     model, tokenizer = script.load_model(), script.load_tokenizer()
-    layout = {"padding_free": script.padding_free, "skip_unused_logits": script.skip_unused_logits}
-    collator = SFTCollator(tokenizer, script.max_length, model=model, **layout)
+    collator = SFTCollator(
+        tokenizer,
+        script.max_length,
+        padding_free=script.padding_free,
+        skip_unused_logits=script.skip_unused_logits,
+        model=model,
+    )
     train, evaluation, test = (collator.prepare(part) for part in parts.values())
     if not evaluation:
         args.eval_strategy = "no"

@@ -109,7 +109,7 @@ class SFTCollator(Collator):
         ids, labels = [row["input_ids"] for row in rows], [row["labels"] for row in rows]
         if self.padding_free:
             # transformers finds the rows in `position_ids` only where there is no attention mask and no cache.
-            batch = self._padder.packed(ids, labels) | {"use_cache": False}
+            batch: dict[str, Any] = self._padder.packed(ids, labels) | {"use_cache": False}
         else:
             batch = self._padder.inputs(ids, positions=True) | {"labels": self._padder.pad(labels, IGNORE)}
         return batch | used_logits(batch["labels"]) if self.skip_unused_logits else batch

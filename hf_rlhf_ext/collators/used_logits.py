@@ -19,7 +19,7 @@ def used_logits(labels: Tensor) -> dict[str, Tensor]:
 @torch.no_grad()
 def require_same_loss(model: Any) -> None:
     ids = torch.arange(3, 11, device=model.device)[None]
-    batch = {"input_ids": ids, "labels": ids.masked_fill(ids % 3 == 0, IGNORE), "use_cache": False}
+    batch: dict[str, Any] = {"input_ids": ids, "labels": ids.masked_fill(ids % 3 == 0, IGNORE), "use_cache": False}
     with probing(model):
         expected = model(**batch).loss
         try:

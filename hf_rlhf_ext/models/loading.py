@@ -18,7 +18,7 @@ from transformers.utils import find_adapter_config_file
 
 Task = Literal["causal_lm", "sequence_classification", "token_classification"]
 
-_TASKS = {
+_TASKS: dict[Task, tuple[Any, str]] = {
     "causal_lm": (AutoModelForCausalLM, "CAUSAL_LM"),
     "sequence_classification": (AutoModelForSequenceClassification, "SEQ_CLS"),
     "token_classification": (AutoModelForTokenClassification, "TOKEN_CLS"),
@@ -75,12 +75,17 @@ def load_model(
     if saved_adapter is None:
         model = auto_class.from_pretrained(name, dtype=dtype, **kwargs)
         return model if peft_config is None else with_adapter(model, peft_config, peft_task)
-    revision = kwargs.pop("revision", None)
+    # A folder has no revisions, so there one can only mean the base model's.
+    revision = None if Path(name).is_dir() else kwargs.pop("revision", None)
     base_name = json.loads(Path(saved_adapter).read_text())["base_model_name_or_path"]
     base = auto_class.from_pretrained(base_name, dtype=dtype, **kwargs)
     model = PeftModel.from_pretrained(base, name, is_trainable=True, revision=revision)
     model.loaded_from = name  # its config names the base model, and PPO looks for a value head beside the adapter
     return model
+
+
+def task_of_adapter(peft_config: Any) -> Task:
+    return next(task for task, (_, peft_task) in _TASKS.items() if peft_task == peft_config.task_type)
 
 
 def quantization(in_8bit: bool, dtype: torch.dtype | str) -> BitsAndBytesConfig:

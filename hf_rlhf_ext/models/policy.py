@@ -1,7 +1,7 @@
 """Policy and critic in one forward pass of any causal language model."""
 
 import inspect
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,6 +81,9 @@ class Policy:
             output = (self.model if engine is None else engine)(**{"use_cache": False} | inputs)
         logits = None if self.chunked_head else output.logits[0]
         return Prediction(found["hidden"], found["values"], logits, output.get("cache"))
+
+    def recording_trunk(self) -> AbstractContextManager[list[Tensor]]:
+        return nullcontext([]) if self.trunk is None else self.trunk.recording()
 
     def distribution(self, prediction: Prediction, weight: Tensor | None = None) -> Tensor:
         """Log-probs (tokens, vocabulary), after temperature. `weight` is the head's `working_weight`, if at hand."""

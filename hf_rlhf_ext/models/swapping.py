@@ -1,8 +1,7 @@
 """Lending a model other weights for a while."""
 
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 @contextmanager
 def swapped_weights(pairs: list[tuple[nn.Parameter, Tensor]]) -> Iterator[None]:
-    """Each parameter holds the tensor beside it for a while. Nothing is copied."""
+    """Each parameter holds the tensor beside it, of the same dtype, for a while. Nothing is copied."""
     own = [parameter.data for parameter, _ in pairs]
     try:
         for parameter, other in pairs:
@@ -25,17 +24,22 @@ def swapped_weights(pairs: list[tuple[nn.Parameter, Tensor]]) -> Iterator[None]:
         torch.clear_autocast_cache()
 
 
-def weights_cast_once(model: Any) -> AbstractContextManager[None]:
-    """Under autocast on a GPU, give the linear layers their 16-bit weights now, and not again for every token.
+@contextmanager
+def weights_cast_once(model: Any, device_type: str) -> Iterator[None]:
+    """Under autocast, give the linear layers their 16-bit weights now, and not again for every token.
 
-    The results are autocast's own. A weight that an embedding shares stays as it is, since autocast leaves those be.
+    The results are autocast's own. The layers get other parameters, not other data: a parameter whose dtype changes
+    loses the hook by which DDP averages its gradient.
     """
-    if not (torch.is_autocast_enabled("cuda") and next(model.parameters()).is_cuda):
-        return nullcontext()
-    dtype, uses = (
-        torch.get_autocast_dtype("cuda"),
-        Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False)),
-    )
-    linear = (module for module in model.modules() if type(module) in (nn.Linear, Conv1D))
-    own = [p for module in linear for p in module.parameters() if p.dtype == torch.float32 and uses[id(p)] == 1]
-    return swapped_weights([(parameter, parameter.detach().to(dtype)) for parameter in own])
+    casting, head = torch.is_autocast_enabled(device_type), model.get_output_embeddings()
+    layers = [
+        module for module in model.modules() if casting and type(module) in (nn.Linear, Conv1D) and module is not head
+    ]
+    own = [(layer, name, p) for layer in layers for name, p in layer.named_parameters() if p.dtype == torch.float32]
+    try:
+        for layer, name, parameter in own:
+            setattr(layer, name, nn.Parameter(parameter.detach().to(torch.get_autocast_dtype(device_type)), False))
+        yield
+    finally:
+        for layer, name, parameter in own:
+            setattr(layer, name, parameter)

@@ -71,7 +71,7 @@ class Scorer:
 
     def _call_all(self, arguments: dict[str, Any], loggers: dict[str, Any], rows: Sequence[int]) -> list[Sequence[Any]]:
         """Async functions are started as they come, and run together while the others are called."""
-        results = []
+        results: list[Any] = []
         for function in self.functions:
             try:
                 # Each gets its own lists, so one that sorts or pops does not misplace the next one's scores.

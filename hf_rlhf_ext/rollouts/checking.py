@@ -42,7 +42,9 @@ def check_fast_paths(policy: Policy, completions: Completions, *, just_sampled: 
     if policy.trunk is not None and sample.trunk is not None:
         try:
             trunk_agrees = agrees(logprobs_of(policy, sample, _ROWS))
-        except (TypeError, ValueError, IndexError, KeyError):  # the blocks pass on more than their hidden state
+        except torch.OutOfMemoryError:
+            raise
+        except (TypeError, ValueError, LookupError, RuntimeError):  # the blocks pass on more than their hidden state
             trunk_agrees = False
         if not trunk_agrees:
             policy.trunk = completions.trunk = None
@@ -61,7 +63,7 @@ def is_exact(policy: Policy) -> bool:
 
 def _plain_logprobs(policy: Policy, sample: Completions) -> tuple[Tensor, bool]:
     """The targets' log-probs, and whether the logits are the head's output as it is: some models cap or scale it."""
-    seen = {}
+    seen: dict[str, Tensor] = {}
 
     def watch(_head: torch.nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
         seen.update(hidden=args[0], output=output.clone())

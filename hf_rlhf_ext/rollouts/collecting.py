@@ -54,14 +54,15 @@ class Collector:
     def __init__(self, sampler: Sampler, reference: Reference, scorer: Scorer, replay_batch_size: int) -> None:
         self.sampler, self.reference, self.scorer = sampler, reference, scorer
         self.policy, self.replay_batch_size = sampler.policy, replay_batch_size
-        self._checked = False
+        self._checked: set[bool] = set()
 
     def collect(self, prompts: Prompts, rows: Sequence[int], uniforms: Tensor, trainer_state: Any) -> Experience:
         prompt_ids = [prompts.ids[row] for row in rows]
         completions = self.sampler.sample(prompt_ids, uniforms)
-        while not self._checked and not check_fast_paths(self.policy, completions, just_sampled=True):
+        has_trained = trainer_state.global_step > 0
+        while has_trained not in self._checked and not check_fast_paths(self.policy, completions, just_sampled=True):
             completions = self.sampler.sample(prompt_ids, uniforms)
-        self._checked = True
+        self._checked.add(has_trained)
         with self.reference.active():
             kl = completions.logprobs - logprobs_of(self.policy, completions, self.replay_batch_size)
 
@@ -77,6 +78,7 @@ class Collector:
         ids = torch.arange(1, 18, device=self.policy.device)[None]
         zeros = torch.zeros(1, 16, device=ids.device)
         probe = Completions(ids, torch.ones_like(ids), None, zeros, zeros, zeros)
-        with self.reference.active():
+        # A run that resumes within a rollout replays the trunk before it samples, so the trunk must see a pass here.
+        with self.reference.active(), self.policy.recording_trunk():
             logits = self.policy.model(**self.policy.inputs(*probe.context()), use_cache=False).logits
         return logits[0].float().log_softmax(-1).gather(1, probe.targets[:, None])[:, 0].tolist()

@@ -1,6 +1,5 @@
 """Extending a batch by one token at a time."""
 
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -51,8 +50,7 @@ class Decoder:
         return rows
 
     def _draw(self, inputs: dict[str, Any], uniforms: Tensor, unread: int) -> tuple[Step, Prediction]:
-        trunk = self.policy.trunk
-        with trunk.recording() if trunk else nullcontext([]) as recorded:
+        with self.policy.recording_trunk() as recorded:
             prediction = self.policy.predict(self.written, **inputs)
         self.written += 1
         logprobs = self.policy.distribution(prediction, self.head_weight)

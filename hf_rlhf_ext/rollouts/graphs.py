@@ -14,11 +14,20 @@ from .decoding import Decoder, Step
 class GraphDecoder(Decoder):
     """Reads the prompt and one token as usual, then replays a CUDA graph. Finished rows stay, as shapes are fixed.
 
-    The graph lives for one batch only, so it never holds the address of a weight that has since moved.
+    The graph lives for one batch only, so it never holds the address of a weight that has since moved. `latest`
+    keeps the last graph, never replayed again, so that the next takes over its memory: the pool of a dead graph
+    would stay reserved.
     """
 
     def __init__(
-        self, policy: Policy, top_k: int, top_p: float, input_ids: Tensor, attention_mask: Tensor, length: int
+        self,
+        policy: Policy,
+        top_k: int,
+        top_p: float,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        length: int,
+        latest: list[Any],
     ) -> None:
         super().__init__(policy, top_k, top_p, input_ids, attention_mask)
         self.cache = StaticCache(config=policy.model.config, max_cache_len=input_ids.shape[1] + length)
@@ -27,7 +36,7 @@ class GraphDecoder(Decoder):
         self.tokens = torch.zeros_like(input_ids[:, -1:])
         self.positions = attention_mask.sum(1, keepdim=True)
         self.uniforms = torch.zeros(len(input_ids), device=input_ids.device)
-        self.steps = 0
+        self.steps, self.latest = 0, latest
         self.graph: Any = None
         self.replayed: Step
 
@@ -51,12 +60,13 @@ class GraphDecoder(Decoder):
         self.graph, stream = torch.cuda.CUDAGraph(), _side_stream(self.tokens.device)
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            self.graph.capture_begin(capture_error_mode="thread_local")
+            self.graph.capture_begin(self.latest[0].pool() if self.latest else None, capture_error_mode="thread_local")
             try:
                 self.replayed = self._next_token()
             finally:
                 self.graph.capture_end()
         torch.cuda.current_stream().wait_stream(stream)
+        self.latest[:] = [self.graph]
 
     def _next_token(self) -> Step:
         step = self._advance({"input_ids": self.tokens, "position_ids": self.positions})

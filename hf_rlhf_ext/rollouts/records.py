@@ -54,12 +54,11 @@ class Completions:
             "attention_mask": slice(start, stop),
             "trunk": slice(start, stop - 1),
         }
-        return type(self)(
-            **{
-                name: None if tensor is None else tensor[rows, columns.get(name, slice(stop - prompt_width))]
-                for name, tensor in self.tensors().items()
-            }
-        )
+        parts: dict[str, Any] = {
+            name: None if tensor is None else tensor[rows, columns.get(name, slice(stop - prompt_width))]
+            for name, tensor in self.tensors().items()
+        }
+        return type(self)(**parts)
 
     def context(self) -> tuple[Tensor, Tensor]:
         """Ids and attention mask for a forward pass whose last T positions predict the completion."""

@@ -1,7 +1,8 @@
 """Sampling completions, and recording on the way all that PPO needs of them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,6 +30,7 @@ class Sampler:
     top_k: int = 0
     top_p: float = 1.0
     batch_size: int = 64
+    _graphs: list[Any] = field(default_factory=list)
 
     @torch.no_grad()
     def sample(self, prompts: Sequence[np.ndarray], uniforms: Tensor) -> Completions:
@@ -44,7 +46,7 @@ class Sampler:
         out = Completions(input_ids.to(device), attention_mask.to(device), None, *recorded)
 
         # Prompts of like length go together, so that little of each batch is padding.
-        with weights_cast_once(self.policy.model):
+        with weights_cast_once(self.policy.model, device.type):
             for rows in starts.argsort(stable=True).tensor_split(-(-count // self.batch_size)):
                 self._complete(out, rows.to(device), int(starts[rows].min()), uniforms[rows].to(device))
 
@@ -59,7 +61,7 @@ class Sampler:
         width = out.input_ids.shape[1] - length
         prompt = out.input_ids[rows, start:width], out.attention_mask[rows, start:width]
         if self.policy.use_graphs and rows.is_cuda and length >= _FEWEST_STEPS_FOR_A_GRAPH:
-            decoder: Decoder = GraphDecoder(self.policy, self.top_k, self.top_p, *prompt, length)
+            decoder: Decoder = GraphDecoder(self.policy, self.top_k, self.top_p, *prompt, length, self._graphs)
         else:
             decoder = Decoder(self.policy, self.top_k, self.top_p, *prompt)
         interval = 1 if rows.is_cpu else _STEPS_BETWEEN_LOOKS

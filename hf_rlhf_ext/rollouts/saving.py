@@ -64,4 +64,4 @@ def load_rollout(folder: Path, rank: int, device: torch.device) -> Rollout | Non
     if not (path := folder / f"rollout_{rank}.safetensors").is_file():
         return None
     tensors: dict[str, Any] = {name: tensor.to(device) for name, tensor in load_file(path).items()}
-    return Rollout(**{"trunk": None} | tensors)
+    return Rollout(trunk=tensors.pop("trunk", None), **tensors)

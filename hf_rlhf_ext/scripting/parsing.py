@@ -1,11 +1,13 @@
 """A recipe's command line: flags, over a JSON first argument, over `--config file.yaml`, over its defaults."""
 
+import atexit
 import difflib
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -54,7 +56,8 @@ def parse_arguments(
     check_launch(config)
     if config.output_dir == _UNCHOSEN:
         resuming = str(config.resume_from_checkpoint).lower() == "true"
-        config.output_dir = broadcast_object_list([_default_folder(name, resuming)])[0]
+        chosen = _default_folder(name, resuming) if config.process_index == 0 else None
+        config.output_dir = broadcast_object_list([chosen])[0]
     starting_point(config.output_dir, config.resume_from_checkpoint)
     set_seed(config.seed)
     return script, config
@@ -102,5 +105,17 @@ def _default_folder(name: str, resuming: bool) -> str:
     def folder(number: int) -> Path:
         return Path("runs", name if number == 1 else f"{name}-{number}")
 
-    free = next(number for number in count(1) if not folder(number).exists())
-    return str(folder(max(free - 1, 1) if resuming else free))
+    if resuming:
+        used = [path for path in takewhile(Path.exists, map(folder, count(1))) if any(path.iterdir())]
+        return str(used[-1] if used else folder(1))
+    for number in count(1):
+        with suppress(FileExistsError):  # made now, so that a run started beside this one takes another
+            folder(number).mkdir(parents=True)
+            break
+    atexit.register(_remove_if_empty, folder(number).resolve())
+    return str(folder(number))
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 
 from ..engines import unsharded_loading
+from ..models.loading import task_of_adapter
 from ..models.merging import merge_adapter
 from ..rewards.protocol import RewardError
 from ..trainers.checkpoints import checkpoints_in, is_whole
@@ -69,14 +70,12 @@ def write_summary(script: Any, config: Any, **results: Any) -> None:
 def _save_merged(trainer: Any, script: RecipeArguments) -> None:
     """From the saved adapter, as the model in training may be split across processes."""
     trained, folder = trainer.accelerator.unwrap_model(trainer.model), Path(trainer.args.output_dir)
-    task = {"SEQ_CLS": "sequence_classification", "TOKEN_CLS": "token_classification"}.get(
-        trained.active_peft_config.task_type, "causal_lm"
-    )
+    task = task_of_adapter(trained.active_peft_config)
     if trainer.args.should_save:
         config = copy.deepcopy(trained.config)  # it knows the labels of a new head
         vars(config).pop("quantization_config", None)
         with unsharded_loading():
-            saved = replace(script, model_name_or_path=str(folder), model_revision=None)
+            saved = replace(script, model_name_or_path=str(folder))
             merged = merge_adapter(saved.load_model(task, config=config))
         if task == "causal_lm":
             merged.generation_config = trained.generation_config

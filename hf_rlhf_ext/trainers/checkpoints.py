@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shutil
+import tempfile
 from pathlib import Path
 
 MARKER = "checkpoint.json"
@@ -15,11 +16,12 @@ _FORMAT = 1
 _RESULTS = ("model*.safetensors", "adapter_model.safetensors", "pytorch_model*.bin", "summary.json")
 
 
-def mark_whole(folder: Path, processes: int) -> None:
+def mark_whole(folder: Path, processes: int, only_model: bool) -> None:
     files = sorted(path for path in folder.rglob("*") if path.is_file() and not path.name.startswith(MARKER))
     sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
     draft = folder / f"{MARKER}.draft"
-    draft.write_text(json.dumps({"format_version": _FORMAT, "processes": processes, "files": sizes}, indent=1))
+    marker = {"format_version": _FORMAT, "processes": processes, "only_model": only_model, "files": sizes}
+    draft.write_text(json.dumps(marker, indent=1))
     for path in [*files, draft]:  # so that after a power cut the marker is not there without them
         with path.open("r+b") as file:
             os.fsync(file.fileno())
@@ -45,8 +47,24 @@ def is_whole(folder: Path) -> bool:
     )
 
 
-def processes_of(folder: Path) -> int:
-    return json.loads((folder / MARKER).read_text())["processes"]
+def check_resumable(folder: Path, processes: int) -> None:
+    marker = json.loads((folder / MARKER).read_text())
+    way_out = "start a new run with this checkpoint as its model"
+    if marker["only_model"]:
+        raise ValueError(f"Cannot resume {folder}: with save_only_model it has no optimiser. You can {way_out}.")
+    if marker["processes"] != processes:
+        change = f"the number of processes was {marker['processes']} and is {processes}"
+        raise ValueError(f"Cannot resume {folder}: {change}. Launch as before, or {way_out}.")
+
+
+def set_aside_from(output_dir: Path, step: int) -> Path | None:
+    """Move the whole checkpoints of `step` and later out of the way, and say where to: they are another run's now."""
+    if not (later := [path for path in checkpoints_in(output_dir) if step_of(path) >= step and is_whole(path)]):
+        return None
+    aside = Path(tempfile.mkdtemp(prefix="set-aside-", dir=output_dir))
+    for path in reversed(later):
+        path.rename(aside / path.name)
+    return aside
 
 
 def checkpoints_in(output_dir: Path) -> list[Path]:

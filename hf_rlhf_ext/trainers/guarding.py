@@ -5,14 +5,15 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import TrainerCallback
+from transformers import PreTrainedModel, TrainerCallback
 
 from ..rewards.protocol import RewardError
-from .checkpoints import is_whole, mark_whole, processes_of, rotate, starting_point, unmark
+from .checkpoints import check_resumable, is_whole, mark_whole, rotate, set_aside_from, starting_point, unmark
 from .devices import check_engine, check_launch
 from .processes import failing_together, total
 
@@ -41,11 +42,8 @@ def guarded(trainer: Any, resume_from_checkpoint: str | bool | None) -> Iterator
     resume = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
     with failing_together():
         checkpoint = starting_point(args.output_dir, resume)
-    if checkpoint is not None and processes_of(checkpoint) != args.world_size:
-        raise ValueError(
-            f"Cannot resume {checkpoint}: the number of processes was {processes_of(checkpoint)} and is "
-            f"{args.world_size}. Launch as before, or start a new run with this checkpoint as its model."
-        )
+    if checkpoint is not None:
+        check_resumable(checkpoint, args.world_size)
     if str(resume).lower() not in ("none", "false") and args.should_log:
         logger.warning(f"Resuming {checkpoint}." if checkpoint else f"No checkpoint in {args.output_dir}: starting.")
 
@@ -53,6 +51,9 @@ def guarded(trainer: Any, resume_from_checkpoint: str | bool | None) -> Iterator
     trainer.add_callback(guard)
     # Trainer would delete the old checkpoints before the new one is whole.
     args.save_total_limit = None
+    # Some models' weights are renamed as they are saved, and Trainer would skip those when it loads a checkpoint.
+    if renames := isinstance(model := trainer.model, PreTrainedModel):
+        model.save_pretrained = partial(model.save_pretrained, save_original_format=False)
     try:
         with guard.catching_signals():
             yield None if checkpoint is None else str(checkpoint)
@@ -67,6 +68,8 @@ def guarded(trainer: Any, resume_from_checkpoint: str | bool | None) -> Iterator
     finally:
         args.save_total_limit = guard.limit
         trainer.remove_callback(guard)
+        if renames:
+            del model.save_pretrained
         if guard.was_finished:
             del trainer.get_batch_samples
     if guard.stopped_by:
@@ -77,7 +80,7 @@ def guarded(trainer: Any, resume_from_checkpoint: str | bool | None) -> Iterator
 class _Guard(TrainerCallback):
     def __init__(self, trainer: Any) -> None:
         self.trainer, self.accelerator, self.limit = trainer, trainer.accelerator, trainer.args.save_total_limit
-        self.was_finished = False
+        self.was_finished = self.has_stepped = False
         self.received = self.stopped_by = 0
         self.saved_step: int | None = None
 
@@ -107,6 +110,11 @@ class _Guard(TrainerCallback):
             self.trainer.get_batch_samples = lambda *_: ([], None)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if not self.has_stepped:
+            self.has_stepped = True
+            if args.should_save and (aside := set_aside_from(Path(args.output_dir), state.global_step)):
+                logger.warning(f"The checkpoints after the one that was resumed are now in {aside}.")
+            self.accelerator.wait_for_everyone()
         number = self.received
         if args.world_size > 1:  # a signal may reach one process alone, or each during another step
             votes = total(torch.tensor([number == signal.SIGINT, number == signal.SIGTERM], device=args.device).int())
@@ -126,7 +134,7 @@ class _Guard(TrainerCallback):
             self.before_save(args, state)
 
     def before_save(self, args: Any, state: Any) -> None:
-        """A run that resumed an early checkpoint writes over the later ones."""
+        """A step that also ends an epoch may be saved twice."""
         if args.should_save:
             unmark(_folder(args, state.global_step))
         self.accelerator.wait_for_everyone()
@@ -135,7 +143,7 @@ class _Guard(TrainerCallback):
         self.saved_step = state.global_step
         self.accelerator.wait_for_everyone()
         if args.should_save:
-            mark_whole(folder := _folder(args, state.global_step), args.world_size)
+            mark_whole(folder := _folder(args, state.global_step), args.world_size, args.save_only_model)
             rotate(folder, self.limit, state.best_model_checkpoint)
         self.accelerator.wait_for_everyone()
 

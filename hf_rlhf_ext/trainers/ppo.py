@@ -221,13 +221,13 @@ class PPOTrainer(Guarded, Trainer):
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
         """Sample and score one completion for each prompt, log the metrics, and return them."""
-        metrics = {}
+        metrics: dict[str, float] = {}
         for prefix, dataset in _named(self._eval_rows(eval_dataset), metric_key_prefix).items():
             started = time.time()
             metrics |= {f"{prefix}_{name}": value for name, value in self.sample(dataset).metrics.items()}
             metrics |= speed_metrics(prefix, started, num_samples=len(dataset))
         self.log(metrics)
-        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
     def sample(self, dataset: Any = None, *, reference: bool = False) -> Evaluation:
@@ -292,6 +292,7 @@ class PPOTrainer(Guarded, Trainer):
         return {
             **{name: getattr(self.args, name) for name in _FIXED_ON_RESUME},
             "the minibatch size": self._schedule.minibatch_size,
+            "what is trained": ppo_setup.description_of_trained(self._policy.model, self._collector.reference.weights),
             "train_dataset": f"{len(self._prompts)} prompts with hash {self._prompts.fingerprint[:12]}",
         }
 

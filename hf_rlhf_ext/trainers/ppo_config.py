@@ -43,6 +43,7 @@ _UNSUPPORTED = {
     "use_liger_kernel": "PPO has its own fused loss",
     "torch_compile": "the model is steered by hooks that change with each call",
     "label_smoothing_factor": "PPO has no labels",
+    "ddp_find_unused_parameters": "the critic's output is not the model's, so DDP would take it for unused",
     "parallelism_config": "only data parallelism, sharded or not, is supported",
 }
 
@@ -70,7 +71,7 @@ class PPOConfig(TrainingArguments):
     local_rollout_forward_batch_size: int = _setting(64, "Most completions that a process samples together.")
 
     use_cuda_graphs: bool = _setting(
-        True, "On a GPU, replay each decoding step as a CUDA graph, where the model allows."
+        False, "On a GPU, replay each decoding step as a CUDA graph, where the model allows."
     )
 
     reward_weights: list[float] | None = _setting(None, "One for each reward function. By default all 1.")
@@ -95,6 +96,7 @@ class PPOConfig(TrainingArguments):
     critic_learning_rate: float = _setting(3e-3, "For the value head. It follows the same schedule.")
     detach_critic: bool = _setting(True, "Let the value loss train the value head alone, and not the model under it.")
 
+    metric_for_best_model: str | None = _setting(None, "For load_best_model_at_end. By default, the reward.")
     learning_rate: float = _setting(1e-5, "For AdamW.")
     logging_steps: float = _setting(10, "Steps between logs, or a share of all steps if below 1.")
     use_cpu: bool | None = _setting(None, "By default, true where there is no accelerator.")
@@ -112,6 +114,8 @@ class PPOConfig(TrainingArguments):
             self.metric_for_best_model = "reward"
         fill_in_device(self)
         super().__post_init__()
+        if (self.activation_checkpointing_kwargs or {}).get("use_reentrant"):
+            raise ValueError("use_reentrant does not work with PPO: blocks above frozen ones would get no gradient.")
         # Trainer would wrap several visible GPUs in DataParallel, whose replicas do not see our hooks' results.
         self._n_gpu: int = min(self.n_gpu, 1)
         check_launch(self)
@@ -139,7 +143,10 @@ class PPOConfig(TrainingArguments):
         if self.stop_strings is not None and not all(isinstance(text, str) and text for text in self.stop_strings):
             raise ValueError(f"stop_strings is {self.stop_strings!r}; expected a list of strings, none of them empty.")
         if self.kl_target is not None and (self.kl_coef == 0 or 0.2 * self.num_rollouts >= self.kl_horizon):
-            raise ValueError("kl_target needs a kl_coef above 0, and a kl_horizon above a fifth of num_rollouts.")
+            raise ValueError(
+                "kl_target needs a kl_coef above 0, and a kl_horizon above a fifth of num_rollouts. "
+                "For a fixed kl_coef, set kl_target to None."
+            )
         for name, reason in _UNSUPPORTED.items():
             if getattr(self, name):
                 raise ValueError(f"{name} does not work with PPO: {reason}.")

@@ -1,20 +1,26 @@
 """Turning what a user gives `PPOTrainer` into the objects that it works with."""
 
-from collections.abc import Sequence
+import hashlib
+import logging
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate.utils import set_seed
 from torch import nn
 from transformers import AutoTokenizer, GenerationConfig
 
 from ..models import value_head
-from ..models.layers import causal_lm, train_attention_only, train_top_layers
+from ..models.layers import causal_lm, decoder_layers, train_attention_only, train_top_layers
 from ..models.loading import QUANTISED_WITHOUT_ADAPTER, load_model, with_adapter
 from ..rewards.classifier import RewardModel
 from ..rewards.protocol import RewardFunction
 from ..rollouts.stopping import eos_ids_of
 from .ppo_config import PPOConfig
+
+logger = logging.getLogger(__name__)
 
 
 def reward_functions(given: Any, tokenizers: Any, args: PPOConfig, datasets: Sequence[Any]) -> list[RewardFunction]:
@@ -64,8 +70,7 @@ def model_and_tokenizer(model: Any, tokenizer: Any, peft_config: Any, args: PPOC
         train_top_layers(model, args.num_layers_unfrozen)
     if args.train_attention_only:
         train_attention_only(model)
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise ValueError("No weight of the model is trainable. Load a saved adapter with load_model(folder).")
+    _check_trained_weights(model, args)
 
     lm.generation_config = GenerationConfig(
         do_sample=True,
@@ -80,6 +85,32 @@ def model_and_tokenizer(model: Any, tokenizer: Any, peft_config: Any, args: PPOC
         use_cache=True,
     )
     return model, tokenizer
+
+
+def _check_trained_weights(model: Any, args: PPOConfig) -> None:
+    dtypes = {parameter.dtype for parameter in model.parameters() if parameter.requires_grad}
+    if not dtypes:
+        raise ValueError("No weight of the model is trainable. Load a saved adapter with load_model(folder).")
+    has_float32_copy = args.deepspeed_plugin is not None or args.fsdp or os.environ.get("ACCELERATE_USE_FSDP")
+    way_out = "Load the model in float32, as load_model does, or train an adapter."
+    if torch.float16 in dtypes and not has_float32_copy:
+        raise ValueError(f"The trained weights are float16, in which Adam's updates overflow. {way_out}")
+    if torch.bfloat16 in dtypes and not has_float32_copy:
+        logger.warning(f"The trained weights are bfloat16, in which small updates are rounded away. {way_out}")
+    asked_for = list(decoder_layers(model) or [])[-(args.num_layers_unfrozen or 0) :]
+    frozen = sum(not any(parameter.requires_grad for parameter in layer.parameters()) for layer in asked_for)
+    if frozen and model is causal_lm(model):
+        logger.warning(f"{frozen} of the {len(asked_for)} blocks to train were frozen before, and stay so.")
+
+
+def description_of_trained(model: Any, weights: Mapping[str, torch.Tensor]) -> str:
+    """Differs between two runs if one cannot take over the other's weights and optimiser state."""
+    shapes = ";".join(f"{name}{list(weight.shape)}" for name, weight in weights.items())
+    text = f"{len(weights)} weights with hash {hashlib.sha256(shapes.encode()).hexdigest()[:8]}"
+    if model is causal_lm(model):
+        return text
+    scales = {name: getattr(model.active_peft_config, name, None) for name in ("r", "lora_alpha", "use_rslora")}
+    return f"an adapter ({', '.join(f'{name}={value}' for name, value in scales.items())}) of {text}"
 
 
 def saved_value_head(model: Any) -> Path | None:

@@ -27,7 +27,17 @@ def alone(tmp_path_factory):
 @pytest.fixture(scope="module")
 def ddp(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ddp")
-    launch("cpu", ppo_worker.__file__, folder, *PPO, "reward_raises_on_one", "signal_reaches_one", "sft", "fsdp2")
+    launch(
+        "cpu",
+        ppo_worker.__file__,
+        folder,
+        *PPO,
+        "in_bf16",
+        "reward_raises_on_one",
+        "signal_reaches_one",
+        "sft",
+        "fsdp2",
+    )
     return folder
 
 
@@ -49,8 +59,9 @@ def test_p4_p8_two_processes_make_the_updates_logs_and_evaluations_of_one(ddp, a
         assert_like_one_process(found, alone(scenario))
 
 
-@pytest.mark.parametrize("scenario", PPO)
+@pytest.mark.parametrize("scenario", [*PPO, "in_bf16"])
 def test_p5_two_processes_resume_bit_for_bit(ddp, scenario):
+    assert_same_weights(*(found["weights"] for found in results(ddp, scenario)))
     for found in results(ddp, scenario):
         assert_same_weights(found["resumed"]["weights"], found["weights"])
 

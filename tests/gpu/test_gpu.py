@@ -26,7 +26,11 @@ PROMPTS = [np.arange(1, length) for length in (2, 9, 5, 14)]
 
 
 def on_gpu(folder, model="llama", **settings):
-    return make_trainer(folder, model, **{"use_cpu": False, "bf16": False, "max_completion_length": 20} | settings)
+    return make_trainer(
+        folder,
+        model,
+        **{"use_cpu": False, "bf16": False, "max_completion_length": 20, "use_cuda_graphs": True} | settings,
+    )
 
 
 def first_log_ratio(trainer):
@@ -59,7 +63,10 @@ def test_cuda_graphs_record_what_plain_decoding_does(architecture, cut):
 
 def test_a_decoding_step_never_waits_for_the_gpu():
     ids = torch.ones(4, 5, dtype=torch.long, device="cuda")
-    decoder, uniforms = GraphDecoder(sampler_for("llama").policy, 5, 0.9, ids, ids, 20), torch.rand(4, device="cuda")
+    decoder, uniforms = (
+        GraphDecoder(sampler_for("llama").policy, 5, 0.9, ids, ids, 20, []),
+        torch.rand(4, device="cuda"),
+    )
     with torch.no_grad():
         for step in range(20):
             torch.cuda.set_sync_debug_mode("error" if step > 2 else "default")
@@ -159,8 +166,10 @@ def test_p1_p7_quantised_weights_train_an_adapter_that_can_be_merged(tmp_path, b
     torch.testing.assert_close(merge_adapter(saved)(ids).logits, expected, atol=0.02, rtol=0)
 
 
-@pytest.mark.parametrize("config", ["fsdp2", "deepspeed_zero2", "deepspeed_zero3"])
+@pytest.mark.parametrize("config", ["multi_gpu", "fsdp2", "deepspeed_zero2", "deepspeed_zero3"])
 def test_each_engine_trains_saves_and_resumes(tmp_path, config):
+    if config == "multi_gpu" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
     if "deepspeed" in config and not importlib.util.find_spec("deepspeed"):
         pytest.skip("DeepSpeed is not installed")
     scenarios = ["whole", "top", "lora", "in_bf16"]

@@ -193,6 +193,7 @@ def test_p11_a_completion_is_text_in_the_report(tmp_path, capsys):
         {"scale_rewards": "batch"},
         {"stop_strings": [""]},
         {"neftune_noise_alpha": 5},
+        {"ddp_find_unused_parameters": True},
     ],
 )
 def test_a_wrong_setting_is_refused_by_name(setting):
@@ -213,6 +214,15 @@ def test_a_wrong_setting_is_refused_by_name(setting):
 def test_wrong_arguments_are_refused_before_the_model_is_looked_for(given, message):
     with pytest.raises(ValueError, match=message):
         PPOTrainer(**{"model": Path("no/such/model"), "reward_funcs": letters, "train_dataset": PROMPTS} | given)
+
+
+def test_weights_that_would_not_train_as_asked_are_refused_or_named(tmp_path, caplog):
+    with pytest.raises(ValueError, match="float16"):
+        make_trainer(tmp_path, tiny_model("gpt2", byte_tokenizer()).half())
+    model = make_trainer(tmp_path, tiny_model("gpt2", byte_tokenizer()).bfloat16(), num_layers_unfrozen=1).model
+    assert "bfloat16" in caplog.text and "frozen before" not in caplog.text
+    make_trainer(tmp_path, model, num_layers_unfrozen=3)
+    assert "2 of the 3 blocks to train were frozen before" in caplog.text
 
 
 def test_a_null_prompt_is_refused_with_its_row(tmp_path):

@@ -42,8 +42,11 @@ def whole(folder):
         {"num_layers_unfrozen": 1},
         {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 2},
         {"trainer": {"peft_config": LoraConfig(lora_dropout=0.1)}},
+        {"model": "gpt_neox"},  # its head has another name in a saved model
+        {"model": "mixtral", "num_layers_unfrozen": 1},  # and its experts another shape
+        {"model": "bloom", "num_layers_unfrozen": 1},  # its blocks return tuples
     ],
-    ids=["whole", "top", "accumulation", "lora"],
+    ids=["whole", "top", "accumulation", "lora", "gpt_neox", "mixtral", "bloom"],
 )
 def test_p5_a_resumed_run_ends_on_the_same_weights_bit_for_bit(tmp_path, settings):
     first = run(tmp_path / "first", save_steps=1, **settings)
@@ -103,6 +106,7 @@ def test_p6_a_checkpoint_with_a_cut_file_is_passed_over(tmp_path, unbroken):
     "change, named",
     [
         ({"prompts": PROMPTS[::-1]}, "train_dataset was 5 prompts"),
+        ({"trainer": {"peft_config": LoraConfig()}}, "what is trained was 42 weights .* and is an adapter"),
         ({"num_rollouts": 16}, "num_rollouts was 8 and is 16"),
         ({"per_device_train_batch_size": 8}, "minibatch size was 4 and is 8"),
         ({"model": tiny_model("gpt2", byte_tokenizer(), seed=1)}, "not the one that this run started from"),
@@ -118,6 +122,7 @@ def test_p6_resuming_with_a_change_that_would_spoil_the_run_is_refused_by_name(t
     "file, change, named",
     [
         (MARKER, {"processes": 2}, "number of processes was 2 and is 1"),
+        (MARKER, {"only_model": True}, "save_only_model"),
         (MARKER, {"format_version": 99}, "upgrade"),
         ("ppo_state.json", {"format_version": 99}, "upgrade"),
     ],
@@ -144,6 +149,13 @@ def test_p10_a_folder_that_holds_a_run_is_left_alone(tmp_path):
     with pytest.raises(ValueError, match="no whole checkpoint"):
         run(tmp_path / "model", True)
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == files
+
+
+def test_going_back_to_an_early_checkpoint_sets_the_later_ones_aside(tmp_path):
+    run(tmp_path, save_steps=4)
+    run(tmp_path, str(tmp_path / "checkpoint-4"), max_steps=6)
+    assert whole(tmp_path) == ["checkpoint-4", "checkpoint-6"]
+    assert whole(next(tmp_path.glob("set-aside-*"))) == ["checkpoint-8", "checkpoint-12"]
 
 
 def test_resuming_before_the_first_save_starts_afresh_and_says_so(tmp_path, unbroken, caplog):

@@ -111,7 +111,7 @@ def test_p3_a_stop_string_ends_on_the_token_that_completes_it(smol_tokenizer, un
 def test_the_steps_that_a_cuda_graph_records_decode_like_the_plain_ones(architecture):
     policy, ids = make_sampler(architecture).policy, torch.tensor([[0, 0, 5, 6], [7, 8, 9, 10]])
     assert policy.use_graphs
-    plain, fixed = Decoder(policy, 0, 1.0, ids, ids.sign()), GraphDecoder(policy, 0, 1.0, ids, ids.sign(), 6)
+    plain, fixed = Decoder(policy, 0, 1.0, ids, ids.sign()), GraphDecoder(policy, 0, 1.0, ids, ids.sign(), 6, [])
     for index, draws in enumerate(uniforms(6)[:2].T):
         fixed.uniforms.copy_(draws)
         found, expected = fixed._next_token() if index else fixed.step(draws), plain.step(draws)
