@@ -1,0 +1,38 @@
+"""Work saved by a release must open in every later one. The files in tests/saved are never changed or made again."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig
+from safetensors.torch import load_file
+
+from hf_rlhf_ext import load_model
+from tests.tiny_ppo import assert_same_weights, make_trainer, weights
+
+SAVED = Path(__file__).parents[1] / "saved" / "format_1"
+
+
+def trainer_of_format_1(folder, kind, **settings):
+    """The run that made them: checkpoint-5 lies in the middle of its second rollout."""
+    extra = {"peft_config": LoraConfig(r=2)} if kind == "lora" else {}
+    fixed = {"max_steps": 12, "num_layers_unfrozen": 1, "kl_target": 0.01, "kl_horizon": 16, "scale_rewards": "running"}
+    return make_trainer(folder, load_model(SAVED / "base"), adam_epsilon=1e-3, trainer=extra, **fixed | settings)
+
+
+def trained_weights(trainer):
+    trained = {name for name, parameter in trainer.model.named_parameters() if parameter.requires_grad}
+    return {name: tensor for name, tensor in weights(trainer).items() if name in trained}
+
+
+@pytest.mark.parametrize("kind", ["whole", "lora"])
+def test_a_checkpoint_of_format_1_resumes_to_the_weights_that_its_release_reached(tmp_path, kind):
+    trainer = trainer_of_format_1(tmp_path, kind)
+    trainer.train(str(SAVED / kind / "checkpoint-5"))
+    assert_same_weights(trained_weights(trainer), load_file(SAVED / kind / "final.safetensors"), atol=1e-5)
+
+
+def test_a_model_of_format_1_comes_back_with_its_critic(tmp_path):
+    folder = SAVED / "whole" / "checkpoint-5"
+    head = make_trainer(tmp_path, load_model(folder)).model.value_head
+    assert torch.equal(head.weight, load_file(folder / "value_head.safetensors")["weight"]) and head.weight.any()
