@@ -68,8 +68,9 @@ class Collector:
 
         ids = completions.ids()
         arguments = prompts.reward_arguments(rows, ids, [decode(self.scorer.tokenizer, row) for row in ids])
+        arguments["trainer_state"] = trainer_state
         with torch.autocast(self.policy.device.type, enabled=False):  # a judge keeps its own precision
-            scores = self.scorer.score(arguments | {"trainer_state": trainer_state}, uniforms.shape[1], rows)
+            scores = self.scorer.score(arguments, uniforms.shape[1], rows)
         return Experience(completions, kl, scores, arguments)
 
     @torch.no_grad()

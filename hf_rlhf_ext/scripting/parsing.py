@@ -7,11 +7,13 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
+from functools import wraps
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, TypeVar
 
 from accelerate.utils import broadcast_object_list, set_seed
+from transformers.hf_argparser import string_to_bool
 from trl import TrlParser
 from yaml import YAMLError
 
@@ -68,6 +70,15 @@ class _Parser(TrlParser):
         super().__init__(classes, **kwargs)
         self.names = [field.name for kind in classes for field in fields(kind) if field.init]
         self.from_json: dict[str, Any] = {}
+
+    def add_argument(self, *names: str, **options: Any) -> Any:
+        """Settings that default to None: a switch needs no value, and a number can be given as None again."""
+        kind = options.get("type")
+        if kind is string_to_bool:
+            options |= {"nargs": "?", "const": True}
+        elif kind in (int, float) and options.get("default", 0) is None:
+            options["type"] = wraps(kind, ["__name__"], [])(lambda text: None if text.lower() == "none" else kind(text))
+        return super().add_argument(*names, **options)
 
     def take_json(self, text: str) -> None:
         try:

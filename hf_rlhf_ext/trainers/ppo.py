@@ -9,18 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object, set_seed
+from accelerate.utils import set_seed
 from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import Trainer
 from transformers.trainer_utils import speed_metrics
 
-from ..algorithms.statistics import alone, explained_variance, moments
+from ..algorithms.statistics import explained_variance, moments
 from ..models.layers import causal_lm, switch_dropout_off
-from ..models.policy import Policy
 from ..models.reference import Reference
 from ..models.sharding import is_sharded, whole_weights
-from ..rewards.protocol import call_by_keyword
 from ..rewards.scoring import Scorer
 from ..rollouts.checking import check_fast_paths, is_exact
 from ..rollouts.collecting import Collector
@@ -31,11 +29,11 @@ from ..rollouts.records import Evaluation, Rollout
 from ..rollouts.replaying import hidden_states_of
 from ..rollouts.sampler import Sampler
 from ..rollouts.saving import SavedState, load_rollout, save_rollout
-from ..rollouts.schedule import Schedule
 from ..rollouts.stopping import Stopping, eos_ids_of
 from . import ppo_setup
 from .guarding import Guarded
 from .ppo_config import PPOConfig
+from .ppo_evaluation import gathered_evaluation, own_rows
 from .ppo_logs import Logs
 from .processes import failing_together, means, total
 
@@ -85,6 +83,8 @@ class PPOTrainer(Guarded, Trainer):
         datasets = {"train_dataset": train_dataset, **_named(eval_dataset, "eval_dataset")}
         for name, dataset in datasets.items():
             check_has_prompts(dataset, name)
+        if optimizers[0] is not None and peft_config is not None:
+            raise ValueError("Your optimiser cannot hold an adapter that is not made yet. Pass a model that has it.")
         functions = ppo_setup.reward_functions(reward_funcs, reward_processing_classes, args, list(datasets.values()))
         model, tokenizer = ppo_setup.model_and_tokenizer(model, processing_class, peft_config, args)
 
@@ -93,17 +93,7 @@ class PPOTrainer(Guarded, Trainer):
             id(rows): Prompts(rows, tokenizer, self._prompt_limit, name) for name, rows in datasets.items()
         }
         self._prompts = self._encoded[id(train_dataset)]
-        minibatch_size = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
-        data_seed = args.seed if args.data_seed is None else args.data_seed
-        self._schedule = Schedule(
-            args.seed,
-            data_seed,
-            args.num_rollouts,
-            minibatch_size,
-            args.num_ppo_epochs,
-            args.process_index,
-            args.world_size,
-        )
+        self._schedule = ppo_setup.schedule_of(args)
         if args.max_steps <= 0:
             args.max_steps = self._schedule.steps_for(args.total_episodes or args.num_train_epochs * len(self._prompts))
 
@@ -119,17 +109,7 @@ class PPOTrainer(Guarded, Trainer):
         )
         self.loss_is_scaled_for_ga = True
         ppo_setup.check_fsdp_version(self)
-        critic_folder = ppo_setup.saved_value_head(model)
-        self._policy = Policy(
-            model,
-            args.temperature,
-            args.max_completion_length,
-            detach_critic=args.detach_critic,
-            sharded=is_sharded(self.accelerator),
-        )
-        self._policy.use_graphs &= args.use_cuda_graphs
-        if critic_folder is not None:
-            self._policy.value_head.load(critic_folder)
+        self._policy = ppo_setup.policy_of(model, args, is_sharded(self.accelerator))
         if self.optimizer is not None:
             ppo_setup.give_critic_its_rate(self.optimizer, self.lr_scheduler, self._policy.value_head, args)
         with self._whole_weights():
@@ -237,23 +217,11 @@ class PPOTrainer(Guarded, Trainer):
         prompts = self._encoded.get(id(dataset)) or Prompts(
             dataset, self.processing_class, self._prompt_limit, "eval_dataset"
         )
-        shared = len(prompts) >= args.world_size  # or else each process does all
-        rows = list(range(args.process_index, len(prompts), args.world_size) if shared else range(len(prompts)))
+        rows = own_rows(prompts, self._schedule)
         uniforms = self._schedule.evaluation_uniforms(len(prompts), args.max_completion_length)[rows]
         with self._inference(), self._collector.reference.active() if reference else nullcontext(), failing_together():
             experience = self._collector.collect(prompts, rows, uniforms, self.state)
-
-        advantages = self._credit.assign(experience, total if shared else alone).advantages
-        own = list(
-            zip(rows, experience.episodes(advantages, self.processing_class), experience.completions.ids(), strict=True)
-        )
-        rows, episodes, ids = map(list, zip(*sorted(gather_object(own) if shared else own), strict=True))
-        metrics = means(experience.figures(), gather=shared)
-        if self.compute_metrics is not None:
-            arguments = prompts.reward_arguments(rows, ids, [episode.completion for episode in episodes])
-            found = call_by_keyword(self.compute_metrics, arguments | {"trainer_state": self.state})
-            metrics |= {name: float(value) for name, value in found.items()}
-        return Evaluation(metrics, episodes)
+        return gathered_evaluation(prompts, rows, experience, self._credit, self.processing_class, self.compute_metrics)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
@@ -271,10 +239,8 @@ class PPOTrainer(Guarded, Trainer):
                 causal_lm(self._policy.model).generation_config.save_pretrained(folder)
         if _internal_call:
             if args.should_save:
-                credit = self._credit
-                SavedState(self._fixed(), self._signature, credit.kl_coef, credit.spread, self._logs.latest).save(
-                    folder
-                )
+                carried = self._credit.kl_coef, self._credit.spread, self._logs.latest
+                SavedState(self._fixed(), self._signature, *carried).save(folder)
             if self._rollout is not None and self.state.global_step % self._schedule.steps_per_rollout:
                 save_rollout(self._rollout, folder, args.process_index)
         super().save_model(output_dir, _internal_call)

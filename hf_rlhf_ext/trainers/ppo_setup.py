@@ -15,8 +15,10 @@ from transformers import AutoTokenizer, GenerationConfig
 from ..models import value_head
 from ..models.layers import causal_lm, decoder_layers, train_attention_only, train_top_layers
 from ..models.loading import QUANTISED_WITHOUT_ADAPTER, load_model, with_adapter
+from ..models.policy import Policy
 from ..rewards.classifier import RewardModel
 from ..rewards.protocol import RewardFunction
+from ..rollouts.schedule import Schedule
 from ..rollouts.stopping import eos_ids_of
 from .ppo_config import PPOConfig
 
@@ -113,11 +115,23 @@ def description_of_trained(model: Any, weights: Mapping[str, torch.Tensor]) -> s
     return f"an adapter ({', '.join(f'{name}={value}' for name, value in scales.items())}) of {text}"
 
 
-def saved_value_head(model: Any) -> Path | None:
-    """The folder that `model` was loaded from, if PPO left a value head there."""
+def policy_of(model: Any, args: PPOConfig, sharded: bool) -> Policy:
+    """With the value head that PPO left in the folder that `model` came from, if there is one."""
     folder = Path(getattr(model, "loaded_from", None) or model.config.name_or_path)
-    is_new = not isinstance(getattr(causal_lm(model), "value_head", None), value_head.ValueHead)
-    return folder if is_new and folder.name and (folder / value_head.FILE).is_file() else None
+    had_critic = isinstance(getattr(causal_lm(model), "value_head", None), value_head.ValueHead)
+    policy = Policy(
+        model, args.temperature, args.max_completion_length, detach_critic=args.detach_critic, sharded=sharded
+    )
+    policy.use_graphs &= args.use_cuda_graphs
+    if not had_critic and folder.name and (folder / value_head.FILE).is_file():
+        policy.value_head.load(folder)
+    return policy
+
+
+def schedule_of(args: PPOConfig) -> Schedule:
+    seeds = args.seed, args.seed if args.data_seed is None else args.data_seed
+    minibatch_size = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+    return Schedule(*seeds, args.num_rollouts, minibatch_size, args.num_ppo_epochs, args.process_index, args.world_size)
 
 
 def prompt_limit(model: Any, args: PPOConfig) -> int | None:

@@ -106,6 +106,11 @@ def test_trlxs_keys_are_taken_dotted_or_nested_and_flags_win_over_json_over_yaml
     assert (script.reward, script.model_name_or_path, config.num_rollouts) == ("positive", "lvwerra/gpt2-imdb", 128)
 
 
+def test_a_switch_needs_no_value_and_a_default_can_be_taken_back_with_none():
+    _, config = parsed("--bf16", "--activation_checkpointing", "--use_cpu", "--kl_target", "None", "--kl_coef", "0")
+    assert (config.bf16, config.activation_checkpointing, config.use_cpu, config.kl_target) == (True, True, True, None)
+
+
 @pytest.mark.parametrize(
     "argv, message",
     [
@@ -115,6 +120,7 @@ def test_trlxs_keys_are_taken_dotted_or_nested_and_flags_win_over_json_over_yaml
         (["{broken"], "not JSON"),
         (["--temperature", "0"], "temperature is 0"),
         (["--num_rollouts", "many"], "invalid int"),
+        (["--total_episodes", "many"], "invalid int"),
         (["--reward", "happy"], "invalid choice"),
         (["--prompt_template", "Review:"], "must have {prompt}"),
         (["--dataset", "missing.csv"], "missing.csv"),
