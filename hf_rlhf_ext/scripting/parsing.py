@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from accelerate.utils import broadcast_object_list, set_seed
-from transformers.hf_argparser import string_to_bool
 from trl import TrlParser
 from yaml import YAMLError
 
@@ -74,7 +73,7 @@ class _Parser(TrlParser):
     def add_argument(self, *names: str, **options: Any) -> Any:
         """Settings that default to None: a switch needs no value, and a number can be given as None again."""
         kind = options.get("type")
-        if kind is string_to_bool:
+        if getattr(kind, "__name__", None) == "string_to_bool":  # TRL has its own copy of that function
             options |= {"nargs": "?", "const": True}
         elif kind in (int, float) and options.get("default", 0) is None:
             options["type"] = wraps(kind, ["__name__"], [])(lambda text: None if text.lower() == "none" else kind(text))
