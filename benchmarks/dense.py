@@ -35,7 +35,6 @@ def main(laps: int, only: list[str]) -> None:
         for name in only or rewards:
             with tempfile.TemporaryDirectory() as folder:
                 own = {"seed": seed, "save_strategy": "no", "disable_tqdm": True, "logging_steps": 2}
-                own["total_episodes"] = ppo_imdb.EPISODES["arc"]
                 config, stop = PPOConfig(folder, **ppo_imdb.DEFAULTS | own), _UntilTheTarget()
                 prompts = ppo_imdb.load_prompts(script, seed)[0]
                 trainer = PPOTrainer(script.model_name_or_path, rewards[name], config, prompts, callbacks=[stop])

@@ -14,6 +14,7 @@ from hf_rlhf_ext.rewards import Sentiment, SentimentArc
 from hf_rlhf_ext.scripting import RecipeArguments, parse_arguments, run, train_and_save, write_report, write_summary
 
 DEFAULTS: dict[str, Any] = {  # docs/imdb.md gives the reasons
+    "total_episodes": 4096,
     "num_rollouts": 32,
     "per_device_train_batch_size": 16,
     "num_ppo_epochs": 1,
@@ -36,7 +37,8 @@ DEFAULTS: dict[str, Any] = {  # docs/imdb.md gives the reasons
     "save_steps": 64,
     "save_total_limit": 1,
 }
-EPISODES = {"arc": 4096, "trlx": 4096, "positive": 768}
+WITH_POSITIVE = {"total_episodes": 768, "kl_coef": 0.1, "kl_target": None}
+WITH_LORA = {"learning_rate": 4e-3}
 BUILT_IN_OPENINGS = Path(__file__).parent / "samples" / "review_openings.txt"  # model-written
 
 
@@ -66,6 +68,10 @@ class Arguments(RecipeArguments):
             self.eval_episodes, self.eval_prompts = int(self.eval_prompts[0]), None
         if self.eval_episodes < 1:
             raise ValueError(f"--eval_episodes is {self.eval_episodes}; it must be 1 or more.")
+
+
+def defaults_for(given: Any) -> dict[str, Any]:
+    return {**(WITH_POSITIVE if given.reward == "positive" else {}), **(WITH_LORA if given.use_peft else {})}
 
 
 def read_texts(sources: Any) -> list[str]:
@@ -103,10 +109,11 @@ def load_prompts(script: Arguments, seed: int) -> tuple[list[dict[str, str]], li
 
 
 def main(argv: list[str] | None = None) -> None:
-    script, config = parse_arguments(Arguments, PPOConfig, argv, name="ppo_imdb", defaults=DEFAULTS)
+    script, config = parse_arguments(
+        Arguments, PPOConfig, argv, name="ppo_imdb", defaults=DEFAULTS, defaults_for=defaults_for
+    )
     if len(config.reward_weights or [1]) != 1:
         raise ValueError("This recipe has one reward, so --reward_weights takes one number.")
-    config.total_episodes = config.total_episodes or EPISODES[script.reward]
     train_rows, eval_rows = load_prompts(script, config.seed)
 
     labels = (script.negative_label, script.positive_label)

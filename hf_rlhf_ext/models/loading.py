@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 from pathlib import Path
 from typing import Any, Literal
 
@@ -70,6 +71,7 @@ def load_model(
         if task != "causal_lm":  # a new head is trained, and transformers would quantise it if it has a bias
             kwargs["quantization_config"] = config = copy.deepcopy(kwargs["quantization_config"])
             config.llm_int8_skip_modules = [*(config.llm_int8_skip_modules or ()), *_NEW_HEADS]
+        logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_not_about_casting)
         kwargs.setdefault("device_map", {"": PartialState().device})
 
     if saved_adapter is None:
@@ -82,6 +84,11 @@ def load_model(
     model = PeftModel.from_pretrained(base, name, is_trainable=True, revision=revision)
     model.loaded_from = name  # its config names the base model, and PPO looks for a value head beside the adapter
     return model
+
+
+def _is_not_about_casting(record: logging.LogRecord) -> bool:
+    """bitsandbytes would say in every layer of every forward pass that it casts its input."""
+    return "inputs will be cast" not in record.getMessage()
 
 
 def task_of_adapter(peft_config: Any) -> Task:

@@ -4,7 +4,7 @@ import atexit
 import difflib
 import json
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from functools import wraps
@@ -33,16 +33,19 @@ def parse_arguments(
     *,
     name: str,
     defaults: Mapping[str, Any] | None = None,
+    defaults_for: Callable[[Any], Mapping[str, Any]] | None = None,
 ) -> tuple[Script, Config]:
     """The recipe's own arguments and its `TrainingArguments`, all checked before anything is downloaded.
 
-    `defaults` replace those of either class. Device and precision are found, the seed is set, and with no
-    `--output_dir` each run gets its own: runs/`name`, runs/`name`-2, and so on.
+    `defaults` replace those of either class; `defaults_for` is given all settings as attributes, and returns defaults
+    that depend on them. Device and precision are found, the seed is set, and with no `--output_dir` each run gets its
+    own: runs/`name`, runs/`name`-2, and so on.
     """
     argv = list(sys.argv[1:] if argv is None else argv)
     parser = _Parser([script_class, config_class], allow_abbrev=False)
     parser.set_defaults(output_dir=_UNCHOSEN, use_cpu=None, bf16=None)
-    parser.set_defaults_with_config(**defaults or {})
+    parser.set_defaults(**defaults or {})
+    parser.defaults_for = defaults_for
     if argv and argv[0].lstrip().startswith("{"):
         parser.take_json(argv.pop(0))
 
@@ -69,6 +72,8 @@ class _Parser(TrlParser):
         super().__init__(classes, **kwargs)
         self.names = [field.name for kind in classes for field in fields(kind) if field.init]
         self.from_json: dict[str, Any] = {}
+        self.given: set[str] = set()
+        self.defaults_for: Callable[[Any], Mapping[str, Any]] | None = None
 
     def add_argument(self, *names: str, **options: Any) -> Any:
         """Settings that default to None: a switch needs no value, and a number can be given as None again."""
@@ -88,6 +93,7 @@ class _Parser(TrlParser):
 
     def set_defaults_with_config(self, **settings: Any) -> list[str]:
         settings |= self.from_json
+        self.given |= settings.keys()
         for key in settings:
             if key not in self.names:
                 raise ValueError(f"There is no setting {key!r}.{_nearest(key, [*self.names, *trlx.NAMES])}")
@@ -98,6 +104,9 @@ class _Parser(TrlParser):
         if unknown:
             word = unknown[0].split("=")[0]
             raise ValueError(f"There is no flag {word}.{_nearest(word, (f'--{name}' for name in self.names))}")
+        if self.defaults_for is not None:
+            self.set_defaults(**{key: x for key, x in self.defaults_for(namespace).items() if key not in self.given})
+            namespace = super().parse_known_args(args)[0]
         fill_in_device(namespace)
         return namespace, unknown
 

@@ -31,7 +31,8 @@ def tiny_run():
 
 
 def parsed(*argv):
-    return parse_arguments(ppo_imdb.Arguments, PPOConfig, argv, name="ppo_imdb", defaults=ppo_imdb.DEFAULTS)
+    defaults = {"defaults": ppo_imdb.DEFAULTS, "defaults_for": ppo_imdb.defaults_for}
+    return parse_arguments(ppo_imdb.Arguments, PPOConfig, argv, name="ppo_imdb", **defaults)
 
 
 @pytest.mark.parametrize("reward", ["arc", "positive", "trlx"])
@@ -104,6 +105,13 @@ def test_trlxs_keys_are_taken_dotted_or_nested_and_flags_win_over_json_over_yaml
     assert (config.learning_rate, config.adam_beta1, config.adam_beta2) == (1e-3, 0.5, 0.6)
     assert (config.kl_target, config.scale_rewards, config.top_k, config.num_layers_unfrozen) == (6, "first", 5, None)
     assert (script.reward, script.model_name_or_path, config.num_rollouts) == ("positive", "lvwerra/gpt2-imdb", 128)
+
+
+def test_defaults_that_follow_from_a_flag_give_way_to_what_the_user_set():
+    _, config = parsed("--reward", "positive", "--use_peft")
+    assert (config.total_episodes, config.kl_target, config.learning_rate) == (768, None, 4e-3)
+    _, config = parsed('{"reward": "positive", "optimizer.kwargs.lr": 0.5}', "--use_peft", "--total_episodes", "64")
+    assert (config.total_episodes, config.kl_target, config.learning_rate) == (64, None, 0.5)
 
 
 def test_a_switch_needs_no_value_and_a_default_can_be_taken_back_with_none():

@@ -37,7 +37,7 @@ def test_p1_p7_an_adapter_trains_on_quantised_weights_and_merges_without_being_r
     assert (merged - adapted).abs().mean() < 0.1 * (merged - unadapted).abs().mean()
 
 
-def test_an_8_bit_run_resumes_bit_for_bit(tmp_path):
+def test_an_8_bit_run_resumes_bit_for_bit_and_does_not_flood_the_log(tmp_path, caplog):
     def trained(name, resume=None):
         torch.manual_seed(0)
         model = load_model(base_in(tmp_path), use_peft=True, load_in_8bit=True)
@@ -47,6 +47,7 @@ def test_an_8_bit_run_resumes_bit_for_bit(tmp_path):
 
     expected = trained("first")
     assert_same_weights(trained("second", str(tmp_path / "first/checkpoint-5")), expected)
+    assert "MatMul8bitLt" not in caplog.text
 
 
 def test_quantised_without_an_adapter_is_refused(tmp_path):
