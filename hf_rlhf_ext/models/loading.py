@@ -12,6 +12,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
+    AutoTokenizer,
     BitsAndBytesConfig,
 )
 from transformers.pytorch_utils import Conv1D
@@ -84,6 +85,14 @@ def load_model(
     model = PeftModel.from_pretrained(base, name, is_trainable=True, revision=revision)
     model.loaded_from = name  # its config names the base model, and PPO looks for a value head beside the adapter
     return model
+
+
+def tokenizer_of(model: Any, **from_pretrained_kwargs: Any) -> Any:
+    """The tokenizer that is saved with `model`: a Hub id, a folder, or a model that was loaded from one."""
+    name = model if isinstance(model, str | Path) else getattr(getattr(model, "config", None), "name_or_path", None)
+    if not name:
+        raise ValueError("This model has no name to find its tokenizer by; pass it as processing_class=.")
+    return AutoTokenizer.from_pretrained(name, **from_pretrained_kwargs)
 
 
 def _is_not_about_casting(record: logging.LogRecord) -> bool:

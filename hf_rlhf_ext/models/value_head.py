@@ -8,6 +8,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from ..versions import check_version
 from .layers import causal_lm
 
 FILE = "value_head.safetensors"
@@ -56,8 +57,7 @@ class ValueHead(nn.Module):
 
     def load(self, folder: Path) -> None:
         with safe_open(folder / FILE, "pt") as file:
-            if (version := int(file.metadata()["format_version"])) > _FORMAT:
-                raise ValueError(f"{folder / FILE} has format {version}; upgrade hf-rlhf-ext to read it.")
+            check_version(int(file.metadata()["format_version"]), _FORMAT, folder / FILE)
             self.load_state_dict({name: file.get_tensor(name) for name in self.state_dict()})
 
 

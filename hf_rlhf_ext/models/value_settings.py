@@ -7,6 +7,7 @@ from typing import Any
 from transformers import AutoConfig
 from transformers.utils import cached_file
 
+from ..versions import check_version
 from .layers import causal_lm
 from .loading import Task
 
@@ -24,8 +25,7 @@ def record_settings(model: Any, step_separator: str) -> None:
 def saved_separator(config: Any) -> str:
     """The model's step separator; a blank line if it has saved none."""
     settings = getattr(config, _KEY, None) or {"format_version": _FORMAT, "step_separator": "\n\n"}
-    if settings["format_version"] > _FORMAT:
-        raise ValueError(f"This value model has format {settings['format_version']}; upgrade hf-rlhf-ext to read it.")
+    check_version(settings["format_version"], _FORMAT, "This value model")
     return settings["step_separator"]
 
 

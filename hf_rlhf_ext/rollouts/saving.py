@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors import safe_open
+from safetensors.torch import save_file
 
 from ..algorithms.shaping import RunningSpread
+from ..versions import check_version
 from .records import Rollout
 
 _STATE = "ppo_state.json"
@@ -33,8 +35,7 @@ class SavedState:
         if not (folder / _STATE).is_file():
             raise ValueError(f"{folder} is not a PPO checkpoint: it has no {_STATE}.")
         saved = json.loads((folder / _STATE).read_text())
-        if (version := saved.pop("format_version")) > _FORMAT:
-            raise ValueError(f"{folder / _STATE} has format {version}; upgrade hf-rlhf-ext to read it.")
+        check_version(saved.pop("format_version"), _FORMAT, folder / _STATE)
         return cls(**saved | {"spread": RunningSpread(**saved["spread"])})
 
     def check_fixed(self, fixed: dict[str, Any], folder: Path) -> None:
@@ -63,5 +64,7 @@ def load_rollout(folder: Path, rank: int, device: torch.device) -> Rollout | Non
     """None if the checkpoint fell between two rollouts."""
     if not (path := folder / f"rollout_{rank}.safetensors").is_file():
         return None
-    tensors: dict[str, Any] = {name: tensor.to(device) for name, tensor in load_file(path).items()}
+    with safe_open(path, "pt") as file:
+        check_version(int(file.metadata()["format_version"]), _FORMAT, path)
+        tensors: dict[str, Any] = {name: file.get_tensor(name).to(device) for name in file.offset_keys()}
     return Rollout(trunk=tensors.pop("trunk", None), **tensors)

@@ -11,6 +11,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from ..versions import check_version
+
 MARKER = "checkpoint.json"
 _FORMAT = 1
 _RESULTS = ("model*.safetensors", "adapter_model.safetensors", "pytorch_model*.bin", "summary.json")
@@ -37,8 +39,7 @@ def is_whole(folder: Path) -> bool:
         marker = json.loads((folder / MARKER).read_text())
     except (OSError, ValueError):
         return False
-    if marker["format_version"] > _FORMAT:
-        raise ValueError(f"{folder} has format {marker['format_version']}; upgrade hf-rlhf-ext to read it.")
+    check_version(marker["format_version"], _FORMAT, folder)
     # Never read, and a pickle, which people rightly leave out when they pass a checkpoint on.
     needed = {folder / name: size for name, size in marker["files"].items() if name != "training_args.bin"}
     return all(

@@ -10,10 +10,10 @@ import trl
 from accelerate.utils import is_peft_model
 from datasets import Dataset
 from torch import Tensor
-from transformers import AutoTokenizer
 
 from ..algorithms.preference import dpo_loss, sft_loss
 from ..collators.preference import DPOCollator
+from ..models.loading import tokenizer_of
 from ..models.shared_prompt import right_padded
 from .dpo_config import DPOConfig
 from .dpo_rows import PAIR_NUMBERS, check_columns, check_honoured, has_images, in_one_file, prepared_stream
@@ -48,7 +48,9 @@ class DPOTrainer(Guarded, trl.DPOTrainer):
         if data_collator is None and train_dataset is not None and not has_images(train_dataset):
             if args.truncation_mode != "keep_start":
                 raise ValueError("Leave truncation_mode unset: a long pair loses its prompt's start, then its end.")
-            processing_class = processing_class or _tokenizer_of(model, args)
+            if processing_class is None:
+                revision = (args.model_init_kwargs or {}).get("revision")
+                processing_class = tokenizer_of(model, revision=revision, trust_remote_code=args.trust_remote_code)
             multiple = 128 if args.pad_to_multiple_of == "auto" else args.pad_to_multiple_of
             tokenizer = getattr(processing_class, "tokenizer", processing_class)
             data_collator = DPOCollator(tokenizer, args.max_length, pad_to_multiple_of=multiple)
@@ -149,14 +151,6 @@ class DPOTrainer(Guarded, trl.DPOTrainer):
         if not isinstance(self._collator, DPOCollator) and inputs.keys() - {*TOKENS, *self._columns, "position_ids"}:
             return {key: value for key, value in inputs.items() if key not in PAIR_NUMBERS}  # Images, for one.
         return dict(zip(TOKENS, right_padded(*(inputs[key] for key in TOKENS)), strict=True))
-
-
-def _tokenizer_of(model: Any, args: trl.DPOConfig) -> Any:
-    name = model if isinstance(model, str) else model.config.name_or_path
-    if not name:
-        raise ValueError("This model has no name to find its tokenizer by; pass it as processing_class=.")
-    revision = (args.model_init_kwargs or {}).get("revision")
-    return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=args.trust_remote_code)
 
 
 def _needs_a_copy(model: Any, args: trl.DPOConfig) -> bool:

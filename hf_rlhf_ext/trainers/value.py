@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,11 +10,11 @@ from accelerate.utils import is_peft_model, set_seed
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss
 from torch.utils.data import DataLoader
-from transformers import AutoTokenizer, EvalPrediction, Trainer, TrainingArguments
+from transformers import EvalPrediction, Trainer, TrainingArguments
 
 from ..algorithms.first_error import first_error_scores, first_errors
 from ..data.padding import IGNORE, pad_id_of
-from ..models.loading import load_model, with_adapter
+from ..models.loading import load_model, tokenizer_of, with_adapter
 from ..models.value_settings import longest_input, record_settings, save_beside_adapter
 from .float_targets import sealed, unsealed
 from .guarding import Guarded
@@ -61,7 +60,7 @@ class ValueTrainer(Guarded, Trainer):
             raise ValueError("Leave batch_eval_metrics, eval_do_concat_batches and label_smoothing_factor unset.")
         evaluated = list(eval_dataset.values()) if isinstance(eval_dataset, dict) else [eval_dataset]
         rows = evaluated[0] if train_dataset is None else train_dataset
-        tokenizer = processing_class or getattr(data_collator, "tokenizer", None) or _tokenizer_of(model)
+        tokenizer = processing_class or getattr(data_collator, "tokenizer", None) or tokenizer_of(model)
         longest = longest_input(model.config if isinstance(model, nn.Module) else None, tokenizer)
         collator = collator_for(rows, data_collator, tokenizer, min(max_length, longest), step_separator)
         rows = collator.prepare(rows)
@@ -158,10 +157,3 @@ def _figures(logits: Tensor, labels: Tensor) -> dict[str, float]:
     if labels.ndim == 2:
         figures |= first_error_scores(first_errors((predicted == 0) & labelled), first_errors(labels == 0))
     return figures
-
-
-def _tokenizer_of(model: Any) -> Any:
-    name = model if isinstance(model, str | Path) else getattr(model, "name_or_path", None)
-    if not name:
-        raise ValueError("This model has no name to find its tokenizer by; pass it as processing_class=.")
-    return AutoTokenizer.from_pretrained(name)
