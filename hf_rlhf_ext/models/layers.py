@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
+from transformers.activations import NewGELUActivation
 
 
 def causal_lm(model: Any) -> Any:
@@ -39,6 +40,13 @@ def _freeze_all_but(model: nn.Module, modules: list[nn.Module]) -> None:
     for parameter in model.parameters():
         if id(parameter) not in kept:
             parameter.requires_grad_(False)
+
+
+def fuse_gelu(model: nn.Module) -> None:
+    """GPT-2's activation is eight operations, half of which keep a tensor for the backward pass. Torch's is one."""
+    for name, module in list(model.named_modules()):
+        if type(module) is NewGELUActivation:
+            model.set_submodule(name, nn.GELU(approximate="tanh"))
 
 
 def switch_dropout_off(model: nn.Module) -> None:

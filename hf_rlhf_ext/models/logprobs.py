@@ -9,7 +9,7 @@ from torch import Tensor, nn
 TokenLoss = Callable[[Tensor, slice], Tensor]
 """Takes the log-probs of a slice of the tokens, and that slice; returns a loss for each of them."""
 
-_LOGITS_IN_A_CHUNK = {"cpu": 2**25, "other": 2**28}
+_LOGITS_IN_A_CHUNK = {"cpu": 2**24, "other": 2**28}
 _CPU_BLOCK = 2048
 """A CPU takes the vocabulary in blocks of this size, each of which stays in its cache until it is exponentiated."""
 

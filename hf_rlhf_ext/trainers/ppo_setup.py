@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from accelerate.utils import set_seed
 from torch import nn
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import GenerationConfig
 
 from ..models import value_head
-from ..models.layers import causal_lm, decoder_layers, train_attention_only, train_top_layers
-from ..models.loading import QUANTISED_WITHOUT_ADAPTER, load_model, with_adapter
+from ..models.layers import causal_lm, decoder_layers, fuse_gelu, train_attention_only, train_top_layers
+from ..models.loading import QUANTISED_WITHOUT_ADAPTER, load_model, tokenizer_of, with_adapter
 from ..models.policy import Policy
 from ..rewards.classifier import RewardModel
 from ..rewards.protocol import RewardFunction
@@ -50,10 +50,7 @@ def _is_model(function: Any) -> bool:
 def model_and_tokenizer(model: Any, tokenizer: Any, peft_config: Any, args: PPOConfig) -> tuple[Any, Any]:
     """The model with its adapter, frozen layers and sampling settings."""
     set_seed(args.seed)  # an adapter starts from random numbers
-    name = str(model) if isinstance(model, str | Path) else model.config.name_or_path
-    if tokenizer is None and not name:
-        raise ValueError("This model has no name to find its tokenizer by; pass it as processing_class=.")
-    tokenizer = tokenizer or AutoTokenizer.from_pretrained(name)
+    tokenizer = tokenizer or tokenizer_of(model)
     if isinstance(model, str | Path):
         model = load_model(model, peft_config=peft_config)
     elif peft_config is not None:
@@ -73,6 +70,7 @@ def model_and_tokenizer(model: Any, tokenizer: Any, peft_config: Any, args: PPOC
     if args.train_attention_only:
         train_attention_only(model)
     _check_trained_weights(model, args)
+    fuse_gelu(model)
 
     lm.generation_config = GenerationConfig(
         do_sample=True,
