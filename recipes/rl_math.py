@@ -2,15 +2,12 @@
 
 import ast
 import inspect
-import json
 import runpy
 import sys
-from argparse import ArgumentParser
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
@@ -18,6 +15,7 @@ from hf_rlhf_ext import PPOConfig, PPOTrainer, balance_difficulty, load_rows, sp
 from hf_rlhf_ext.rewards import MathAnswer, StepModel, from_verl
 from hf_rlhf_ext.scripting import RecipeArguments, parse_arguments, run, train_and_save, write_report, write_summary
 
+CONFIGS = {"ppo": PPOConfig, "grpo": GRPOConfig}
 DEFAULTS = {"model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct", "max_completion_length": 256}
 COUNTING = {  # In place of those, for the built-in task. Each of its answers is one token of GPT-2's.
     "model_name_or_path": "distilbert/distilgpt2",
@@ -45,6 +43,18 @@ class Arguments(RecipeArguments):
     )
     eval_size: int = field(default=128, metadata={"help": "Rows to hold out, but at most a fifth of them."})
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.algorithm not in CONFIGS or self.eval_size < 1:
+            raise ValueError("--algorithm must be ppo or grpo, and --eval_size 1 or more.")
+
+
+def read_ranges(ranges: Any) -> Any:
+    try:
+        return ast.literal_eval(str(ranges))
+    except (ValueError, SyntaxError):
+        return ranges  # balance_difficulty says what is wrong.
+
 
 def counting_rows() -> Dataset:
     """Countdowns to continue. Left to itself, a small model counts up."""
@@ -64,31 +74,15 @@ def load_reward(place: str) -> Any:
     return from_verl(function) if is_verls else function
 
 
-def peek(argv: list[str]) -> dict[str, Any]:
-    """The settings that decide which other flags there are, and their defaults."""
-    parser = ArgumentParser(add_help=False, allow_abbrev=False)
-    for flag in ("--algorithm", "--dataset", "--config"):
-        parser.add_argument(flag, nargs="?")
-    flags = {name: value for name, value in vars(parser.parse_known_args(argv)[0]).items() if value}
-    try:
-        in_file = yaml.safe_load(Path(flags["config"]).read_text()) if "config" in flags else {}
-        return in_file | (json.loads(argv[0]) if argv and argv[0].lstrip().startswith("{") else {}) | flags
-    except (ValueError, TypeError, yaml.YAMLError):
-        return flags  # parse_arguments says what is wrong.
+def defaults_for(given: Any) -> dict[str, Any]:
+    defaults = DEFAULTS if given.dataset else COUNTING | COUNTING_WITH[given.algorithm]
+    return defaults | ({"num_generations_eval": 1} if given.algorithm == "grpo" else {})
 
 
 def main(argv: list[str] | None = None) -> None:
-    argv = sys.argv[1:] if argv is None else argv
-    given = peek(argv)
-    algorithm = "grpo" if given.get("algorithm") == "grpo" else "ppo"
-    defaults = DEFAULTS if given.get("dataset") else COUNTING | COUNTING_WITH[algorithm]
-    config_class, defaults = (
-        (GRPOConfig, defaults | {"num_generations_eval": 1}) if algorithm == "grpo" else (PPOConfig, defaults)
+    script, config = parse_arguments(
+        Arguments, lambda script: CONFIGS[script.algorithm], argv, name="rl_math", defaults_for=defaults_for
     )
-    script, config = parse_arguments(Arguments, config_class, argv, name="rl_math", defaults=defaults)
-    if script.algorithm != algorithm or script.eval_size < 1:
-        raise ValueError("--algorithm must be ppo or grpo, and --eval_size 1 or more.")
-
     rows = load_rows(script.dataset, kind="prompt", seed=config.seed) if script.dataset else counting_rows()
     answer = load_reward(script.reward_func) if script.reward_func else MathAnswer()
     if hasattr(answer, "check_dataset"):
@@ -100,7 +94,7 @@ def main(argv: list[str] | None = None) -> None:
     rewards = [answer, *([StepModel(script.step_model, reduce=script.step_reduce)] if script.step_model else [])]
 
     model, tokenizer = script.load_model(), script.load_tokenizer()
-    if algorithm == "ppo":
+    if script.algorithm == "ppo":
         trainer = PPOTrainer(model, rewards, config, train_rows, eval_rows, tokenizer)
         train_and_save(trainer, script)
         samples = trainer.sample(reference=True), trainer.sample()
@@ -121,13 +115,6 @@ def main(argv: list[str] | None = None) -> None:
     write_summary(script, trainer.args, before=before, after=after)
     shown = " -> ".join(f"{figures[key]:.3f}" for figures in (before, after) if key in figures)
     trainer.accelerator.print(f"Accuracy on {len(eval_rows)} held-out rows: {shown}")
-
-
-def read_ranges(ranges: Any) -> Any:
-    try:
-        return ast.literal_eval(str(ranges))
-    except (ValueError, SyntaxError):
-        return ranges  # balance_difficulty says what is wrong.
 
 
 if __name__ == "__main__":

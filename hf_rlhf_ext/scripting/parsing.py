@@ -28,7 +28,7 @@ _UNCHOSEN = "runs/*"
 
 def parse_arguments(
     script_class: type[Script],
-    config_class: type[Config],
+    config_class: type[Config] | Callable[[Script], type[Config]],
     argv: Sequence[str] | None = None,
     *,
     name: str,
@@ -37,25 +37,15 @@ def parse_arguments(
 ) -> tuple[Script, Config]:
     """The recipe's own arguments and its `TrainingArguments`, all checked before anything is downloaded.
 
-    `defaults` replace those of either class; `defaults_for` is given all settings as attributes, and returns defaults
-    that depend on them. Device and precision are found, the seed is set, and with no `--output_dir` each run gets its
-    own: runs/`name`, runs/`name`-2, and so on.
+    `config_class` may be a function that picks the class by the recipe's own arguments. `defaults` replace those of
+    either class; `defaults_for` is given all settings as attributes, and returns defaults that depend on them. Device
+    and precision are found, the seed is set, and with no `--output_dir` each run gets its own: runs/`name`,
+    runs/`name`-2, and so on.
     """
     argv = list(sys.argv[1:] if argv is None else argv)
-    parser = _Parser([script_class, config_class], allow_abbrev=False)
-    parser.set_defaults(output_dir=_UNCHOSEN, use_cpu=None, bf16=None)
-    parser.set_defaults(**defaults or {})
-    parser.defaults_for = defaults_for
-    if argv and argv[0].lstrip().startswith("{"):
-        parser.take_json(argv.pop(0))
-
-    argv = [part for word in argv for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
-    if argv[-1:] == ["--config"]:
-        raise ValueError("--config needs a YAML file.")
-    try:
-        script, config = parser.parse_args_and_config(argv)
-    except YAMLError as error:
-        raise ValueError(f"The --config file is not YAML: {error}") from None
+    if not isinstance(config_class, type):
+        config_class = config_class(_Parser([script_class], defaults, partial=True).read(argv)[0])
+    script, config = _Parser([script_class, config_class], defaults, defaults_for).read(argv)
 
     check_launch(config)
     if config.output_dir == _UNCHOSEN:
@@ -68,12 +58,34 @@ def parse_arguments(
 
 
 class _Parser(TrlParser):
-    def __init__(self, classes: list[Any], **kwargs: Any) -> None:
-        super().__init__(classes, **kwargs)
+    """A `partial` one passes over the settings that it does not know."""
+
+    def __init__(
+        self,
+        classes: list[Any],
+        defaults: Mapping[str, Any] | None,
+        defaults_for: Callable[[Any], Mapping[str, Any]] | None = None,
+        partial: bool = False,
+    ) -> None:
+        super().__init__(classes, allow_abbrev=False, add_help=not partial)
         self.names = [field.name for kind in classes for field in fields(kind) if field.init]
+        self.defaults_for, self.partial = defaults_for, partial
         self.from_json: dict[str, Any] = {}
         self.given: set[str] = set()
-        self.defaults_for: Callable[[Any], Mapping[str, Any]] | None = None
+        defaults = {"output_dir": _UNCHOSEN, "use_cpu": None, "bf16": None, **(defaults or {})}
+        self.set_defaults(**{key: value for key, value in defaults.items() if key in self.names or not partial})
+
+    def read(self, argv: list[str]) -> tuple[Any, ...]:
+        if argv and argv[0].lstrip().startswith("{"):
+            self.take_json(argv[0])
+            argv = argv[1:]
+        argv = [part for word in argv for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
+        if argv[-1:] == ["--config"]:
+            raise ValueError("--config needs a YAML file.")
+        try:
+            return self.parse_args_and_config(argv, return_remaining_strings=self.partial)
+        except YAMLError as error:
+            raise ValueError(f"The --config file is not YAML: {error}") from None
 
     def add_argument(self, *names: str, **options: Any) -> Any:
         """Settings that default to None: a switch needs no value, and a number can be given as None again."""
@@ -95,12 +107,14 @@ class _Parser(TrlParser):
         settings |= self.from_json
         self.given |= settings.keys()
         for key in settings:
-            if key not in self.names:
+            if key not in self.names and not self.partial:
                 raise ValueError(f"There is no setting {key!r}.{_nearest(key, [*self.names, *trlx.NAMES])}")
         return super().set_defaults_with_config(**settings)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
         namespace, unknown = super().parse_known_args(args, namespace)
+        if self.partial:
+            return namespace, unknown
         if unknown:
             word = unknown[0].split("=")[0]
             raise ValueError(f"There is no flag {word}.{_nearest(word, (f'--{name}' for name in self.names))}")

@@ -19,13 +19,16 @@ from ..models.merging import merge_adapter
 from ..rewards.protocol import RewardError
 from ..trainers.checkpoints import checkpoints_in, is_whole
 from ..trainers.guarding import Guarded, guarded
+from ..trainers.ppo import PPOTrainer
 from .arguments import RecipeArguments
+from .console import hide_brief_bars, shorten_ppo_logs
 
 _SUMMARY_FORMAT = 1
 
 
 def run(main: Callable[[], Any]) -> None:
     """Call a recipe's `main`, showing a mistake in its input as a message and not a traceback."""
+    hide_brief_bars()
     try:
         main()
     except (ValueError, OSError) as error:
@@ -42,6 +45,8 @@ def run(main: Callable[[], Any]) -> None:
 def train_and_save(trainer: Any, script: RecipeArguments) -> None:
     """Train any `Trainer` so that it is safe to stop, resuming if asked to, and save the model in `output_dir`."""
     args = trainer.args
+    if isinstance(trainer, PPOTrainer):
+        shorten_ppo_logs(trainer)
     try:
         if isinstance(trainer, Guarded):
             trainer.train()

@@ -1,0 +1,45 @@
+"""What a recipe shows while it runs. `log_history` and `report_to` still get every figure."""
+
+from typing import Any
+
+from transformers import PrinterCallback, ProgressCallback
+from transformers.utils.logging import set_tqdm_hook
+
+_FIRST = ("episodes", "reward")
+_DETAILS = ("loss", "grad_norm", "learning_rate", "epoch", "policy_loss", "value_loss", "approx_kl", "kl_coef")
+
+
+def hide_brief_bars() -> None:
+    """Loading and saving weights get a progress bar only once they have taken a few seconds."""
+    set_tqdm_hook(lambda factory, args, options: factory(*args, **{"delay": 3, "leave": False} | options))
+
+
+def shorten_ppo_logs(trainer: Any) -> None:
+    """In a terminal. A notebook has a table of its own."""
+    for stock, brief in ((ProgressCallback, _BriefProgress), (PrinterCallback, _BriefPrinter)):
+        if trainer.pop_callback(stock) is not None:
+            trainer.add_callback(brief)
+
+
+class _BriefProgress(ProgressCallback):
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+        if self.training_bar is not None:
+            self.training_bar.write(_line(logs))
+
+
+class _BriefPrinter(PrinterCallback):
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+        if state.is_world_process_zero:
+            print(_line(logs), flush=True)
+
+
+def _line(logs: dict[str, float]) -> str:
+    names = [
+        name
+        for name in dict.fromkeys([*_FIRST, *logs])
+        if name in logs
+        and name.removeprefix("eval_").removeprefix("train_") not in _DETAILS
+        and "/" not in name
+        and not name.endswith(("_per_second", "_flos"))
+    ]
+    return "  ".join(f"{name} {logs[name]:{',' if isinstance(logs[name], int) else '.2f'}}" for name in names)
