@@ -3,6 +3,7 @@
 import inspect
 
 import datasets
+import pyarrow as pa
 import pytest
 import torch
 import trl
@@ -96,3 +97,28 @@ def test_datasets_reads_its_offline_flag_at_each_load(monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     with pytest.raises(ConnectionError, match="OfflineModeIsEnabled"):
         datasets.load_dataset("some/set")
+
+
+def test_an_arrow_stream_is_mapped_as_it_is_and_a_subclass_of_json_decodes_it(tmp_path):
+    class Verbatim(datasets.Json):
+        def decode_example(self, example_data, token_per_repo_id=None):
+            return f"<{example_data}>"
+
+    features, path = datasets.Features({"mixed": Verbatim()}), str(tmp_path / "rows.arrow")
+    with pa.ipc.new_stream(path, features.arrow_schema) as writer:
+        writer.write_table(pa.table([pa.array(['"007"', "7"], pa.json_())], schema=features.arrow_schema))
+    rows = Dataset.from_file(path, info=datasets.DatasetInfo(features=features))
+    assert rows.cache_files == [{"filename": path}]
+    assert list(rows.select([1, 0]).with_format(None)) == [{"mixed": "<7>"}, {"mixed": '<"007">'}]
+
+
+def test_arrow_batches_follow_a_selection_and_a_transform_is_a_custom_format():
+    rows = Dataset.from_dict({"n": [0, 1, 2]}).select([2, 0, 1])
+    assert [table["n"].to_pylist() for table in rows.with_format("arrow").iter(2)] == [[2, 0], [1]]
+    assert rows.with_transform(dict).format["type"] == "custom"
+
+
+def test_a_batched_map_of_a_stream_may_drop_rows_and_reuse_a_removed_columns_name():
+    stream = Dataset.from_dict({"n": [1, 2, 3], "text": list("abc")}).to_iterable_dataset()
+    mapped = stream.map(lambda batch: {"n": batch["n"][1:]}, batched=True, remove_columns=stream.column_names)
+    assert list(mapped) == [{"n": 2}, {"n": 3}]

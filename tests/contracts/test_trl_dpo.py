@@ -2,16 +2,19 @@
 
 import inspect
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 import trl
-from transformers import AutoModelForSequenceClassification, Trainer
+from datasets import Dataset
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, Trainer
 
 from hf_rlhf_ext.trainers.float_targets import sealed, unsealed
 from tests.pairs import PAIRS, build
-from tests.tiny import tiny_model
+from tests.tiny import byte_tokenizer, tiny_model
 
 
 @pytest.fixture
@@ -107,3 +110,50 @@ def test_math_verifys_own_time_limit_fails_in_a_thread():
     math_verify = pytest.importorskip("math_verify")
     with ThreadPoolExecutor(1) as pool, pytest.raises(ValueError, match="threaded"):
         pool.submit(math_verify.parse, "$1$").result()
+
+
+def test_log_probs_are_shifted_and_zero_outside_the_answers_and_the_chosen_come_first(trainer):
+    batch = batch_of(trainer)
+    outputs = []
+    with trainer.model.register_forward_hook(lambda _model, _args, output: outputs.append(output)):
+        trainer.compute_loss(trainer.model, batch)
+    (output,) = outputs
+    assert torch.equal(output.log_probs != 0, batch["completion_mask"][:, 1:].bool())
+    sums = trainer.compute_ref_log_probs(trainer.model, batch)
+    torch.testing.assert_close(sums, output.log_probs.sum(1).chunk(2))
+
+
+def test_the_settings_that_we_read_have_these_defaults(trainer):
+    args = trainer.args
+    assert (args.truncation_mode, args.f_divergence_type, args.loss_type) == ("keep_start", "reverse_kl", ["sigmoid"])
+    assert (args.ld_alpha, args.use_weighting, args.disable_dropout) == (None, False, True)
+    assert (trainer.loss_types, trainer.loss_weights, trainer.aux_loss_enabled) == (["sigmoid"], [1.0], False)
+    assert trl.DPOConfig.gradient_checkpointing is None and trl.DPOConfig.activation_checkpointing is None
+
+
+def test_the_constructor_runs_the_reference_and_saves_its_log_probs_beside_the_rows(tmp_path):
+    Dataset.from_list(PAIRS).save_to_disk(tmp_path / "rows")
+    rows = Dataset.load_from_disk(tmp_path / "rows")
+    prepared = build(tmp_path, library=trl, rows=rows, precompute_ref_log_probs=True).train_dataset
+    assert {"ref_chosen_logps", "ref_rejected_logps"} <= set(prepared.column_names)
+    assert {Path(file["filename"]).parent for file in prepared.cache_files} == {tmp_path / "rows"}
+
+
+def plain_trainer(model, folder):
+    args = trl.DPOConfig(str(folder), use_cpu=True, bf16=False)
+    return trl.DPOTrainer(model, args=args, train_dataset=Dataset.from_list(PAIRS), processing_class=byte_tokenizer())
+
+
+def test_with_no_reference_trl_loads_one_by_the_models_name(tmp_path):
+    tiny_model("llama", byte_tokenizer()).save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    model.lm_head.weight.data.zero_()
+    assert plain_trainer(model, tmp_path).ref_model.lm_head.weight.any()
+
+
+def test_an_adapter_that_the_model_brings_is_copied_as_the_reference_and_the_copy_is_saved_too(tmp_path):
+    model = get_peft_model(tiny_model("llama", byte_tokenizer()), LoraConfig(task_type="CAUSAL_LM"))
+    trainer = plain_trainer(model, tmp_path)
+    trainer.save_model()
+    assert trainer.ref_model is None and list(model.peft_config) == ["default", "ref"]
+    assert (tmp_path / "ref/adapter_model.safetensors").is_file()
