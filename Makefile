@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+CONSTRAINTS :=
+INSTALL := $(BIN)/python -m pip install -q $(addprefix -c ,$(CONSTRAINTS))
 
-.PHONY: run test test-slow test-gpu lint bench setup
+.PHONY: run test test-slow test-gpu test-oldest lint bench setup
 
 run: setup
 	$(BIN)/python recipes/ppo_imdb.py $(ARGS)
@@ -11,11 +13,15 @@ test: setup
 	$(BIN)/python -m pytest -q $(ARGS)
 
 test-slow: setup
-	$(BIN)/python -m pip install -q -e '.[deepspeed]'
+	$(INSTALL) -e '.[deepspeed]'
 	$(BIN)/python -m pytest -q -m slow $(ARGS)
 
 test-gpu: setup
 	$(BIN)/python -m pytest -q -m gpu $(ARGS)
+
+# In an environment of its own, with the oldest versions that pyproject.toml allows.
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=.ci/oldest.txt
 
 lint: setup
 	$(BIN)/ruff check .
@@ -29,16 +35,16 @@ setup: $(VENV)/.installed
 
 # Left to itself pip takes a CUDA build of torch, of several GB. With no GPU, look for a CPU build first:
 # among the wheels that pip has locally, then in PyTorch's CPU index. If neither has one, the default will do.
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.installed: pyproject.toml $(CONSTRAINTS)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")'
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	@if ! nvidia-smi -L 2>/dev/null | grep -q GPU && ! $(BIN)/python -m pip show -q torch 2>/dev/null; then \
 		echo "No GPU found: installing a CPU build of torch."; \
-		$(BIN)/python -m pip install -q --no-deps --no-index 'torch>=2.11' 2>/dev/null \
-		|| $(BIN)/python -m pip install -q --no-deps --retries 1 --timeout 20 \
+		$(INSTALL) --no-deps --no-index 'torch>=2.11' 2>/dev/null \
+		|| $(INSTALL) --no-deps --retries 1 --timeout 20 \
 			--index-url https://download.pytorch.org/whl/cpu 'torch>=2.11' \
 		|| true; \
 	fi
 	@echo "Installing the dependencies. The first time, this takes a few minutes."
-	$(BIN)/python -m pip install -q -e '.[dev]'
+	$(INSTALL) -e '.[dev]'
 	touch $@
