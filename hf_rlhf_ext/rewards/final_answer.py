@@ -7,6 +7,8 @@ from collections.abc import Iterator
 _SEARCHED = 20_000
 _STATEMENT = 1_000
 
+SCALES = {"dozen": 12, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*")
 _BETWEEN_BOXES = re.compile(r"(?:[\s$]|\\[][(),; ]|\\q?quad|\\text|[{}]|[a-zA-Z]\s*=|(,|\band\b|\bor\b))*")
 _TAG = re.compile(r"[<\[]answer[>\]]((?:(?![<\[]answer[>\]]).){0,1000}?)[<\[]/answer[>\]]", re.I | re.S)
@@ -35,6 +37,7 @@ _NOT_ONE_FORMULA = re.compile(r"(?<![\\{a-zA-Z])[^\W\d_π]{2}|\d\s\(|\$|\\[(\[]|
 _REASON = re.compile(r"\s(?:because|since)\s")
 _BOLD = re.compile(r"(?<![\d)])\*\*([^*\n]+)\*\*")
 _TOKEN = re.compile(r"\n|(?:\\(?:text|mbox|mathrm)\w*\{[^{}]*\}|[^\s\0\u3000-\u9fff，：])+|\0|[\u3000-\u9fff，：]+")
+_SCALE = re.compile(rf"(?:{'|'.join(SCALES)})s?\W*")
 _OPERATOR = re.compile(r"[-+*/^=<>×÷−≤≥≈±·]+")
 _NUMBER = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?")
 _UNITS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
@@ -185,7 +188,7 @@ def _values(sentence: str) -> tuple[list[str], bool]:
             runs += [[], [token] if _is_maths(token) else []]  # An aside, as in "18 (9 + 9)".
         elif token == "x" and before[-1:].isdigit() and _is_maths(after):
             runs[-1].append("*")
-        elif re.fullmatch(r"(?:thousand|[bm]illion|trillion)\W*", token) and runs[-1]:
+        elif _SCALE.fullmatch(token) and runs[-1]:
             runs[-1].append(token)
         elif _is_maths(token) or (len(token.rstrip(".,")) == 1 and beside_operator):
             runs[-1].append(re.sub(r"(?<=\d)(?:/[a-z]{2,}|-[a-z]{3,}|st|nd|rd|th)\b[-a-z]*", "", token))

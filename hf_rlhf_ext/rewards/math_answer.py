@@ -4,11 +4,12 @@ import json
 import logging
 import re
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from fractions import Fraction
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from .final_answer import final_answer, marked_answer
+from .final_answer import SCALES, final_answer, marked_answer
 from .math_worker import MathWorker
 from .protocol import prompt_text, texts_of
 
@@ -20,7 +21,7 @@ logger = logging.getLogger(__name__)
 _TEXT = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|mbox|math(?:rm|bf|it))\s*\{([^{}]*)\}")
 _NUMERAL = re.compile(r"[-+]?(?:\d{1,3}(?:,\d{3}){1,30}|\d{0,100})(?:\.\d{1,100})?(?<=\d)(?:[eE][-+]?\d{1,3})?")
 _BASE = re.compile(r"\(?([0-9A-F.]+)\)?_\{?(\d+)\}?")
-_SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_SCALED = re.compile(rf"({_NUMERAL.pattern})[\s~\\]*({'|'.join(SCALES)})s?\b[a-z ]*$")
 _SPELLINGS = [
     (r"(?:US)?\\?[$€£¥₹¢]|\\!\s*|°(?:[CF]\b)?|\*\*(?!\s*[\d(])|^\*\*", ""),
     (r"(?<=\d)\^?\{?\\(?:text|mathrm)\{(?:st|nd|rd|th)\}\}?|(?<=\d)\^\{(?:st|nd|rd|th)\}", ""),
@@ -65,9 +66,9 @@ class MathAnswer:
 
     def __call__(
         self,
+        *,
         completions: Sequence[Any] | None = None,
         ground_truth: Sequence[Any] | None = None,
-        *,
         prompts: Sequence[Any] | None = None,
         completion_texts: Sequence[str] | None = None,
         log_metric: Callable[[str, float], None] | None = None,
@@ -80,7 +81,7 @@ class MathAnswer:
         scores: list[float | None] = []
         timeouts = unanswered = 0
         for row, (text, question, truth) in enumerate(zip(texts, questions, ground_truth, strict=True)):
-            golds = _golds(truth, row)
+            golds = [reading for gold in _golds(truth, row) for reading in _readings(gold, question)]
             answer = final_answer(text, question)
             verdicts = [self._equal(gold, reading) for gold in golds for reading in _readings(answer, question)]
             scores.append(float(any(verdicts)) if golds else None)
@@ -153,14 +154,16 @@ def _golds(truth: Any, row: int) -> list[str]:
     tail = text.rpartition("####")[2].strip()
     # Where more lines follow it, "####" is a heading in a worked solution.
     gold = tail if "####" in text and "\n" not in tail else marked_answer(text) or tail
-    return _readings(gold.strip(), "")
+    return [gold.strip()] if gold.strip() else []
 
 
 def _readings(answer: str | None, question: str) -> list[str]:
-    """The answer itself. "2 million" is 2e6, and also 2 where the question counts in millions."""
-    scaled = re.search(rf"([-\d.,]+)[\s~\\]*({'|'.join(_SCALES)})[a-z ]*$", _TEXT.sub(r"\1", answer or ""))
-    if scaled:
-        return [f"{scaled[1]}e{_SCALES[scaled[2]]}"] + [scaled[1]] * (scaled[2] in question)
+    """The answer itself. "3 dozen" is 36, and also 3 where the question speaks of dozens; so with millions."""
+    result = re.split(r"=|≈|\\approx", _TEXT.sub(r"\1", _respelled(answer or "")))[-1]
+    scaled = _SCALED.search(result)
+    if scaled and not re.search(r"\d", result[: scaled.start()]):  # not the end of a fraction or a list
+        number, word = scaled.groups()
+        return [f"{Decimal(number.replace(',', '')) * SCALES[word]:f}"] + [number] * (word in question)
     return [answer] if answer else []
 
 

@@ -21,6 +21,8 @@ from typing import Any
 _MEMORY_LIMIT = 4 * 2**30
 # math-verify would drop the end of 3t or 2ab as a unit.
 _ENDS_ON_A_VARIABLE = re.compile(r"(?:^|[\d})=]|[-+] ?)(?!(?:[ckm]m|[km]g|ml|ft|lb|oz)$)[a-z]{1,2}(?:\^\{?\d\}?)?$")
+# In a completion, these are taken for a unit or an ordinal.
+_ENDS_ON_A_UNIT = re.compile(r"[\d}] ?(?:[cdkm]?[glm]|[hs]|hr|yr|ft|lb|oz|cc|[ap]m|st|rd|th)(?:\^\{?\d\}?)?$")
 
 
 class MathWorker:
@@ -87,6 +89,13 @@ def _forbid_evaluation() -> None:
     sympy_parser.parse_expr = atoms_only
 
 
+def _has_variable(gold: str, answer: str) -> bool:
+    """Whether either ends on letters that are part of its value."""
+    if _ENDS_ON_A_VARIABLE.search(gold):
+        return True
+    return bool(_ENDS_ON_A_VARIABLE.search(answer.replace(" ", ""))) and not _ENDS_ON_A_UNIT.search(answer)
+
+
 def _small_and_unequal(gold: Any, answer: Any) -> bool:
     """math-verify compares to a fixed number of places, so that all very small numbers are equal."""
     try:
@@ -106,7 +115,7 @@ def _serve(timeout: float) -> None:
 
     def equal(*answers: str) -> bool:
         config = LatexExtractionConfig(boxed_match_priority=0)
-        if _ENDS_ON_A_VARIABLE.search(answers[0]):
+        if _has_variable(*answers):
             config = replace(config, normalization_config=replace(config.normalization_config, units=False))
         gold, answer = (
             parse(f"$\\boxed{{{text}}}$", [config], extraction_mode="first_match", parsing_timeout=None)

@@ -108,7 +108,13 @@ def test_only_the_final_answer_counts(reward, text):
         ("The answer is 1 1/2 cups.", "1.5"),
         ("The answer is 3/4.", "0.75"),
         ("It costs $1.5 million in all.", "1500000"),
+        ("She bakes 3 dozen cookies.", "36"),
         (r"\boxed{5 km/h}", "5"),
+        (r"\boxed{5m}", "5"),
+        (r"\boxed{5th}", "5"),
+        (r"\boxed{1{,}500 \text{ million}}", "1500000000"),
+        ("The answer is 2hr.", "2"),
+        (r"\boxed{7 pm}", "7"),
         ("He can skip 4 classes because 10 - 4 = 6.", "4"),
         ("The answer is 2√3.", r"\sqrt{12}"),
         ("The answer is 2*sqrt(3).", r"\sqrt{12}"),
@@ -187,6 +193,14 @@ def test_right_answers_are_found_as_models_write_them(reward, text, gold):
         (r"\frac{1}{2^{99}}", r"\frac{1}{2^{98}}"),
         ("17 18 19", "54"),
         (r"2 \text{ million}", "2"),
+        (r"3 \text{ dozen}", "3"),
+        ("1/2 million", "2000000"),
+        ("3, 4 million", "4000000"),
+        ("3 thousandths", "3000"),
+        ("2ab", "2"),
+        ("2 ab", "2"),
+        ("3t", "3"),
+        ("5c^2", "5"),
     ],
 )
 def test_near_misses_are_wrong(reward, answer, gold):
@@ -196,6 +210,12 @@ def test_near_misses_are_wrong(reward, answer, gold):
 @pytest.mark.parametrize("text", ["No one knows the rest.", "He can buy one of the bags."])
 def test_the_pronoun_one_is_not_a_number(reward, text):
     assert score(reward, text, "1") == 0.0
+
+
+@pytest.mark.parametrize(("text", "gold"), [("She bakes 3 dozen.", "3"), ("#### 3 dozens", "3"), ("#### 3", "3 dozen")])
+def test_three_dozen_is_three_only_where_the_question_counts_in_dozens(reward, text, gold):
+    assert score(reward, text, gold, prompts=["How many dozens does she bake?"]) == 1.0
+    assert score(reward, text, gold, prompts=["How many cookies does she bake?"]) == 0.0
 
 
 def test_numbers_repeated_from_the_question_are_not_the_result(reward):
