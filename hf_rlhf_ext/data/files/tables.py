@@ -18,6 +18,7 @@ _SAMPLE_ROWS = 50
 _MAX_TITLE_ROWS = 10
 _FENCE = re.compile(r"```(csv|tsv|text)?")  # left over where a table was copied from Markdown
 _ESCAPED = re.compile(r'"(?:[^"\\]|\\.)*+"')  # quoted, with a backslash before each quote inside
+_TOTAL = re.compile(r"(grand |sub-?)?totals?( *:.*| *\(.*\))?|sum:?", re.IGNORECASE)
 _PROSE = re.compile(r"[.?!。？！]\s*$|(\S+\s+){4}\S|.{60}|^\s*[\d.]+\s*$")
 
 
@@ -46,7 +47,7 @@ def read_table(file: File, known: Collection[str]) -> Iterator[Record]:
     if titles:
         logger.warning("%s: passed over %s above the header.", file.name, counted(len(titles), "line"))
     line, header = next(rows)
-    names = _names(file, line, header, layout)
+    names, cells = _names(file, line, header, layout), []
     for line, cells in rows:
         if [cell.lstrip("\ufeff") for cell in cells] == header and len(names) > 1:
             logger.warning("%s, line %d repeats the header, and is passed over.", file.name, line)
@@ -55,6 +56,10 @@ def read_table(file: File, known: Collection[str]) -> Iterator[Record]:
             yield f"line {line}", RowError(f"{cause}; text with a {layout.delimiter!r} or a line break needs quotes")
         else:
             yield f"line {line}", {name: cell or None for name, cell in zip(names, cells, strict=False) if name}
+    if _TOTAL.fullmatch(label := next(filter(None, map(str.strip, cells)), "")):
+        logger.warning(
+            "%s, line %d starts with %r, and is read as data. If it is a sum, delete it.", file.name, line, label
+        )
 
 
 def _rows(file: File, encoding: str, **dialect: Any) -> Iterator[tuple[int, list[str]]]:

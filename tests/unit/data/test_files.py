@@ -130,6 +130,13 @@ def test_a_text_file_that_looks_like_a_table_gets_a_notice(tmp_path, caplog):
     assert "has tabs but no header" in caplog.text
 
 
+@pytest.mark.parametrize(("last", "told"), [("Total", True), ("GRAND TOTAL:", True), ("Total the bill.", False)])
+def test_a_last_row_that_looks_like_a_sum_gets_a_notice(tmp_path, caplog, last, told):
+    (tmp_path / "a.csv").write_text(f"prompt,votes\nTotal,2\nWhy?,3\n{last},5\n,\n")
+    assert list(load_rows(tmp_path / "a.csv", "prompt")["prompt"]) == ["Total", "Why?", last]
+    assert [f"a.csv, line 4 starts with {last!r}" in message for message in caplog.messages] == [True] * told
+
+
 def test_a_space_after_each_comma_is_not_data(tmp_path):
     (tmp_path / "a.csv").write_text('question, answer\nWhy?, "So, there"\nHow?, NA\n')
     assert list(load_rows(tmp_path / "a.csv", "prompt")["ground_truth"]) == ["So, there", "NA"]
