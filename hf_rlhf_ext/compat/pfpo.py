@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -33,16 +34,16 @@ Rows = Sequence[Mapping[str, Any]]
 
 
 class _Collator:
-    def __init__(
-        self, tokenizer: Any, max_seq_length: int, padding: str | bool = "longest", *, ignore_index: int = IGNORE
-    ) -> None:
-        if padding not in ("longest", "max_length", True):
-            raise DataError(f"padding={padding!r} is neither 'longest' nor 'max_length'.")
+    def __init__(self, tokenizer: Any, max_seq_length: int, *, ignore_index: int = IGNORE) -> None:
         self.tokenizer, self.max_seq_length, self.ignore_index = tokenizer, max_seq_length, ignore_index
         self.counts: Counter[str] = Counter()
         self._encoder = Encoder(tokenizer)
-        width = max_seq_length if padding == "max_length" else 0
-        self._padder = Padder(pad_id_of(tokenizer), tokenizer.padding_side, min_width=width)
+        self._padder = Padder(pad_id_of(tokenizer), tokenizer.padding_side)
+
+    def _set_padding(self, padding: str | bool) -> None:
+        if padding not in ("longest", "max_length", True):
+            raise DataError(f"padding={padding!r} is neither 'longest' nor 'max_length'.")
+        self._padder = replace(self._padder, min_width=self.max_seq_length if padding == "max_length" else 0)
 
     def _encode(self, texts: list[Marked], *, labels: bool = True) -> tuple[BatchEncoding, list[list[int]]]:
         """The batch, with loss on the marked ranges; and where in it those after the first end, if not cut."""
@@ -81,7 +82,8 @@ class DPOCollatorWithExtraInputs(_Collator):
         *,
         ignore_index: int = IGNORE,
     ) -> None:
-        super().__init__(tokenizer, max_seq_length, padding, ignore_index=ignore_index)
+        super().__init__(tokenizer, max_seq_length, ignore_index=ignore_index)
+        self._set_padding(padding)
         self.extra_keys = list(extra_keys or ())
         # `_place` travels with each pair, to tell which are left.
         self._pairs = _WholeTextPairs(tokenizer, max_seq_length, extra_keys=["_place", *self.extra_keys])
@@ -182,7 +184,8 @@ class TextPromptCollator(_Collator):
         extra_text_inputs: Mapping[str, bool] | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(tokenizer, max_seq_length, padding)
+        super().__init__(tokenizer, max_seq_length)
+        self._set_padding(padding)
         self.extra_text_inputs = dict(extra_text_inputs or {})
 
     def __call__(self, batch: Rows) -> BatchEncoding:
@@ -225,5 +228,6 @@ def _with_lines(row: Mapping[str, Any]) -> Marked:
     start = text.rfind(response)
     if start < 0:
         raise DataError(f'The row with index {row.get("index")} has a "response" that is no part of its "chosen".')
-    lines = [line.span() for line in re.compile(r"\S(?:.*\S)?").finditer(text, start, start + len(response))]
-    return Marked(text, ranges + [line for line in lines if line[1] > len(row["prompt"])])
+    # A response may hold the prompt too, which has no loss.
+    lines = re.compile(r"\S(?:.*\S)?").finditer(text, max(start, len(row["prompt"])), start + len(response))
+    return Marked(text, ranges + [line.span() for line in lines])

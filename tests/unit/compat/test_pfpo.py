@@ -83,6 +83,14 @@ def test_endings_point_at_each_lines_last_token_in_the_padded_batch(tokenizer): 
     assert batch["meta_data"]["type"] == [None] * 3
 
 
+def test_a_response_that_holds_the_prompt_puts_no_loss_on_it(tokenizer):
+    text = "Add.\nThe sum: 2+2=4\n4+1=5"
+    row = {"index": 0, "prompt": "Add.\nThe sum:", "chosen": text, "response": text}
+    batch = pfpo.StepEndingsCollator(tokenizer, 32)([row])
+    assert runs(tokenizer, batch["labels"]) == [[" 2+2=4\n4+1=5"]]
+    assert tokenizer.decode(batch["input_ids"][0, batch["meta_data"]["ending"][0]]) == "45"
+
+
 def test_folded_texts_have_loss_on_what_the_masked_keys_add(tokenizer):  # M14
     batch = pfpo.SFTFoldAttnMaskCollator(tokenizer, 32, list("abcd"), [0, 1, 0, 1])(FOLDED)
     assert runs(tokenizer, batch["labels"]) == [[" one", " two"], [" three"]]
