@@ -14,12 +14,19 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from ..engines import unsharded_loading
+from ..models.value_settings import longest_input
 from .protocol import prompt_text, texts_of
 
 logger = logging.getLogger(__name__)
 
 _TOKENS_IN_A_BATCH = {"cpu": 256, "other": 16384}
 _LOADED: WeakValueDictionary[str, Any] = WeakValueDictionary()
+
+
+def move_to_accelerator(model: Any) -> None:
+    """Called on use, not on loading: a reward is built before the trainer has chosen this process's device."""
+    if model.device.type == "cpu" and PartialState().device.type != "cpu":
+        model.to(PartialState().device)
 
 
 class Classifier:
@@ -34,8 +41,7 @@ class Classifier:
         self.model = model.eval()
         self.name = model.config.name_or_path or type(model).__name__
         self.tokenizer = tokenizer or AutoTokenizer.from_pretrained(self.name)
-        positions = getattr(model.config, "max_position_embeddings", None) or 2**31
-        self.max_length = min(self.tokenizer.model_max_length, positions)
+        self.max_length = longest_input(model.config, self.tokenizer)
         self._warned = False
 
     def index_of(self, label: str) -> int:
@@ -51,8 +57,7 @@ class Classifier:
         logits = torch.zeros(len(texts), self.model.config.num_labels)
         if not texts:
             return logits
-        if self.model.device.type == "cpu" and PartialState().device.type != "cpu":
-            self.model.to(PartialState().device)
+        move_to_accelerator(self.model)
         rows = self.tokenizer(
             list(texts), add_special_tokens=add_special_tokens, truncation=True, max_length=self.max_length
         )["input_ids"]

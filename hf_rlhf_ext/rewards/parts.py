@@ -1,6 +1,7 @@
 """Cutting a text into parts of about equal length, without cutting a sentence or else a word."""
 
 import re
+from itertools import pairwise
 
 _SENTENCE_END = re.compile(
     r"""
@@ -34,7 +35,7 @@ def cut_into_parts(text: str, count: int) -> list[tuple[int, int]]:
             ideal.remove(target)
             places.remove(place)
     edges = [0, *sorted(cuts), *[len(text)] * (len(ideal) + 1)]
-    return list(zip(edges, edges[1:], strict=False))
+    return list(pairwise(edges))
 
 
 def words_of(text: str) -> list[str]:

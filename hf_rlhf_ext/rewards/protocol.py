@@ -44,6 +44,8 @@ def call_by_keyword(function: RewardFunction, arguments: dict[str, Any]) -> Any:
 
 
 def total_of(reward: Reward) -> float | None:
+    if isinstance(reward, Span):
+        return float(reward.score)
     if isinstance(reward, Sequence):
         return float(sum(part.score if isinstance(part, Span) else part for part in reward))
     return reward

@@ -17,8 +17,8 @@ class Router(DenseReward):
     `default` takes the rows whose source is empty or not listed. Without it, such a row is an error.
     """
 
-    def __init__(self, rewards: Mapping[str, RewardFunction], default: RewardFunction | None = None) -> None:
-        self.rewards, self.default = dict(rewards), default
+    def __init__(self, rewards: Mapping[str, RewardFunction], *, default: RewardFunction | None = None) -> None:
+        self._rewards, self._default = dict(rewards), default
         for reward in self._all():
             if not callable(reward):
                 raise ValueError(f"Router takes reward functions, not {reward!r}.")
@@ -60,24 +60,24 @@ class Router(DenseReward):
                 except ValueError as error:
                     raise ValueError(f"Among the rows for {name_of(reward)}, from row {rows[0]} on: {error}") from error
 
-    def use_tokenizer(self, tokenizer: Any) -> None:
+    def _use_tokenizer(self, tokenizer: Any) -> None:
         """Passes the policy's tokenizer on to the rewards that ask for it."""
         for reward in self._all():
-            if hasattr(reward, "use_tokenizer"):
-                reward.use_tokenizer(tokenizer)
+            if hasattr(reward, "_use_tokenizer"):
+                reward._use_tokenizer(tokenizer)
 
     def _all(self) -> list[RewardFunction]:
-        return [*self.rewards.values(), *([] if self.default is None else [self.default])]
+        return [*self._rewards.values(), *([] if self._default is None else [self._default])]
 
     def _routes(self, sources: Iterable[str | None]) -> list[tuple[RewardFunction, list[int]]]:
         """Each reward with its rows. One that serves several sources is called once."""
         routes: dict[int, tuple[RewardFunction, list[int]]] = {}
         for row, source in enumerate(sources):
-            reward = self.rewards.get(source or "", self.default)
+            reward = self._rewards.get(source or "", self._default)
             if reward is None:
                 raise ValueError(
                     f"Row {row}: no reward for the data_source {source or ''!r}. The Router has "
-                    f"{', '.join(map(repr, self.rewards)) or 'none'}; add this one, or pass default=."
+                    f"{', '.join(map(repr, self._rewards)) or 'none'}; add this one, or pass default=."
                 )
             routes.setdefault(id(reward), (reward, []))[1].append(row)
         return list(routes.values())

@@ -38,8 +38,8 @@ class Scorer:
         self.names = [f"{name}_{i}" if names.count(name) > 1 else name for i, name in enumerate(names)]
         self._loop: asyncio.AbstractEventLoop | None = None
         for function in functions:
-            if hasattr(function, "use_tokenizer"):
-                function.use_tokenizer(tokenizer)
+            if hasattr(function, "_use_tokenizer"):
+                function._use_tokenizer(tokenizer)
 
     def score(self, arguments: dict[str, Any], width: int, rows: Sequence[int]) -> Scores:
         """Scores on `width` token positions. `rows` are the prompts' places in the dataset, for error messages."""

@@ -63,7 +63,7 @@ class Sentiment:
     def __init__(
         self, label: str = "positive", *, model: Any = DEFAULT_JUDGE, tokenizer: Any = None, max_log_odds: float = 10.0
     ) -> None:
-        self.label = label
+        self._label = label
         self._judge = _Judge([label], model, tokenizer, max_log_odds)
 
     def __call__(
@@ -76,7 +76,7 @@ class Sentiment:
     ) -> list[float]:
         verdicts = self._verdicts(texts_of(completions, completion_texts))
         if log_metric is not None:
-            log_metric(f"{self.label.lower()}_rate", _share([verdict.passed for verdict in verdicts]))
+            log_metric(f"{self._label.lower()}_rate", _share([verdict.passed for verdict in verdicts]))
         return [verdict.score for verdict in verdicts]
 
     def rate(self, texts: Sequence[str]) -> float:
@@ -103,7 +103,6 @@ class SentimentArc(DenseReward):
     ) -> None:
         if isinstance(labels, str) or not labels:
             raise ValueError(f'labels is {labels!r}; expected a list such as ["negative", "positive"].')
-        self.labels = tuple(labels)
         self._judge = _Judge(labels, model, tokenizer, max_log_odds)
 
     def __call__(
@@ -124,7 +123,7 @@ class SentimentArc(DenseReward):
         return _share(self._judged(texts)[1])
 
     def _judged(self, texts: Sequence[str]) -> tuple[list[list[Span]], list[bool]]:
-        cuts = [cut_into_parts(text, len(self.labels)) for text in texts]
+        cuts = [cut_into_parts(text, len(self._judge.labels)) for text in texts]
         parts = [text[start:end].strip() for text, edges in zip(texts, cuts, strict=True) for start, end in edges]
         verdicts = iter(self._judge(parts, self._judge.labels * len(texts)))
         rows = [[(start, end, next(verdicts)) for start, end in edges] for edges in cuts]

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import PartialState
 from torch import Tensor
 from transformers import AutoTokenizer
 
@@ -20,6 +19,7 @@ from ..models.layers import causal_lm
 from ..models.loading import load_model
 from ..models.value_settings import load_config, longest_input, saved_separator, task_of
 from ..records import Span
+from .classifier import move_to_accelerator
 from .protocol import DenseReward, texts_of
 
 logger = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ class StepModel(DenseReward):
         if is_name:
             with unsharded_loading():
                 model = load_model(name, task=task, config=config).requires_grad_(False)
-        self.model, self.reduce, self.batch_size = model.eval(), reduce, batch_size
+        self._model, self._reduce, self._batch_size = model.eval(), reduce, batch_size
         tokenizer = tokenizer or AutoTokenizer.from_pretrained(name)
         max_length = max_length or longest_input(config, tokenizer)
         self._per_step = task == "token_classification"
@@ -78,15 +78,15 @@ class StepModel(DenseReward):
 
     def __call__(
         self,
+        *,
         prompts: Sequence[Any],
         completions: Sequence[Any] | None = None,
-        *,
         completion_texts: Sequence[str] | None = None,
         **_columns: Any,
     ) -> list[list[Span]]:
         rewards = []
         for steps in self.step_values(prompts, texts_of(completions, completion_texts)):
-            worth = list(accumulate((step.score for step in steps), _REDUCTIONS[self.reduce]))
+            worth = list(accumulate((step.score for step in steps), _REDUCTIONS[self._reduce]))
             changes = map(operator.sub, worth, [0.0, *worth])
             rewards.append([step._replace(score=change) for step, change in zip(steps, changes, strict=True)])
         return rewards
@@ -130,15 +130,14 @@ class StepModel(DenseReward):
         return [value for batch in self._batches(rows) for value in self._values(self._prefixes(batch)).tolist()]
 
     def _batches(self, items: list[Any]) -> list[list[Any]]:
-        return [items[start : start + self.batch_size] for start in range(0, len(items), self.batch_size)]
+        return [items[start : start + self._batch_size] for start in range(0, len(items), self._batch_size)]
 
     @torch.no_grad()
     def _values(self, batch: dict[str, Tensor]) -> Tensor:
         """The expected class, with class 0 as 0 and the last as 1: for two classes, the chance of being right."""
-        if self.model.device.type == "cpu" and PartialState().device.type != "cpu":
-            self.model.to(PartialState().device)
-        inputs = {key: batch[key].to(self.model.device) for key in ("input_ids", "attention_mask")}
-        logits = self.model(**inputs).logits.float().cpu()
+        move_to_accelerator(self._model)
+        inputs = {key: batch[key].to(self._model.device) for key in ("input_ids", "attention_mask")}
+        logits = self._model(**inputs).logits.float().cpu()
         if logits.shape[-1] == 1:
             return logits[..., 0].sigmoid() if self._per_step else logits[..., 0].clamp(0, 1)
         return (logits.softmax(-1) * torch.linspace(0, 1, logits.shape[-1])).sum(-1).clamp(max=1)

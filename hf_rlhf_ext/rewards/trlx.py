@@ -20,10 +20,10 @@ def from_trlx(fn: RewardFunction, *, tokenizer: Any = None) -> DenseReward:
 
 class _TrlxReward(DenseReward):
     def __init__(self, fn: RewardFunction, tokenizer: Any) -> None:
-        self.fn, self.tokenizer, self.__name__ = fn, tokenizer, name_of(fn)
+        self._fn, self._tokenizer, self.__name__ = fn, tokenizer, name_of(fn)
 
-    def use_tokenizer(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+    def _use_tokenizer(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
 
     def __call__(
         self,
@@ -34,15 +34,15 @@ class _TrlxReward(DenseReward):
         completion_texts: Sequence[str] | None = None,
         **columns: Any,
     ) -> list[Reward]:
-        if self.tokenizer is None:
+        if self._tokenizer is None:
             raise ValueError("Outside PPOTrainer, pass the policy's tokenizer: from_trlx(fn, tokenizer=tokenizer).")
         texts = texts_of(completions, completion_texts)
         prompts = [prompt_text(prompt) for prompt in prompts]
-        outputs = [text + (self.tokenizer.eos_token or "") for text in texts]
+        outputs = [text + (self._tokenizer.eos_token or "") for text in texts]
         samples = [prompt + output for prompt, output in zip(prompts, outputs, strict=True)]
         metadata = {name: values for name, values in columns.items() if name not in _NOT_METADATA}
-        given = {"samples": samples, "prompts": prompts, "outputs": list(outputs), "tokenizer": self.tokenizer}
-        rewards = call_by_keyword(self.fn, metadata | given)
+        given = {"samples": samples, "prompts": prompts, "outputs": list(outputs), "tokenizer": self._tokenizer}
+        rewards = call_by_keyword(self._fn, metadata | given)
         if len(rewards) != len(texts):
             raise ValueError(f"it returned {len(rewards)} rewards for {len(texts)} samples")
         return [self._on_sampled_ids(*row) for row in zip(rewards, outputs, texts, completion_ids, strict=True)]
@@ -52,7 +52,7 @@ class _TrlxReward(DenseReward):
         if not isinstance(scores, Sequence):
             return scores
         for add_special_tokens in (True, False):
-            encoding = self.tokenizer(output, add_special_tokens=add_special_tokens, return_offsets_mapping=True)
+            encoding = self._tokenizer(output, add_special_tokens=add_special_tokens, return_offsets_mapping=True)
             if len(scores) == len(encoding["input_ids"]):
                 break
         else:
@@ -62,7 +62,7 @@ class _TrlxReward(DenseReward):
         if not ids:
             return sum(scores)
 
-        ends, placed, reached = token_ends(self.tokenizer, ids, text), [0.0] * len(ids), 0
+        ends, placed, reached = token_ends(self._tokenizer, ids, text), [0.0] * len(ids), 0
         for (_, end), score in zip(encoding["offset_mapping"], scores, strict=True):
             reached = max(reached, end)  # a token that the tokenizer adds has no offsets
             placed[token_holding(ends, reached)] += float(score)

@@ -42,8 +42,8 @@ class _VerlReward:
 
     def __call__(
         self,
-        completions: Sequence[Any] | None = None,
         *,
+        completions: Sequence[Any] | None = None,
         completion_texts: Sequence[str] | None = None,
         log_metric: Callable[[str, float], None] | None = None,
         log_extra: Callable[[str, list[Any]], None] | None = None,

@@ -142,7 +142,7 @@ def test_a_reward_model_scores_prompt_and_completion_together():
 
 def test_trlxs_reward_puts_probabilities_on_the_middle_and_last_tokens(arc, gpt2_tokenizer):
     reward, ids = imdb_reward(DEFAULT_JUDGE), [*gpt2_tokenizer(ARC)["input_ids"], 50256]
-    reward.use_tokenizer(gpt2_tokenizer)
+    reward._use_tokenizer(gpt2_tokenizer)
     (scores,) = reward(prompts=["Well,"], completions=[ARC], completion_ids=[ids])
     assert [i for i, score in enumerate(scores) if score] == [len(ids) // 2, len(ids) - 1]
     assert sum(scores) == pytest.approx(2, abs=0.02)

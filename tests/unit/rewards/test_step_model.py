@@ -33,7 +33,8 @@ def test_a_steps_value_is_the_models_own_on_the_text_up_to_it(gpt2_tokenizer, au
 
 def test_chat_prompts_get_the_step_models_own_template(smol_tokenizer):
     model, prompt = judge(smol_tokenizer), [{"role": "user", "content": "2+2?"}]
-    [[step]] = StepModel(model, tokenizer=smol_tokenizer)([prompt], [[{"role": "assistant", "content": "It is 4"}]])
+    reply = [{"role": "assistant", "content": "It is 4"}]
+    [[step]] = StepModel(model, tokenizer=smol_tokenizer)(prompts=[prompt], completions=[reply])
     text = smol_tokenizer.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True) + "It is 4"
     assert step.score == pytest.approx(last_logits(model, smol_tokenizer, text).softmax(-1)[1].item(), abs=1e-5)
 
@@ -41,7 +42,8 @@ def test_chat_prompts_get_the_step_models_own_template(smol_tokenizer):
 def test_scores_land_on_each_steps_last_token_of_another_tokenizer(gpt2_tokenizer, smol_tokenizer):
     text = "12 + 30 = 42\n\nThat is nice 🙂\n\n#### 42"
     ids = [*smol_tokenizer(text).input_ids, smol_tokenizer.eos_token_id]
-    [spans] = StepModel(judge(gpt2_tokenizer), tokenizer=gpt2_tokenizer, reduce="product")(["Q"], [text])
+    reward = StepModel(judge(gpt2_tokenizer), tokenizer=gpt2_tokenizer, reduce="product")
+    [spans] = reward(prompts=["Q"], completions=[text])
     placed = place(spans, ids, text, smol_tokenizer).scores
     assert [smol_tokenizer.decode(ids[: token + 1]) for token in placed] == [text[:12], text[:28], text]
     assert list(placed.values()) == [span.score for span in spans]
@@ -55,7 +57,7 @@ def test_rewards_add_up_to_the_scalar_form_and_another_step_never_pays(reduce, f
         steps = ["".join(generator.choices("abc12", k=3)) for _ in range(6)]
         texts = ["\n\n".join(steps[:count]) for count in range(1, 7)]
         values = [step.score for step in reward.step_values(["Q"], texts[-1:])[0]]
-        totals = [sum(span.score for span in spans) for spans in reward(["Q"] * 6, texts)]
+        totals = [sum(span.score for span in spans) for spans in reward(prompts=["Q"] * 6, completions=texts)]
         assert totals == pytest.approx([function(values[:count]) for count in range(1, 7)], abs=1e-5)
         assert reward.scalar()(prompts=["Q"] * 6, completions=texts) == pytest.approx(totals)
         assert all(later <= earlier + 1e-5 for earlier, later in zip(totals, totals[1:], strict=False))

@@ -66,6 +66,10 @@ def test_each_row_gets_the_reward_of_its_source_and_an_empty_source_the_default(
     assert router.scalar()(**columns) == [1.0, 4.0, 0.0, 3.0, 1.0]
 
 
+def test_a_lone_span_adds_up_to_its_score():
+    assert Router({}, default=lambda **_: [Span(1, 3, 0.5)]).scalar()(completions=["abc"]) == [0.5]
+
+
 @pytest.mark.parametrize("source", ["", "code"])
 def test_a_source_with_no_reward_is_found_in_the_dataset(source):
     """F11"""
