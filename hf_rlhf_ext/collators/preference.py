@@ -8,13 +8,13 @@ import datasets
 import torch
 
 from ..data.errors import DataError, Dropped, RowError
-from ..data.pairs import Side, shared_length, split_pair
+from ..data.pairs import PAIR_NUMBERS, Side, shared_length, split_pair
 from ..data.values import as_number
 from ..records import Marked, Row, Tokens
 from .base import IDS, Collator
 
 # The value that a row without the key gets; None where every row must have it.
-_NUMBERS = {"weight": 1.0, "margin": 0.0, "sft_weight": 1.0, "ref_chosen_logps": None, "ref_rejected_logps": None}
+_NUMBERS = {**PAIR_NUMBERS, "ref_chosen_logps": None, "ref_rejected_logps": None}
 _PFPO_NAMES = {"reject": "rejected", "reject_prompt": "rejected_prompt"}
 
 
@@ -44,8 +44,8 @@ class DPOCollator(Collator):
         pad_to_multiple_of: int | None = None,
     ) -> None:
         super().__init__(tokenizer, max_length, padding_side=padding_side, pad_to_multiple_of=pad_to_multiple_of)
-        self.extra_keys = (extra_keys,) if isinstance(extra_keys, str) else tuple(extra_keys)
-        self._numbers = dict.fromkeys(self.extra_keys) | _NUMBERS
+        self._extra_keys = (extra_keys,) if isinstance(extra_keys, str) else tuple(extra_keys)
+        self._numbers = dict.fromkeys(self._extra_keys) | _NUMBERS
 
     def _texts(self, row: Row) -> list[Marked] | None:
         if "chosen" not in row or row.keys().isdisjoint(("rejected", "reject")):
@@ -53,7 +53,7 @@ class DPOCollator(Collator):
         return [self._encoder.completion(*side, row) for side in _split(row)]
 
     def _kept(self, row: Row, tokens: list[Tokens], counts: Counter[str]) -> Row:
-        for key in self.extra_keys:
+        for key in self._extra_keys:
             if key not in row and self._numbers[key] is None:
                 raise RowError("is in extra_keys, but is missing or null", key)
         numbers = {key: float(as_number(row[key], key)) for key in self._numbers if key in row}
@@ -101,7 +101,7 @@ class DPOCollator(Collator):
         masks = [[0] * max(len(prompt), 1) + [1] * (len(answer) - (not prompt)) for prompt, answer in sides]
         batch["completion_mask"] = self._padder.pad(masks, 0)
         for key, default in self._numbers.items():
-            if key in self.extra_keys or any(key in row for row in rows):
+            if key in self._extra_keys or any(key in row for row in rows):
                 values = [row.get(key, default) for row in rows]
                 if None in values:
                     raise DataError(f'{self._name}: "{key}" is in only some rows of this batch.')

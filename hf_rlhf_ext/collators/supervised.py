@@ -43,8 +43,8 @@ class SFTCollator(Collator):
         pad_to_multiple_of: int | None = None,
     ) -> None:
         super().__init__(tokenizer, max_length, padding_side=padding_side, pad_to_multiple_of=pad_to_multiple_of)
-        self.completion_only_loss, self.assistant_only_loss = completion_only_loss, assistant_only_loss
-        self.padding_free, self.skip_unused_logits = padding_free, skip_unused_logits
+        self._completion_only_loss, self._assistant_only_loss = completion_only_loss, assistant_only_loss
+        self._padding_free, self._skip_unused_logits = padding_free, skip_unused_logits
         if skip_unused_logits:
             if model is None:
                 raise DataError("skip_unused_logits=True needs model=, to check that it then gives the same loss.")
@@ -69,14 +69,14 @@ class SFTCollator(Collator):
     def _completion(self, row: Row) -> Marked:
         prompt, completion = as_content(row["prompt"], "prompt"), as_content(row["completion"], "completion")
         if isinstance(prompt, str) and isinstance(completion, str):
-            return self._encoder.segments([(prompt, not self.completion_only_loss), (completion, True)])
-        if self.completion_only_loss:
+            return self._encoder.segments([(prompt, not self._completion_only_loss), (completion, True)])
+        if self._completion_only_loss:
             chat = self._encoder.completion(prompt, completion, row)
-            return chat if self.assistant_only_loss or not chat.ranges else _marked_from(chat, chat.ranges[0][0])
+            return chat if self._assistant_only_loss or not chat.ranges else _marked_from(chat, chat.ranges[0][0])
         return self._chat(as_turns(prompt, "user") + as_turns(completion, "assistant"), row)
 
     def _chat(self, messages: list[Message], row: Row) -> Marked:
-        if self.assistant_only_loss:
+        if self._assistant_only_loss:
             return self._encoder.chat(messages, row)
         return _marked_from(self._encoder.chat(messages, row, start=len(messages)), 0)
 
@@ -93,8 +93,8 @@ class SFTCollator(Collator):
         """The ids and labels of a row that was tokenised before, by `prepare` or in TRL's columns."""
         ids = row["input_ids"]
         labels: list[int] = row.get("labels") or ids
-        masks = {"attention_mask": True, "completion_mask": self.completion_only_loss}
-        masks["assistant_masks"] = self.assistant_only_loss
+        masks = {"attention_mask": True, "completion_mask": self._completion_only_loss}
+        masks["assistant_masks"] = self._assistant_only_loss
         for name in ("labels", *masks):
             if name in row and (not isinstance(row[name], list) or len(row[name]) != len(ids)):
                 raise RowError("is not a list as long as input_ids", name)
@@ -107,12 +107,12 @@ class SFTCollator(Collator):
 
     def _batch(self, rows: list[Row]) -> dict[str, Any]:
         ids, labels = [row["input_ids"] for row in rows], [row["labels"] for row in rows]
-        if self.padding_free:
+        if self._padding_free:
             # transformers finds the rows in `position_ids` only where there is no attention mask and no cache.
             batch: dict[str, Any] = self._padder.packed(ids, labels) | {"use_cache": False}
         else:
             batch = self._padder.inputs(ids, positions=True) | {"labels": self._padder.pad(labels, IGNORE)}
-        return batch | used_logits(batch["labels"]) if self.skip_unused_logits else batch
+        return batch | used_logits(batch["labels"]) if self._skip_unused_logits else batch
 
 
 def _marked_from(text: Marked, start: int) -> Marked:

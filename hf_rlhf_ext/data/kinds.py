@@ -9,11 +9,10 @@ from .columns import Naming, column_key, is_index
 from .errors import Dropped, RowError
 from .formats.example import Example, Format
 from .messages import as_tools, as_turns, split_last_answer
-from .pairs import is_transcript, transcript_turns
+from .pairs import PAIR_NUMBERS, is_transcript, transcript_turns
 from .plain import GAP, plain_chat, plain_prompt
 from .values import as_number, as_object
 
-PAIR_NUMBERS = ("weight", "margin", "sft_weight")
 NUMERIC_COLUMNS = ("label", "pass_rate", *PAIR_NUMBERS)
 
 _NOT_FOR_REWARDS = {"messages", "chosen", "rejected", "chosen_prompt", "rejected_prompt", "completions", "prompt"}

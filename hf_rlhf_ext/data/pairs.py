@@ -8,6 +8,9 @@ from ..records import Content, Message
 from .errors import RowError
 from .messages import as_content, as_role, as_turns, split_last_answer, turn
 
+PAIR_NUMBERS = {"weight": 1.0, "margin": 0.0, "sft_weight": 1.0}
+"""The columns with a number for each pair, and the value that changes nothing."""
+
 CUE = "\n\nAssistant:"
 _TRANSCRIPT = re.compile(r"\s*Human:")
 _ASSISTANT_HEADER = re.compile(

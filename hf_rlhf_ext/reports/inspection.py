@@ -45,7 +45,9 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="hf-rlhf-ext inspect", description="Show what a source would train.")
+    parser = argparse.ArgumentParser(
+        prog="hf-rlhf-ext inspect", description="Show what a source would train.", allow_abbrev=False
+    )
     add = parser.add_argument
     add("sources", nargs="+", metavar="SOURCE", help="a file, folder, glob, URL or Hub id, with ::RATIO if wanted")
     add("--kind", required=True, choices=KINDS)
