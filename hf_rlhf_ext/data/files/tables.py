@@ -47,7 +47,8 @@ def read_table(file: File, known: Collection[str]) -> Iterator[Record]:
     if titles:
         logger.warning("%s: passed over %s above the header.", file.name, counted(len(titles), "line"))
     line, header = next(rows)
-    names, cells = _names(file, line, header, layout), []
+    names = _names(file, line, header, layout)
+    cells: list[str] = []
     for line, cells in rows:
         if [cell.lstrip("\ufeff") for cell in cells] == header and len(names) > 1:
             logger.warning("%s, line %d repeats the header, and is passed over.", file.name, line)
