@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 import trl
 from datasets import Dataset
+from transformers import AutoModelForSequenceClassification
 from trl.models.utils import add_hooks, remove_hooks
 
 from tests.tiny import byte_tokenizer, tiny_model
@@ -76,3 +77,12 @@ def test_grpo_calls_a_reward_by_keyword_with_these_arguments(tmp_path):
     assert call.keys() == fixed | {"ground_truth"}
     assert (call["prompts"], call["ground_truth"]) == (["Hi"] * 2, ["7"] * 2)
     assert call["completions"] == tokenizer.batch_decode(call["completion_ids"], skip_special_tokens=True)
+
+
+def test_trl_trains_a_reward_model_on_raw_text_with_an_eos_at_its_end(tmp_path):
+    tokenizer = byte_tokenizer()
+    model = tiny_model("llama", tokenizer, auto=AutoModelForSequenceClassification, num_labels=1)
+    rows = Dataset.from_list([{"prompt": "a", "chosen": "b", "rejected": "c"}])
+    args = trl.RewardConfig(str(tmp_path), use_cpu=True, bf16=False)
+    trainer = trl.RewardTrainer(model, args, train_dataset=rows, processing_class=tokenizer)
+    assert tokenizer.decode(trainer.train_dataset[0]["chosen_ids"]) == "ab<eos>"
