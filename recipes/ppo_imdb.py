@@ -119,7 +119,7 @@ def main(argv: list[str] | None = None) -> None:
     labels = (script.negative_label, script.positive_label)
     arc = SentimentArc(labels, model=script.reward_model)
     positive = Sentiment(script.positive_label, model=script.reward_model)
-    reward = {"arc": arc, "positive": positive, "trlx": imdb_reward(script.reward_model, labels)}[script.reward]
+    reward = {"arc": arc, "positive": positive, "trlx": imdb_reward(script.reward_model, labels=labels)}[script.reward]
 
     def measure(completion_texts: list[str], completion_ids: list[list[int]]) -> dict[str, float]:
         bigrams = [pair for ids in completion_ids[:32] for pair in zip(ids, ids[1:], strict=False)]

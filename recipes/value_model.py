@@ -42,6 +42,8 @@ def read_rows(script: Arguments, seed: int) -> Dataset:
         try:
             return load_rows(script.dataset or counting_rows(seed), kind=kind, seed=seed)
         except ValueError as error:
+            if "cannot tell which columns" not in str(error):  # a bad row must not change the kind
+                raise
             errors.append(str(error))
     raise ValueError("\n".join(dict.fromkeys(errors)))
 

@@ -50,7 +50,7 @@ def translated(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return ours
 
 
-def imdb_reward(model: Any, labels: tuple[str, str] = ("negative", "positive")) -> Any:
+def imdb_reward(model: Any, *, labels: tuple[str, str] = ("negative", "positive")) -> Any:
     """The dense reward of trlx's IMDB example, with its faults, for comparing with its runs.
 
     Prompt and completion are cut together, at full stops, into two halves. The probability that the first is negative

@@ -21,20 +21,19 @@ from ..trainers.checkpoints import starting_point
 from ..trainers.devices import check_launch, fill_in_device
 
 Script = TypeVar("Script")
-Config = TypeVar("Config")
 
 _UNCHOSEN = "runs/*"
 
 
 def parse_arguments(
     script_class: type[Script],
-    config_class: type[Config] | Callable[[Script], type[Config]],
+    config_class: type | Callable[[Script], type],
     argv: Sequence[str] | None = None,
     *,
     name: str,
     defaults: Mapping[str, Any] | None = None,
     defaults_for: Callable[[Any], Mapping[str, Any]] | None = None,
-) -> tuple[Script, Config]:
+) -> tuple[Script, Any]:
     """The recipe's own arguments and its `TrainingArguments`, all checked before anything is downloaded.
 
     `config_class` may be a function that picks the class by the recipe's own arguments. `defaults` replace those of

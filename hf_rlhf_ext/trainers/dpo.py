@@ -13,10 +13,11 @@ from torch import Tensor
 
 from ..algorithms.preference import dpo_loss, sft_loss
 from ..collators.preference import DPOCollator
+from ..data.pairs import PAIR_NUMBERS
 from ..models.loading import tokenizer_of
 from ..models.shared_prompt import right_padded
 from .dpo_config import DPOConfig
-from .dpo_rows import PAIR_NUMBERS, check_columns, check_honoured, has_images, in_one_file, prepared_stream
+from .dpo_rows import check_columns, check_honoured, has_images, in_one_file, prepared_stream
 from .float_targets import sealed, unsealed
 from .guarding import Guarded
 from .pair_passes import TOKENS, PairPasses

@@ -10,9 +10,7 @@ from accelerate.utils import broadcast_object_list
 from datasets import Dataset
 
 from ..collators.preference import DPOCollator
-
-PAIR_NUMBERS = {"weight": 1.0, "margin": 0.0, "sft_weight": 1.0}
-"""The columns with a number for each pair, and the value that changes nothing."""
+from ..data.pairs import PAIR_NUMBERS
 
 
 def check_honoured(columns: Collection[str], args: Any) -> None:

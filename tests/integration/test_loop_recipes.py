@@ -62,6 +62,13 @@ def test_value_model_finds_that_rows_have_one_value_and_merges_its_adapter(tmp_p
     assert AutoModelForSequenceClassification.from_pretrained(tmp_path / "out" / "merged").config.num_labels == 4
 
 
+def test_a_bad_step_is_an_error_and_does_not_turn_the_rows_into_whole_values(tmp_path, base):
+    row = {"prompt": "1", "completions": ["a", "b"], "labels": [True, False], "input": "1ab", "value": 0}
+    rows = write_rows(tmp_path / "rows.jsonl", [row] * 9 + [row | {"labels": [True]}])
+    with pytest.raises(ValueError, match="rows.jsonl, line 10"):
+        summary_of(value_model, tmp_path / "out", *base, *SHORT, "--dataset", rows)
+
+
 @pytest.mark.parametrize("algorithm", RL)
 def test_a_step_model_from_processbench_drives_rl_on_verl_rows(tmp_path, base, real_data, algorithm):
     data = ["--dataset", real_data / "processbench_gsm8k.json", "--eval_share", 0.03]
