@@ -22,6 +22,10 @@ def record_settings(model: Any, step_separator: str) -> None:
     model.config.architectures = [type(causal_lm(model)).__name__]
 
 
+def is_value_model(config: Any) -> bool:
+    return hasattr(config, _KEY)
+
+
 def saved_separator(config: Any) -> str:
     """The model's step separator; a blank line if it has saved none."""
     settings = getattr(config, _KEY, None) or {"format_version": _FORMAT, "step_separator": "\n\n"}

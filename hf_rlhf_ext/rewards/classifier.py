@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from ..engines import unsharded_loading
-from ..models.value_settings import longest_input
+from ..models.value_settings import is_value_model, longest_input
 from .protocol import prompt_text, texts_of
 
 logger = logging.getLogger(__name__)
@@ -95,6 +95,7 @@ class RewardModel:
         # A prompt that is too long must not push the completion out.
         self.classifier.tokenizer = copy.deepcopy(self.classifier.tokenizer)
         self.classifier.tokenizer.truncation_side = "left"
+        self._end = _trained_end(self.classifier.model.config, self.classifier.tokenizer)
 
     def __call__(self, prompts: list[Any], completions: list[Any], **_columns: Any) -> list[float]:
         tokenizer, is_chat = self.classifier.tokenizer, not isinstance(prompts[0], str)
@@ -103,5 +104,13 @@ class RewardModel:
             texts = tokenizer.apply_chat_template(chats, tokenize=False)
             return self.classifier.logits(texts, add_special_tokens=False)[:, 0].tolist()
         replies = texts_of(completions, None)
-        texts = [prompt_text(prompt) + reply for prompt, reply in zip(prompts, replies, strict=True)]
+        texts = [prompt_text(prompt) + reply + self._end for prompt, reply in zip(prompts, replies, strict=True)]
         return self.classifier.logits(texts)[:, 0].tolist()
+
+
+def _trained_end(config: Any, tokenizer: Any) -> str:
+    """`RewardTrainer` ends raw text with an EOS, and so trains the score there, unless that is also the pad token."""
+    eos, pad = tokenizer.eos_token_id, config.get_text_config().pad_token_id
+    if eos is None or pad in (None, eos) or is_value_model(config) or tokenizer("a")["input_ids"][-1] == eos:
+        return ""
+    return tokenizer.eos_token

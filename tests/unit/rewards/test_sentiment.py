@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from hf_rlhf_ext.compat.trlx import imdb_reward
+from hf_rlhf_ext.models.value_settings import record_settings
 from hf_rlhf_ext.rewards import Sentiment, SentimentArc
 from hf_rlhf_ext.rewards.classifier import RewardModel
 from hf_rlhf_ext.rewards.parts import cut_into_parts
@@ -138,6 +139,16 @@ def test_a_reward_model_scores_prompt_and_completion_together():
     assert found == pytest.approx([output.logits.item() for output in plain], abs=1e-5)
     with pytest.raises(ValueError, match="Sentiment"):
         RewardModel(**judge(["bad", "good"]))
+
+
+@pytest.mark.parametrize("ours, end", [(False, "<eos>"), (True, "")])
+def test_a_reward_model_with_a_pad_token_of_its_own_is_read_where_it_was_trained(ours, end):
+    given = judge(["score"])
+    given["model"].config.pad_token_id = 200
+    if ours:
+        record_settings(given["model"], "\n")
+    expected = given["model"](**given["tokenizer"](f"a b{end}", return_tensors="pt")).logits.item()
+    assert RewardModel(**given)(prompts=["a "], completions=["b"]) == pytest.approx([expected], abs=1e-5)
 
 
 def test_trlxs_reward_puts_probabilities_on_the_middle_and_last_tokens(arc, gpt2_tokenizer):
