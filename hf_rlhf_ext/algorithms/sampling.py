@@ -18,7 +18,7 @@ def draw_tokens(logprobs: Tensor, uniforms: Tensor, top_k: int, top_p: float) ->
         probs, candidates = probs.topk(top_k)
     elif top_p < 1:
         probs, candidates = probs.sort(descending=True)
-    cumulative = probs.cumsum(-1)
+    cumulative = probs.cumsum_(-1)
     mass = cumulative[:, -1:]
     if top_p < 1:
         last_kept = torch.searchsorted(cumulative, top_p * mass)

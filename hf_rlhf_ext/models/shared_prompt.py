@@ -93,7 +93,6 @@ def widest_joined_row(model: Any) -> int:
         config._attn_implementation not in ("eager", "sdpa")
         or "position_ids" not in inspect.signature(type(model).forward).parameters
         or getattr(config, "alibi", False)
-        or getattr(model, "_is_stateful", False)
         or not layer_types <= {"full_attention", "sliding_attention", "chunked_attention"}
     ):
         return 0
@@ -114,7 +113,6 @@ def laid_out(model: Any, layout: Layout) -> AbstractContextManager[None]:
         states = output.last_hidden_state.flatten(0, 1)
         output.last_hidden_state = states.index_select(0, layout.sources.to(states.device))[None]
 
-    # PEFT calls `forward` itself, so a hook on the causal LM would not run.
     def forward(*args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("fused_lm_head"):
             return plain_forward(*args, **kwargs)

@@ -1,6 +1,6 @@
 """The flags that all recipes share."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from transformers import AutoTokenizer
@@ -36,10 +36,11 @@ class RecipeArguments(ModelConfig):
     def load_model(self, task: Task = "causal_lm", **from_pretrained_kwargs: Any) -> Any:
         """`hf_rlhf_ext.load_model` with these flags."""
         dtype = self.dtype or "auto"
+        in_4bit = get_quantization_config(replace(self, dtype="float32") if dtype == "auto" else self)
         settings = {
             "revision": self.model_revision,
             "attn_implementation": self.attn_implementation,
-            "quantization_config": quantization(True, dtype) if self.load_in_8bit else get_quantization_config(self),
+            "quantization_config": quantization(True, dtype) if self.load_in_8bit else in_4bit,
         }
         given = {name: value for name, value in settings.items() if value is not None} | from_pretrained_kwargs
         return load_model(self.model_name_or_path, task=task, peft_config=get_peft_config(self), dtype=dtype, **given)

@@ -71,7 +71,7 @@ class DPOTrainer(Guarded, trl.DPOTrainer):
             peft_config=peft_config,
             **options,
         )
-        if self._is_vision_dataset:
+        if train_dataset is not None and has_images(train_dataset):
             check_columns(train_dataset, self.data_collator, args)
 
     @cached_property

@@ -237,7 +237,7 @@ class PPOTrainer(Guarded, Trainer):
             if args.should_save:
                 self._policy.value_head.save(folder)
                 causal_lm(self._policy.model).generation_config.save_pretrained(folder)
-        if _internal_call:
+        if _internal_call and output_dir is not None:  # a checkpoint, and not a push to the Hub
             if args.should_save:
                 carried = self._credit.kl_coef, self._credit.spread, self._logs.latest
                 SavedState(self._fixed(), self._signature, *carried).save(folder)

@@ -39,7 +39,7 @@ def auto_class_of(recipe):
     return AutoModelForTokenClassification if recipe == "value_model" else AutoModelForCausalLM
 
 
-@pytest.mark.parametrize("more", ["--load_in_8bit", "--load_in_4bit", "--bf16 --activation_checkpointing"])
+@pytest.mark.parametrize("more", ["--load_in_8bit", "--load_in_4bit --dtype auto", "--bf16 --activation_checkpointing"])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_an_adapter_trains_resumes_and_merges(tmp_path, flags_of, recipe, more):
     main, flags = import_module(f"recipes.{recipe}").main, [*flags_of(recipe, tmp_path), "--use_peft", *more.split()]

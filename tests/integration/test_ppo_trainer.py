@@ -143,6 +143,14 @@ def test_a_reward_model_is_loaded_by_name(tmp_path):
     assert logged(trainer, "rewards/rm/mean")[0] == pytest.approx(logged(trainer, "reward")[0])
 
 
+def test_the_save_before_a_push_to_the_hub_leaves_out_the_rollout(tmp_path):
+    trainer = make_trainer(tmp_path, max_steps=1)
+    trainer.train()
+    trainer.save_model(_internal_call=True)
+    names = {path.name for path in tmp_path.iterdir()}
+    assert "model.safetensors" in names and not names & {"rollout_0.safetensors", "ppo_state.json"}
+
+
 def test_a_users_optimizer_also_trains_the_critic(tmp_path):
     model = tiny_model("gpt2", byte_tokenizer())
     optimizer = torch.optim.AdamW(model.parameters())
