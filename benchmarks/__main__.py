@@ -14,7 +14,7 @@ OTHERS = ["phases", "growth", "learning", "dense"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", default=DEFAULT, help=f"of {', '.join(DEFAULT + OTHERS)}; ppo:top picks a case")
-parser.add_argument("--laps", type=int, default=3, help="timed laps for each side, after one to warm up")
+parser.add_argument("--laps", type=int, default=3, help="timed laps for each side, after one to warm up; or seeds")
 arguments = parser.parse_args()
 
 device = torch.cuda.get_device_name() if ON_GPU else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"

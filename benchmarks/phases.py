@@ -9,6 +9,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from .harness import ON_GPU, Stopwatch, race
+from .learning import CASE as LEARNING
 from .ppo import CASES, our_trainer, steps_in_a_lap
 
 _PHASES = ("sampling", "reference", "judge")
@@ -16,7 +17,7 @@ _PHASES = ("sampling", "reference", "judge")
 
 def main(laps: int, only: list[str]) -> None:
     for name in only or list(CASES)[:1]:
-        *timed, counted = race("phases", ["ours"], CASES[name], laps + 1)["ours"]
+        *timed, counted = race("phases", ["ours"], (CASES | {"learning": LEARNING})[name], laps + 1)["ours"]
         lap = sorted(timed, key=lambda lap: lap["seconds"])[len(timed) // 2]
         print(f"\nPPO iteration by phase, {name}: {lap['seconds']:.2f} s")
         for phase in _PHASES:

@@ -9,7 +9,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from transformers import AutoModelForSequenceClassification, TrainerCallback
 
 from hf_rlhf_ext import PPOConfig, PPOTrainer
-from hf_rlhf_ext.models.layers import train_top_layers
+from hf_rlhf_ext.models.layers import train_attention_only, train_top_layers
 from hf_rlhf_ext.rewards import Sentiment
 
 from .harness import ON_GPU, Stopwatch, installed_apart, race, report, shared_settings
@@ -62,7 +62,8 @@ def our_trainer(case: dict[str, Any], laps: int, callbacks: list[TrainerCallback
         "per_device_train_batch_size": case["minibatch"],
         "num_ppo_epochs": case["epochs"],
         "max_completion_length": case["tokens"],
-        "num_layers_unfrozen": 2 if case["trained"] == "top" else None,
+        "num_layers_unfrozen": {"top": 2, "attention": 5}.get(case["trained"]),
+        "train_attention_only": case["trained"] == "attention",
         "learning_rate": 1e-5,
     }
     return PPOTrainer(
@@ -84,6 +85,10 @@ def their_trainer(case: dict[str, Any], laps: int, callbacks: list[TrainerCallba
     if case["trained"] == "top":
         train_top_layers(model, 2)
         train_top_layers(critic, 2)
+    elif case["trained"] == "attention":
+        train_top_layers(model, 5)
+        train_attention_only(model)
+        critic.requires_grad_(False)  # in so short a run, training more than its head only costs time
     elif case["trained"] == "lora":
         inject_adapter_in_model(_lora(), critic)
     critic.score.requires_grad_()
