@@ -3,6 +3,7 @@
 import argparse
 import sys
 from importlib import import_module
+from importlib.resources import files
 
 _RECIPES = {
     "ppo_imdb": "PPO: reviews that start negative and end positive",
@@ -16,7 +17,12 @@ _RECIPES = {
 def main(argv: list[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
     commands = {**_RECIPES, "inspect": "show what a data file would train"}
-    parser = argparse.ArgumentParser(prog="hf-rlhf-ext", epilog="hf-rlhf-ext COMMAND --help lists a command's flags.")
+    parser = argparse.ArgumentParser(
+        prog="hf-rlhf-ext",
+        epilog="hf-rlhf-ext COMMAND --help lists a command's flags.\n"
+        f"The recipes, with their configs/ and launch/ files, are in\n  {files('hf_rlhf_ext.recipes')}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, purpose in commands.items():
         subparsers.add_parser(name, help=purpose)

@@ -1,5 +1,6 @@
 """Teach a language model to write movie reviews that start negative and end positive. See docs/imdb.md."""
 
+import os
 import random
 import re
 import sys
@@ -88,7 +89,8 @@ def load_prompts(script: Arguments, seed: int) -> tuple[list[dict[str, str]], li
     except OSError:
         if script.dataset:
             raise
-        print("stanfordnlp/imdb can't be reached, so the built-in review openings are used.", file=sys.stderr)
+        if os.environ.get("RANK", "0") == "0":
+            print("stanfordnlp/imdb can't be reached, so the built-in review openings are used.", file=sys.stderr)
         reviews = read_texts(str(BUILT_IN_OPENINGS))
     openings = [" ".join(review.split()[:4]) for review in reviews]
 

@@ -63,6 +63,10 @@ def counting_rows() -> Dataset:
     )
 
 
+def same_number(completions: list[str], ground_truth: list[str], **_columns: Any) -> list[float]:
+    return [float(text.strip() == number) for text, number in zip(completions, ground_truth, strict=True)]
+
+
 def load_reward(place: str) -> Any:
     """A reward in verl's style or in TRL's, from a file of the user's."""
     path, name = place.rsplit(":", 1) if ".py:" in place else (place, "compute_score")
@@ -84,7 +88,7 @@ def main(argv: list[str] | None = None) -> None:
         Arguments, lambda script: CONFIGS[script.algorithm], argv, name="rl_math", defaults_for=defaults_for
     )
     rows = load_rows(script.dataset, kind="prompt", seed=config.seed) if script.dataset else counting_rows()
-    answer = load_reward(script.reward_func) if script.reward_func else MathAnswer()
+    answer = load_reward(script.reward_func) if script.reward_func else MathAnswer() if script.dataset else same_number
     if hasattr(answer, "check_dataset"):
         answer.check_dataset(rows)
     held_out = max(min(script.eval_size, len(rows) // 5), 1)

@@ -77,6 +77,8 @@ def load_model(
 
     if saved_adapter is None:
         model = auto_class.from_pretrained(name, dtype=dtype, **kwargs)
+        if task == "causal_lm":  # GPT-2's class does not name its loss, and transformers would warn that it assumes it
+            model.loss_type = getattr(model, "loss_type", None) or "ForCausalLM"
         return model if peft_config is None else with_adapter(model, peft_config, peft_task)
     # A folder has no revisions, so there one can only mean the base model's.
     revision = None if Path(name).is_dir() else kwargs.pop("revision", None)

@@ -25,6 +25,7 @@ Piece = tuple[str, bool]
 
 _COLLATORS = {"sft": "SFT", "preference": "DPO", "prompt": "Prompt", "value": "Value", "stepwise": "Step"}
 _ANSWERS = ("text", "completion", "chosen", "rejected")
+_TEXTS = ("prompt", "messages", "segments", "completions", *_ANSWERS)
 # Control characters and direction overrides, with which data could repaint the terminal.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _SHOWN_CHARACTERS = 600
@@ -109,7 +110,8 @@ def _report(rows: Dataset, reports: list[SourceReport], args: argparse.Namespace
 
 class _TextView:
     def measures(self, rows: Dataset) -> Iterator[str]:
-        lengths = [sum(len(text) for _, pieces in self.parts(row) for text, _ in pieces) for row in rows]
+        texts = ({name: value for name, value in row.items() if name in _TEXTS} for row in rows)
+        lengths = [sum(len(text) for _, pieces in self.parts(row) for text, _ in pieces) for row in texts]
         yield f"Characters: {_spread(lengths)}. Add --model for token lengths and what would be cut."
 
     def parts(self, row: Row) -> Iterator[tuple[str, list[Piece]]]:
@@ -120,6 +122,10 @@ class _TextView:
                 for message in calls_as_text(value):
                     target = name != "prompt" and message["role"] == "assistant" and bool(message.get("weight", 1))
                     yield f"{name}, {message['role']}", [(message["content"], target)]
+            elif name == "completions" and value:
+                yield from ((f"step {number}", [(step, False)]) for number, step in enumerate(value, 1))
+            elif name == "labels" and isinstance(value, list):
+                yield name, [(", ".join(map(str, value)), True)]
             elif value is not None:
                 yield name, [(str(value), name in (*_ANSWERS, "label", "labels"))]
 

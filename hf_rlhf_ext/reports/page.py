@@ -33,7 +33,7 @@ def write_report(trainer: Any, *, before: Evaluation, after: Evaluation) -> None
         samples=_samples(before.episodes[:_SAMPLES], after.episodes[:_SAMPLES]),
     )
     path.write_text(page, encoding="utf-8", errors="replace")
-    print(_gist(before, after), f"\nModel and report: {path}", sep="\n")
+    print(_gist(before, after), f"\nReport: {path}", sep="\n")
 
 
 def _gist(before: Evaluation, after: Evaluation) -> str:
@@ -42,7 +42,7 @@ def _gist(before: Evaluation, after: Evaluation) -> str:
     for label, evaluation in (("Before", before), ("After", after)):
         lines.append(f"\n{label}:")
         # repr: a completion may hold newlines, or codes that a terminal would obey.
-        lines += [f"  {prompt_text(one.prompt)[-80:] + one.completion!r}" for one in evaluation.episodes[:4]]
+        lines += [f"  {prompt_text(one.prompt)[-80:]!r} -> {one.completion!r}" for one in evaluation.episodes[:4]]
     return "\n".join(lines)
 
 

@@ -59,7 +59,7 @@ class MathAnswer:
 
     def __init__(self, *, timeout: float = 5.0) -> None:
         if find_spec("math_verify") is None:
-            raise ImportError('MathAnswer needs math-verify: pip install "hf-rlhf-ext[math]".')
+            raise ImportError('MathAnswer needs the extra "math": pip install "math-verify>=0.9,<1".')
         if not timeout > 0:
             raise ValueError(f"timeout is {timeout}; expected a positive number of seconds.")
         self._worker = MathWorker(timeout)

@@ -1,7 +1,7 @@
 """What a reward function is given, and what it may return."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from ..records import Message, Span
@@ -10,6 +10,15 @@ Reward = float | Sequence[float] | Sequence[Span] | None
 """For one completion: a score for all of it, one for each token, scores for spans, or None for "does not apply"."""
 
 RewardFunction = Callable[..., Any]
+_ARGUMENTS = (
+    "prompts",
+    "completions",
+    "completion_texts",
+    "completion_ids",
+    "trainer_state",
+    "log_metric",
+    "log_extra",
+)
 
 
 class RewardError(ValueError):
@@ -41,6 +50,18 @@ def call_by_keyword(function: RewardFunction, arguments: dict[str, Any]) -> Any:
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         arguments = {name: value for name, value in arguments.items() if name in parameters}
     return function(**arguments)
+
+
+def check_arguments(function: RewardFunction, columns: Collection[str]) -> None:
+    """Raises if `function` needs an argument that is neither one of ours nor among the dataset's `columns`."""
+    known = [*(name for name in columns if name != "prompt"), *_ARGUMENTS]
+    # Not the wrapped function's signature: a decorator may supply some of its arguments.
+    for name, parameter in inspect.signature(function, follow_wrapped=False).parameters.items():
+        is_named = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if is_named and parameter.default is parameter.empty and name not in known:
+            raise RewardError(
+                f"Reward function {name_of(function)} needs the argument {name!r}. It can have {', '.join(known)}."
+            )
 
 
 def total_of(reward: Reward) -> float | None:

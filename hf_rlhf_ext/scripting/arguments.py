@@ -1,7 +1,7 @@
 """The flags that all recipes share."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 from transformers import AutoTokenizer
 from trl import ModelConfig, get_peft_config, get_quantization_config
@@ -36,7 +36,7 @@ class RecipeArguments(ModelConfig):
     def load_model(self, task: Task = "causal_lm", **from_pretrained_kwargs: Any) -> Any:
         """`hf_rlhf_ext.load_model` with these flags."""
         dtype = self.dtype or "auto"
-        in_4bit = get_quantization_config(replace(self, dtype="float32") if dtype == "auto" else self)
+        in_4bit = get_quantization_config(replace(cast(Any, self), dtype="float32") if dtype == "auto" else self)
         settings = {
             "revision": self.model_revision,
             "attn_implementation": self.attn_implementation,

@@ -3,14 +3,16 @@
 from typing import Any
 
 from transformers import PrinterCallback, ProgressCallback
-from transformers.utils.logging import set_tqdm_hook
+from transformers.utils.logging import get_logger, set_tqdm_hook
 
 _FIRST = ("episodes", "reward")
 _DETAILS = ("loss", "grad_norm", "learning_rate", "epoch", "policy_loss", "value_loss", "approx_kl", "kl_coef")
 
 
-def hide_brief_bars() -> None:
+def quieten_loading() -> None:
     """Loading and saving weights get a progress bar only once they have taken a few seconds."""
+    # A new head's size is chosen on purpose, whatever labels the language model's config happens to list.
+    get_logger("transformers.configuration_utils").addFilter(lambda record: "`id2label` map" not in record.getMessage())
     set_tqdm_hook(lambda factory, args, options: factory(*args, **{"delay": 3, "leave": False} | options))
 
 

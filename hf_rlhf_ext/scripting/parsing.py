@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from accelerate.utils import broadcast_object_list, set_seed
+from transformers.integrations import is_tensorboard_available
 from trl import TrlParser
 from yaml import YAMLError
 
@@ -47,6 +48,8 @@ def parse_arguments(
     script, config = _Parser([script_class, config_class], defaults, defaults_for).read(argv)
 
     check_launch(config)
+    if "tensorboard" in config.report_to and not is_tensorboard_available():
+        raise ValueError("--report_to tensorboard needs it installed: pip install tensorboard")
     if config.output_dir == _UNCHOSEN:
         resuming = str(config.resume_from_checkpoint).lower() == "true"
         chosen = _default_folder(name, resuming) if config.process_index == 0 else None

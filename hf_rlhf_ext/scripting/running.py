@@ -21,17 +21,17 @@ from ..trainers.checkpoints import checkpoints_in, is_whole
 from ..trainers.guarding import Guarded, guarded
 from ..trainers.ppo import PPOTrainer
 from .arguments import RecipeArguments
-from .console import hide_brief_bars, shorten_ppo_logs
+from .console import quieten_loading, shorten_ppo_logs
 
 _SUMMARY_FORMAT = 1
 
 
 def run(main: Callable[[], Any]) -> None:
     """Call a recipe's `main`, showing a mistake in its input as a message and not a traceback."""
-    hide_brief_bars()
+    quieten_loading()
     try:
         main()
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, ImportError) as error:
         if os.environ.get("HF_RLHF_EXT_TRACEBACK"):
             raise
         if isinstance(error, RewardError) and error.__cause__ is not None:
@@ -62,6 +62,8 @@ def train_and_save(trainer: Any, script: RecipeArguments) -> None:
     trainer.accelerator.wait_for_everyone()
     if script.merge_adapter:
         _save_merged(trainer, script)
+    merged = f", and merged in {Path(args.output_dir, 'merged')}" if script.merge_adapter else ""
+    trainer.accelerator.print(f"Saved in {args.output_dir}{merged}")
 
 
 def write_summary(script: Any, config: Any, **results: Any) -> None:

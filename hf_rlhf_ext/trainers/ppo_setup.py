@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from ..models.layers import causal_lm, decoder_layers, fuse_gelu, train_attentio
 from ..models.loading import QUANTISED_WITHOUT_ADAPTER, load_model, tokenizer_of, with_adapter
 from ..models.policy import Policy
 from ..rewards.classifier import RewardModel
-from ..rewards.protocol import RewardFunction
+from ..rewards.protocol import RewardFunction, check_arguments
 from ..rollouts.schedule import Schedule
 from ..rollouts.stopping import eos_ids_of
 from .ppo_config import PPOConfig
@@ -33,18 +34,21 @@ def reward_functions(given: Any, tokenizers: Any, args: PPOConfig, datasets: Seq
     for name, values in (("reward_weights", args.reward_weights), ("reward_processing_classes", tokenizers)):
         if values is not None and len(values) != len(given):
             raise ValueError(f"{name} has {len(values)} entries for {len(given)} reward functions.")
-    for function in given:
-        if hasattr(function, "check_dataset"):
-            for dataset in datasets:
+    for dataset in datasets:
+        rows = [dataset[0]] if hasattr(dataset, "column_names") else dataset  # a list's rows may differ
+        columns = dict.fromkeys(name for row in rows for name in row)
+        for function in filterfalse(_is_model, given):
+            check_arguments(function, columns)
+            if hasattr(function, "check_dataset"):
                 function.check_dataset(dataset)
     return [
-        RewardModel(function, tokenizer) if isinstance(function, str | Path) or _is_model(function) else function
+        RewardModel(function, tokenizer) if _is_model(function) else function
         for function, tokenizer in zip(given, tokenizers, strict=True)
     ]
 
 
 def _is_model(function: Any) -> bool:
-    return isinstance(function, nn.Module) and hasattr(function, "config")
+    return isinstance(function, str | Path) or isinstance(function, nn.Module) and hasattr(function, "config")
 
 
 def model_and_tokenizer(model: Any, tokenizer: Any, peft_config: Any, args: PPOConfig) -> tuple[Any, Any]:

@@ -28,13 +28,18 @@ def test_the_report_shows_format_counts_cuts_and_targets(path, capsys):
         ("preference", {"prompt": "Q", "chosen": "A", "rejected": "B"}, "[[B"),
         ("prompt", {"prompt": "Some prompt"}, "Some prompt"),
         ("value", {"prompt": "Q", "completion": " A", "label": 0.5}, "[[0.5]]"),
-        ("stepwise", {"prompt": "Q", "completions": ["a", "b"], "labels": [1, 0]}, "1, 0]]"),
+        ("stepwise", {"prompt": "Q", "completions": ["a", "b"], "labels": [1, 0]}, "labels: [[1, 0]]"),
     ],
 )
 @pytest.mark.parametrize("model", [[], ["--model", "distilbert/distilgpt2"]])
 def test_every_kind_shows_its_targets(tmp_path, capsys, kind, row, shown, model):
     main([write_jsonl(tmp_path / "a.jsonl", [row]), "--kind", kind, *model])
     assert shown in capsys.readouterr().out
+
+
+def test_characters_are_those_of_the_text_and_not_of_other_columns(tmp_path, capsys):
+    main([write_jsonl(tmp_path / "a.jsonl", [{"prompt": "12345", "words": "red green"}]), "--kind", "prompt"])
+    assert "Characters: least 5," in capsys.readouterr().out
 
 
 def test_json_prints_the_rows_alone_and_loads_no_torch(path):

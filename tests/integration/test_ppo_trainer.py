@@ -151,6 +151,11 @@ def test_the_save_before_a_push_to_the_hub_leaves_out_the_rollout(tmp_path):
     assert "model.safetensors" in names and not names & {"rollout_0.safetensors", "ppo_state.json"}
 
 
+def test_a_reward_that_names_no_column_is_refused_before_the_model_is_looked_for():
+    with pytest.raises(ValueError, match="needs the argument 'word'. It can have words, prompts, completions"):
+        PPOTrainer("./no/model", lambda completions, word, n=1: [], train_dataset=[{"prompt": "a", "words": "b"}])
+
+
 def test_a_users_optimizer_also_trains_the_critic(tmp_path):
     model = tiny_model("gpt2", byte_tokenizer())
     optimizer = torch.optim.AdamW(model.parameters())
