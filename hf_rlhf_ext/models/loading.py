@@ -77,6 +77,7 @@ def load_model(
 
     if saved_adapter is None:
         model = auto_class.from_pretrained(name, dtype=dtype, **kwargs)
+        keep_4bit_trainable(model)
         if task == "causal_lm":  # GPT-2's class does not name its loss, and transformers would warn that it assumes it
             model.loss_type = getattr(model, "loss_type", None) or "ForCausalLM"
         return model if peft_config is None else with_adapter(model, peft_config, peft_task)
@@ -84,6 +85,7 @@ def load_model(
     revision = None if Path(name).is_dir() else kwargs.pop("revision", None)
     base_name = json.loads(Path(saved_adapter).read_text())["base_model_name_or_path"]
     base = auto_class.from_pretrained(base_name, dtype=dtype, **kwargs)
+    keep_4bit_trainable(base)
     model = PeftModel.from_pretrained(base, name, is_trainable=True, revision=revision)
     model.loaded_from = name  # its config names the base model, and PPO looks for a value head beside the adapter
     return model
@@ -95,6 +97,21 @@ def tokenizer_of(model: Any, **from_pretrained_kwargs: Any) -> Any:
     if not name:
         raise ValueError("This model has no name to find its tokenizer by; pass it as processing_class=.")
     return AutoTokenizer.from_pretrained(name, **from_pretrained_kwargs)
+
+
+def keep_4bit_trainable(model: Any) -> None:
+    """On a CPU with AVX512-BF16, bitsandbytes repacks a 4-bit layer the first time that it runs with no gradient.
+
+    From then on no gradient passes through the layer, and nothing says so.
+    """
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            if getattr(layer.weight.quant_state, "packing_format_for_cpu", False):
+                raise ValueError(
+                    "This 4-bit model has already run on this CPU, and bitsandbytes repacked it in a form that cannot "
+                    "be trained. Load it again, with load_model if it must run before training."
+                )
+            layer.support_avx512bf16_for_cpu = False
 
 
 def _is_not_about_casting(record: logging.LogRecord) -> bool:

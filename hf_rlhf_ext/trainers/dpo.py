@@ -14,7 +14,7 @@ from torch import Tensor
 from ..algorithms.preference import dpo_loss, sft_loss
 from ..collators.preference import DPOCollator
 from ..data.pairs import PAIR_NUMBERS
-from ..models.loading import tokenizer_of
+from ..models.loading import keep_4bit_trainable, tokenizer_of
 from ..models.shared_prompt import right_padded
 from .dpo_config import DPOConfig
 from .dpo_rows import check_columns, check_honoured, has_images, in_one_file, prepared_stream
@@ -76,6 +76,7 @@ class DPOTrainer(Guarded, trl.DPOTrainer):
 
     @cached_property
     def _passes(self) -> PairPasses:
+        keep_4bit_trainable(self.model)  # the reference may run before `train`
         return PairPasses(self)
 
     def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, TrainerCallback
 
+from ..models.loading import keep_4bit_trainable
 from ..rewards.protocol import RewardError
 from .checkpoints import check_resumable, is_whole, mark_whole, rotate, set_aside_from, starting_point, unmark
 from .devices import check_engine, check_launch
@@ -39,6 +40,7 @@ def guarded(trainer: Any, resume_from_checkpoint: str | bool | None) -> Iterator
     args = trainer.args
     check_launch(args)
     check_engine(trainer)
+    keep_4bit_trainable(trainer.model)
     resume = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
     with failing_together():
         checkpoint = starting_point(args.output_dir, resume)

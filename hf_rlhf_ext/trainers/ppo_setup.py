@@ -15,7 +15,7 @@ from transformers import GenerationConfig
 
 from ..models import value_head
 from ..models.layers import causal_lm, decoder_layers, fuse_gelu, train_attention_only, train_top_layers
-from ..models.loading import QUANTISED_WITHOUT_ADAPTER, load_model, tokenizer_of, with_adapter
+from ..models.loading import QUANTISED_WITHOUT_ADAPTER, keep_4bit_trainable, load_model, tokenizer_of, with_adapter
 from ..models.policy import Policy
 from ..rewards.classifier import RewardModel
 from ..rewards.protocol import RewardFunction, check_arguments
@@ -74,6 +74,7 @@ def model_and_tokenizer(model: Any, tokenizer: Any, peft_config: Any, args: PPOC
     if args.train_attention_only:
         train_attention_only(model)
     _check_trained_weights(model, args)
+    keep_4bit_trainable(model)
     fuse_gelu(model)
 
     lm.generation_config = GenerationConfig(

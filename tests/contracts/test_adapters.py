@@ -101,6 +101,14 @@ def test_dequantising_gpt2_leaves_linear_layers_with_the_transposed_weights(in_8
     torch.testing.assert_close(layer.weight.T, original.weight, atol=1e-3, rtol=0)
 
 
+def test_bitsandbytes_repacks_a_4_bit_layer_only_under_these_two_names():
+    from bitsandbytes.nn import Linear4bit
+
+    source = inspect.getsource(Linear4bit.forward)
+    assert hasattr(Linear4bit(64, 64), "support_avx512bf16_for_cpu")
+    assert "and self.support_avx512bf16_for_cpu" in source and '"packing_format_for_cpu"' in source
+
+
 def test_bitsandbytes_logs_under_this_name_that_it_casts_its_input():
     from bitsandbytes.autograd import _functions
 

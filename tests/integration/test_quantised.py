@@ -6,6 +6,7 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from hf_rlhf_ext import load_model
+from hf_rlhf_ext.models.layers import fuse_gelu
 from hf_rlhf_ext.models.merging import merge_adapter
 from tests.tiny import byte_tokenizer, tiny_model
 from tests.tiny_ppo import assert_same_weights, logged, make_trainer, weights
@@ -50,6 +51,31 @@ def test_an_8_bit_run_resumes_bit_for_bit_and_does_not_flood_the_log(tmp_path, c
     assert "MatMul8bitLt" not in caplog.text
 
 
+def plain_4bit(folder):
+    """As a user may load it, and as bitsandbytes sets it up on a CPU with AVX512-BF16."""
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = AutoModelForCausalLM.from_pretrained(base_in(folder), quantization_config=config, device_map="cpu")
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = True
+    return model
+
+
+def test_every_adapter_on_a_users_4_bit_model_learns_even_after_sampling(tmp_path):
+    trainer = make_trainer(tmp_path / "out", plain_4bit(tmp_path), trainer={"peft_config": LoraConfig()})
+    trainer.sample([{"prompt": "a"}])
+    trainer.train()
+    learnt = [bool(weight.any()) for name, weight in trainer.model.named_parameters() if "lora_B" in name]
+    assert learnt == [True] * 3
+
+
+def test_a_4_bit_model_that_was_repacked_for_inference_is_refused(tmp_path):
+    model = plain_4bit(tmp_path)
+    model.transformer.h[1].mlp.c_fc.weight.quant_state.packing_format_for_cpu = True
+    with pytest.raises(ValueError, match="repacked"):
+        make_trainer(tmp_path / "out", model, trainer={"peft_config": LoraConfig()})
+
+
 def test_quantised_without_an_adapter_is_refused(tmp_path):
     with pytest.raises(ValueError, match="use_peft"):
         load_model(base_in(tmp_path), load_in_8bit=True)
@@ -67,7 +93,9 @@ def test_under_lora_only_the_adapter_is_copied_and_the_reference_is_the_base_mod
     assert all("lora_" in name or "value_head" in name for name in reference.weights)
     with reference.active():
         found = trainer.model.eval()(ids).logits
-    assert torch.equal(found, tiny_model("gpt2", byte_tokenizer())(ids).logits)
+    base = tiny_model("gpt2", byte_tokenizer())
+    fuse_gelu(base)
+    assert torch.equal(found, base(ids).logits)
     assert not torch.equal(found, trainer.model(ids).logits)
 
 
