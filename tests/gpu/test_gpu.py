@@ -92,7 +92,7 @@ def test_the_fast_paths_make_the_update_of_the_plain_ones(tmp_path, architecture
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("kind", ["whole", "top", "lora", "checkpointing", "weights in bf16"])
 def test_p1_mixed_precision_starts_at_ratio_one_and_learns(tmp_path, precision, kind):
-    model = tiny_model("gpt2", byte_tokenizer())
+    model = tiny_model("gpt2", byte_tokenizer(), initializer_range=0.2)  # a frozen head of less could favour no token
     extra = {"peft_config": LoraConfig(target_modules="all-linear")} if kind in ("lora", "weights in bf16") else {}
     settings = {
         "num_layers_unfrozen": 2 if kind == "top" else None,
