@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from hf_rlhf_ext.models.products import product
+
 from .harness import ON_GPU, Stopwatch, race
 from .learning import CASE as LEARNING
 from .ppo import CASES, our_trainer, steps_in_a_lap
@@ -30,8 +32,10 @@ def main(laps: int, only: list[str]) -> None:
 def train(side: str, case: dict[str, Any], laps: int) -> None:
     """The last lap is for counting operations, which slows it."""
     steps, spent = steps_in_a_lap(case), Counter[str]()
-    in_place = {torch.ops.aten.addmm_: lambda _into, left, right, **_: 2 * left[0] * left[1] * right[1]}
-    counter = FlopCounterMode(display=False, custom_mapping=in_place)
+    uncounted = {torch.ops.aten.addmm_: lambda _into, left, right, **_: 2 * left[0] * left[1] * right[1]}
+    if onednn := getattr(torch.ops.mkldnn, "_linear_pointwise", None):
+        uncounted[onednn] = lambda left, weight, *_rest, **_: 2 * left[0] * left[1] * weight[0]
+    counter = FlopCounterMode(display=False, custom_mapping=uncounted)
 
     class Phases(Stopwatch):
         def on_step_end(self, args: Any, state: Any, control: Any, **_kwargs: Any) -> None:
@@ -72,6 +76,6 @@ def _product_rate() -> float:
     seconds = []
     for _ in range(8):
         started = _now()
-        torch.mm(square, square)
+        product(square, square)
         seconds.append(_now() - started)
     return 2 * size**3 / min(seconds)

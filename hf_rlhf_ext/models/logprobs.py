@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .products import add_product, product
+
 TokenLoss = Callable[[Tensor, slice], Tensor]
 """Takes the log-probs of a slice of the tokens, and that slice; returns a loss for each of them."""
 
@@ -111,7 +113,7 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 
 def _add_product(into: Tensor, left: Tensor, right: Tensor) -> None:
     if right.dtype == torch.float32:
-        into.addmm_(left, right)
+        add_product(into, left, right)
     else:
         into += _product(left, right)
 
@@ -129,7 +131,7 @@ def _logit_blocks(
             if columns is None:
                 logits = _product(hidden.to(weight.dtype), weight.T).div_(temperature)
             else:
-                logits = (weight[words] @ columns).T
+                logits = product(weight[words], columns).T
         yield words, logits if bias is None else logits.add_(bias.detach()[words], alpha=1 / temperature)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .layers import causal_lm, replaced_forward
 from .logprobs import TokenLoss, logits_of, summed_token_loss, token_logprobs
+from .products import faster_linear_layers
 from .trunk import FrozenTrunk
 from .value_head import attach_value_head
 
@@ -43,7 +44,7 @@ class Policy:
         # A sharded weight exists only inside its module's own forward pass.
         self.chunked_head = not sharded and type(self.head) is nn.Linear and not hasattr(self.head, "_hf_hook")
         self.trunk = None if sharded else FrozenTrunk.find(model)
-        self.use_cache = True
+        self.sharded, self.use_cache = sharded, True
         self.use_graphs = not sharded and self.takes_positions and _has_fixed_shapes(causal_lm(model))
 
     def inputs(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Any]:
@@ -76,6 +77,8 @@ class Policy:
             stack.enter_context(self.head.register_forward_pre_hook(before_head, prepend=True))
             if self.chunked_head:
                 stack.enter_context(replaced_forward(self.head, lambda hidden: hidden))
+            if not self.sharded:
+                stack.enter_context(faster_linear_layers(self.model))
             if self.trunk is not None and trunk is not None:
                 stack.enter_context(self.trunk.replaying(trunk))
             output = (self.model if engine is None else engine)(**{"use_cache": False} | inputs)

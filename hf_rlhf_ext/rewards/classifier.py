@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from ..engines import unsharded_loading
+from ..models.products import faster_linear_layers
 from ..models.value_settings import is_value_model, longest_input
 from .protocol import prompt_text, texts_of
 
@@ -77,7 +78,8 @@ class Classifier:
                 "input_ids": pad_sequence(ids, batch_first=True, padding_value=pad_id or 0),
                 "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], batch_first=True),
             }
-            logits[batch] = self.model(**inputs).logits.float().cpu()
+            with faster_linear_layers(self.model):
+                logits[batch] = self.model(**inputs).logits.float().cpu()
         return logits
 
 

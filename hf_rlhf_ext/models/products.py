@@ -1,0 +1,87 @@
+"""Float32 matrix products through oneDNN, on the CPUs where torch's own choice takes twice as long."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from .layers import replaced_forward
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` of two matrices, with no gradient."""
+    return _onednn(left, right) if _takes_onednn(left, right) else left @ right
+
+
+def add_product(into: Tensor, left: Tensor, right: Tensor) -> None:
+    if _takes_onednn(left, right):
+        into += _onednn(left, right)
+    else:
+        into.addmm_(left, right)
+
+
+@contextmanager
+def faster_linear_layers(model: Any) -> Iterator[None]:
+    """For the length of a forward pass, the model's plain linear layers use oneDNN if it is the faster."""
+    modules = list(model.modules()) if model.device.type == "cpu" and _onednn_is_faster() else []
+    # A checkpointed block is run again after this context has ended, and must then keep the same tensors.
+    if torch.is_grad_enabled() and any(getattr(module, "gradient_checkpointing", False) for module in modules):
+        modules = []
+    with ExitStack() as stack:
+        for layer in modules:
+            if type(layer) in (nn.Linear, Conv1D) and "forward" not in vars(layer):
+                stack.enter_context(replaced_forward(layer, partial(_forward, layer)))
+        yield
+
+
+@cache
+def _onednn_is_faster() -> bool:
+    """Torch multiplies with MKL, which on AMD's CPUs reaches half the rate of AVX-512.
+
+    This goes by the CPU and not by a timing, so that a run rounds the same way each time.
+    """
+    is_amd = bool(torch.cpu.get_capabilities().get("sse4a"))  # no other maker has these instructions
+    has_both = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return is_amd and has_both and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def _takes_onednn(*matrices: Tensor) -> bool:
+    return (
+        all(matrix.is_cpu and matrix.dtype == torch.float32 and matrix.numel() for matrix in matrices)
+        and _onednn_is_faster()
+        and bool(torch.backends.mkldnn.enabled)
+        and not torch.is_autocast_enabled("cpu")
+        and not torch.compiler.is_compiling()
+    )
+
+
+def _onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    weight = right.T if right.is_contiguous() else right.T.contiguous()  # it reads either order without a copy
+    return torch.ops.mkldnn._linear_pointwise(left, weight, bias, "none", [], "")
+
+
+def _forward(layer: Any, inputs: Tensor) -> Tensor:
+    if not _takes_onednn(inputs, layer.weight):
+        return type(layer).forward(layer, inputs)
+    weight = layer.weight if type(layer) is Conv1D else layer.weight.T
+    return _Affine.apply(inputs.reshape(-1, inputs.shape[-1]), weight, layer.bias).view(*inputs.shape[:-1], -1)
+
+
+class _Affine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
+        return _onednn(inputs, weight, bias)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, weight), d_weight = ctx.saved_tensors, None
+        if inputs is not None:  # in the weight's own order, which spares a copy
+            d_weight = _onednn(inputs.T, upstream) if weight.is_contiguous() else _onednn(upstream.T, inputs).T
+        d_inputs = _onednn(upstream, weight.T) if ctx.needs_input_grad[0] else None
+        return d_inputs, d_weight, upstream.sum(0) if ctx.needs_input_grad[2] else None
