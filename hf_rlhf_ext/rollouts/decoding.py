@@ -8,6 +8,7 @@ from torch import Tensor
 from ..algorithms.sampling import draw_tokens
 from ..models.logprobs import working_weight
 from ..models.policy import Policy, Prediction
+from .cache import append_in_place
 
 
 class Step(NamedTuple):
@@ -37,6 +38,8 @@ class Decoder:
         if self.policy.use_cache:
             inputs |= {"use_cache": True, "cache": self.cache}
         step, prediction = self._draw(inputs, uniforms, self.unread)
+        if self.cache is None and ids.is_cpu:  # on a GPU, a step's time goes into launching kernels, not into copies
+            append_in_place(prediction.cache)
         self.cache, self.unread = prediction.cache, 1
         self.input_ids = torch.cat([self.input_ids, step.tokens[:, None]], 1)
         self.attention_mask = torch.nn.functional.pad(self.attention_mask, (0, 1), value=1)

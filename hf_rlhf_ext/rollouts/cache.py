@@ -1,0 +1,46 @@
+"""Keys and values that are written in place. `DynamicCache` copies all it holds for each new token."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicLayer
+
+_SPARE_POSITIONS = 32
+
+
+def append_in_place(cache: Any) -> None:
+    """Replace the plain layers of a cache that has read its prompt. Other kinds of layer stay as they are."""
+    for index, layer in enumerate(getattr(cache, "layers", ())):
+        if type(layer) is DynamicLayer and layer.get_seq_length():
+            cache.layers[index] = _RoomyLayer(layer)
+
+
+class _RoomyLayer(DynamicLayer):
+    """`keys` and `values` are views of longer tensors, until something else, such as `reorder_cache`, sets them."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self.lazy_initialization(layer.keys, layer.values)
+        self.keys, self.values = layer.keys, layer.values
+        self.key_room, self.value_room = layer.keys, layer.values
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_args: Any, **_kwargs: Any) -> tuple[Tensor, Tensor]:
+        self.keys, self.key_room = _appended(self.keys, key_states, self.key_room)
+        self.values, self.value_room = _appended(self.values, value_states, self.value_room)
+        return self.keys, self.values
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        super().reorder_cache(beam_idx)
+        self.key_room, self.value_room = self.keys, self.values  # frees the old room
+
+
+def _appended(held: Any, new: Tensor, room: Tensor) -> tuple[Tensor, Tensor]:
+    """`held` and `new` (batch, heads, positions, size) joined, and the tensor of which that is the start."""
+    start, end = held.shape[-2], held.shape[-2] + new.shape[-2]
+    if end > room.shape[-2] or held.data_ptr() != room.data_ptr():
+        shape = *held.shape[:-2], end + _SPARE_POSITIONS, held.shape[-1]
+        room = held.new_empty(shape, dtype=torch.promote_types(held.dtype, new.dtype))
+        room[..., :start, :] = held
+    room[..., start:end, :] = new
+    return room[..., :end, :], room
