@@ -1,10 +1,10 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-CONSTRAINTS :=
+CONSTRAINTS := .ci/tested.txt
 INSTALL := $(BIN)/python -m pip install -q $(addprefix -c ,$(CONSTRAINTS))
 
-.PHONY: run test test-slow test-gpu test-oldest lint bench setup
+.PHONY: run test test-slow test-gpu test-oldest test-newest lint bench setup
 
 run: setup
 	$(BIN)/python recipes/ppo_imdb.py $(ARGS)
@@ -22,6 +22,13 @@ test-gpu: setup
 # In an environment of its own, with the oldest versions that pyproject.toml allows.
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=.ci/oldest.txt
+
+# In a fresh environment, with the newest versions that it allows. If they pass, they become the tested ones.
+test-newest:
+	rm -rf .venv-newest
+	$(MAKE) lint test VENV=.venv-newest CONSTRAINTS=
+	{ echo '# The versions that `make` installs. `make test-newest` writes this file when its tests pass.'; \
+		.venv-newest/bin/python -m pip freeze --exclude-editable | sed 's/+.*//'; } > .ci/tested.txt
 
 lint: setup
 	$(BIN)/ruff check .

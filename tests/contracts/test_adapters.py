@@ -1,7 +1,10 @@
 """What loading, merging and the reference rely on in peft and bitsandbytes."""
 
-import inspect
 import json
+import re
+import subprocess
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -101,16 +104,21 @@ def test_dequantising_gpt2_leaves_linear_layers_with_the_transposed_weights(in_8
     torch.testing.assert_close(layer.weight.T, original.weight, atol=1e-3, rtol=0)
 
 
-def test_bitsandbytes_repacks_a_4_bit_layer_only_under_these_two_names():
+@pytest.mark.parametrize("supported", [True, False])
+def test_bitsandbytes_repacks_a_4_bit_layer_only_under_these_two_names(supported):
     from bitsandbytes.nn import Linear4bit
 
-    source = inspect.getsource(Linear4bit.forward)
-    assert hasattr(Linear4bit(64, 64), "support_avx512bf16_for_cpu")
-    assert "and self.support_avx512bf16_for_cpu" in source and '"packing_format_for_cpu"' in source
+    layer = Linear4bit(64, 64, quant_type="nf4").to("cpu").eval()
+    assert hasattr(layer, "support_avx512bf16_for_cpu")
+    layer.support_avx512bf16_for_cpu = supported
+    with suppress(RuntimeError, AssertionError):  # not every CPU can multiply with the repacked weight
+        layer(torch.ones(1, 64))
+    assert getattr(layer.weight.quant_state, "packing_format_for_cpu", False) == supported
 
 
 def test_bitsandbytes_logs_under_this_name_that_it_casts_its_input():
-    from bitsandbytes.autograd import _functions
-
-    assert _functions.logger.name == "bitsandbytes.autograd._functions"
-    assert "inputs will be cast" in inspect.getsource(_functions.MatMul8bitLt)
+    # In a process of its own, since newer versions say it only once.
+    code = "import logging, torch, bitsandbytes; logging.basicConfig(); "
+    code += "bitsandbytes.nn.Linear8bitLt(8, 8, has_fp16_weights=False).to('cpu').eval()(torch.ones(1, 8))"
+    said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stderr
+    assert re.search(r"bitsandbytes\.autograd\._functions:.*inputs will be cast", said)
