@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from hf_rlhf_ext.models.products import product
+from hf_rlhf_ext.models.fast.onednn import product
 
 from .harness import ON_GPU, Stopwatch, race
 from .learning import CASE as LEARNING

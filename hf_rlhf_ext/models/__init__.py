@@ -1,1 +1,1 @@
-"""Loading models, and running them with no wasted work."""
+"""Loading models, and running them as a policy, a critic or a reference."""

@@ -1,10 +1,12 @@
 """Finding the parts of any causal language model, and steering them for the length of a call."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
 
@@ -71,3 +73,25 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
         del module.forward
         if earlier is not None:
             module.forward = earlier
+
+
+def model_inputs(input_ids: Tensor, attention_mask: Tensor, with_positions: bool) -> dict[str, Any]:
+    """A model's arguments for a padded batch, of which `input_ids` may be the last few columns."""
+    inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
+    if with_positions:
+        inputs["position_ids"] = (attention_mask.cumsum(1) - 1).clamp(min=0)[:, -input_ids.shape[1] :]
+    return inputs
+
+
+def takes_positions(model: nn.Module) -> bool:
+    return "position_ids" in inspect.signature(model.forward).parameters
+
+
+def is_exact(model: Any) -> bool:
+    """Whether the model computes in full float32."""
+    device = model.get_input_embeddings().weight.device.type
+    return (
+        all(parameter.dtype == torch.float32 for parameter in model.parameters())
+        and not torch.is_autocast_enabled(device)
+        and (device != "cuda" or torch.backends.cuda.matmul.fp32_precision != "tf32")
+    )

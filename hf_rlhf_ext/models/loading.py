@@ -4,7 +4,7 @@ import copy
 import json
 import logging
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from accelerate import PartialState
@@ -18,7 +18,7 @@ from transformers import (
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import find_adapter_config_file
 
-Task = Literal["causal_lm", "sequence_classification", "token_classification"]
+from .value_settings import Task, load_config, task_of
 
 _TASKS: dict[Task, tuple[Any, str]] = {
     "causal_lm": (AutoModelForCausalLM, "CAUSAL_LM"),
@@ -91,6 +91,20 @@ def load_model(
     return model
 
 
+def load_with_its_head(name: str | Path) -> Any:
+    """A saved language model, reward model or value model, whole or an adapter, as what it is."""
+    from peft import PeftConfig
+
+    try:
+        config = load_config(str(name))
+    except ValueError:
+        if find_adapter_config_file(str(name)) is None:
+            raise
+        task = task_of_adapter(PeftConfig.from_pretrained(str(name)))  # which does not say how many outputs it has
+        return load_model(name, task=task, **{"num_labels": 1} if task == "sequence_classification" else {})
+    return load_model(name, task=task_of((config.architectures or [""])[0]) or "causal_lm", config=config)
+
+
 def tokenizer_of(model: Any, **from_pretrained_kwargs: Any) -> Any:
     """The tokenizer that is saved with `model`: a Hub id, a folder, or a model that was loaded from one."""
     name = model if isinstance(model, str | Path) else getattr(getattr(model, "config", None), "name_or_path", None)
@@ -117,6 +131,10 @@ def keep_4bit_trainable(model: Any) -> None:
 def _is_not_about_casting(record: logging.LogRecord) -> bool:
     """bitsandbytes would say in every layer of every forward pass that it casts its input."""
     return "inputs will be cast" not in record.getMessage()
+
+
+def peft_task_of(model: Any) -> str:
+    return _TASKS[task_of(type(model).__name__) or "causal_lm"][1]
 
 
 def task_of_adapter(peft_config: Any) -> Task:

@@ -1,4 +1,4 @@
-"""The critic: a linear read-out of the policy's last hidden state."""
+"""A linear read-out of a model's last hidden state, as a critic."""
 
 from pathlib import Path
 from typing import Any

@@ -2,14 +2,15 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from transformers import AutoConfig
 from transformers.utils import cached_file
 
 from ..versions import check_version
 from .layers import causal_lm
-from .loading import Task
+
+Task = Literal["causal_lm", "sequence_classification", "token_classification"]
 
 _KEY = "value_model"
 _FORMAT = 1

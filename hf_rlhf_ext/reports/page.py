@@ -7,7 +7,7 @@ from string import Template
 from typing import Any
 
 from ..rewards.protocol import prompt_text
-from ..rollouts.records import Episode, Evaluation
+from ..rollouts.evaluation import Episode, Evaluation
 from .charts import line_chart
 
 _SAMPLES = 32

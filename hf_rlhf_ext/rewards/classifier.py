@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from ..engines import unsharded_loading
-from ..models.products import faster_linear_layers
+from ..models.fast.onednn import faster_linear_layers
 from ..models.value_settings import is_value_model, longest_input
 from .protocol import prompt_text, texts_of
 
@@ -30,15 +30,21 @@ def move_to_accelerator(model: Any) -> None:
         model.to(PartialState().device)
 
 
+def _identity(name: Path) -> str:
+    """Changes when a folder's files are written again."""
+    files = sorted((path.name, path.stat()) for path in name.glob("*") if path.is_file())
+    return f"{name} {[(file, stat.st_ino, stat.st_size, stat.st_ctime_ns) for file, stat in files]}"
+
+
 class Classifier:
     """`model` is a Hub id, a folder or a loaded model. Rewards that name the same one share its weights."""
 
     def __init__(self, model: Any, tokenizer: Any = None) -> None:
         if isinstance(model, str | Path):
-            name = str(model)
+            name, key = str(model), _identity(Path(model))
             with unsharded_loading():
-                model = _LOADED.get(name) or AutoModelForSequenceClassification.from_pretrained(name)
-            _LOADED[name] = model
+                model = _LOADED.get(key) or AutoModelForSequenceClassification.from_pretrained(name)
+            _LOADED[key] = model
         self.model = model.eval()
         self.name = model.config.name_or_path or type(model).__name__
         self.tokenizer = tokenizer or AutoTokenizer.from_pretrained(self.name)

@@ -77,6 +77,10 @@ def place(reward: Any, ids: Sequence[int], text: str, tokenizer: Any) -> Placed 
 def _number(score: Any) -> float:
     if isinstance(score, str | bytes) or not hasattr(score, "__float__"):
         raise ValueError(f"{score!r} is not a number; expected a float, a float for each token, Spans or None")
-    if not math.isfinite(number := float(score)) or abs(number) > 1e18:  # its square must fit in a float32
+    try:
+        number = float(score)
+    except OverflowError:
+        raise ValueError("the score is too large for a float") from None
+    if not math.isfinite(number) or abs(number) > 1e18:  # its square must fit in a float32
         raise ValueError(f"the score is {number}; return None where a reward does not apply")
     return number

@@ -10,11 +10,14 @@ Reward = float | Sequence[float] | Sequence[Span] | None
 """For one completion: a score for all of it, one for each token, scores for spans, or None for "does not apply"."""
 
 RewardFunction = Callable[..., Any]
-_ARGUMENTS = (
+ARGUMENTS = (
     "prompts",
     "completions",
     "completion_texts",
     "completion_ids",
+    "prompt_ids",
+    "logprobs",
+    "finished",
     "trainer_state",
     "log_metric",
     "log_extra",
@@ -54,7 +57,7 @@ def call_by_keyword(function: RewardFunction, arguments: dict[str, Any]) -> Any:
 
 def check_arguments(function: RewardFunction, columns: Collection[str]) -> None:
     """Raises if `function` needs an argument that is neither one of ours nor among the dataset's `columns`."""
-    known = [*(name for name in columns if name != "prompt"), *_ARGUMENTS]
+    known = dict.fromkeys([*(name for name in columns if name != "prompt"), *ARGUMENTS])
     # Not the wrapped function's signature: a decorator may supply some of its arguments.
     for name, parameter in inspect.signature(function, follow_wrapped=False).parameters.items():
         is_named = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import threading
 from collections import defaultdict
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,19 +23,30 @@ class Scores:
     placed: Tensor
     """(functions, batch, tokens), true where a function put a score, be it 0."""
     span_ends: Tensor
-    """(batch, tokens)"""
+    """(functions, batch, tokens), true where that score was a span's."""
+    scored: Tensor
+    """(batch), false where every function gave None."""
     logged: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    """Figures to average: each function's unweighted totals, and what it passed to `log_metric`."""
+    """Values to average: each function's unweighted totals, and what it passed to `log_metric`."""
     extra: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
     """Columns passed to `log_extra`."""
 
 
 class Scorer:
-    def __init__(self, functions: Sequence[RewardFunction], weights: Sequence[float] | None, tokenizer: Any) -> None:
+    """`taken` are the names of the trainer's metrics. A function that logs one gets `rewards/NAME/` in front of it."""
+
+    def __init__(
+        self,
+        functions: Sequence[RewardFunction],
+        weights: Sequence[float] | None,
+        tokenizer: Any,
+        taken: Collection[str] = (),
+    ) -> None:
         self.functions, self.tokenizer = list(functions), tokenizer
         self.weights = [1.0] * len(functions) if weights is None else list(weights)
         names = [name_of(function) for function in functions]
         self.names = [f"{name}_{i}" if names.count(name) > 1 else name for i, name in enumerate(names)]
+        self.taken = {*taken, *(f"rewards/{name}/mean" for name in self.names)}
         self._loop: asyncio.AbstractEventLoop | None = None
         for function in functions:
             if hasattr(function, "_use_tokenizer"):
@@ -45,16 +56,10 @@ class Scorer:
         """Scores on `width` token positions. `rows` are the prompts' places in the dataset, for error messages."""
         ids, texts = arguments["completion_ids"], arguments["completion_texts"]
         tokens = torch.zeros(len(self.functions), len(ids), width)
-        scores = Scores(
-            tokens, torch.zeros_like(tokens, dtype=torch.bool), torch.zeros(len(ids), width, dtype=torch.bool)
-        )
-        loggers = {
-            # Once for each row, so that processes with more rows count for more.
-            "log_metric": lambda name, value: scores.logged[name].extend([float(value)] * len(ids)),
-            "log_extra": lambda column, values: scores.extra[column].extend(values),
-        }
+        placed_at, span_ends = torch.zeros(2, *tokens.shape, dtype=torch.bool)
+        scores = Scores(tokens, placed_at, span_ends, torch.zeros(len(ids), dtype=torch.bool))
 
-        for index, rewards in enumerate(self._call_all(arguments, loggers, rows)):
+        for index, rewards in enumerate(self._call_all(arguments, scores, rows)):
             name = self.names[index]
             for row, reward in enumerate(rewards):
                 try:
@@ -65,19 +70,28 @@ class Scorer:
                     positions, values = list(placed.scores), list(placed.scores.values())
                     scores.tokens[index, row, positions] = torch.tensor(values) * self.weights[index]
                     scores.placed[index, row, positions] = True
-                    scores.span_ends[row, positions] |= placed.from_spans
+                    scores.span_ends[index, row, positions] = placed.from_spans
+                    scores.scored[row] = True
                     scores.logged[f"rewards/{name}/mean"].append(sum(values))
         return scores
 
-    def _call_all(self, arguments: dict[str, Any], loggers: dict[str, Any], rows: Sequence[int]) -> list[Sequence[Any]]:
+    def _loggers(self, function_name: str, scores: Scores) -> dict[str, Any]:
+        def log_metric(name: str, value: float) -> None:
+            key = f"rewards/{function_name}/{name}" if name in self.taken else name
+            # Once for each row, so that processes with more rows count for more.
+            scores.logged[key].extend([float(value)] * len(scores.scored))
+
+        return {"log_metric": log_metric, "log_extra": lambda column, values: scores.extra[column].extend(values)}
+
+    def _call_all(self, arguments: dict[str, Any], scores: Scores, rows: Sequence[int]) -> list[Sequence[Any]]:
         """Async functions are started as they come, and run together while the others are called."""
         results: list[Any] = []
-        for function in self.functions:
+        for function, name in zip(self.functions, self.names, strict=True):
             try:
                 # Each gets its own lists, so one that sorts or pops does not misplace the next one's scores.
                 own = {key: list(value) if isinstance(value, list) else value for key, value in arguments.items()}
                 own["completion_ids"] = [list(ids) for ids in own["completion_ids"]]
-                result = call_by_keyword(function, own | loggers)
+                result = call_by_keyword(function, own | self._loggers(name, scores))
                 results.append(self._start(result) if inspect.isawaitable(result) else result)
             except Exception as error:
                 raise self._blame(function, error, arguments, rows) from error

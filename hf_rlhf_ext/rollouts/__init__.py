@@ -1,1 +1,1 @@
-"""From prompts to minibatches: sampling, scoring and the order of updates."""
+"""From prompts to minibatches: collecting a rollout, its advantages, its loss, and the order of updates."""

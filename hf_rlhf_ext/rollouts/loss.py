@@ -1,29 +1,49 @@
-"""PPO's loss on some rows of a rollout."""
+"""The RL loop's second half: the loss on some rows of a rollout."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..algorithms.ppo_losses import is_clipped, policy_loss, value_loss
+from ..algorithms.ppo_losses import is_clipped, policy_loss, token_weights, value_loss
+from ..episodes import Rollout
 from ..models.policy import Policy
-from .records import Rollout
-from .replaying import replay
-
-FIGURES = ("policy_loss", "value_loss", "clip_fraction", "approx_kl")
 
 
-def summed_ppo_loss(
-    policy: Policy, batch: Rollout, cliprange: float, cliprange_value: float, vf_coef: float, engine: Any = None
-) -> tuple[Tensor, Tensor]:
-    """The loss and the `FIGURES`, each added up over the tokens, so that the caller can divide by any count."""
-    prediction, mask = replay(policy, batch, engine), batch.mask
-    old, advantages = batch.logprobs[mask], batch.advantages[mask]
+@dataclass
+class PPOLoss:
+    """The settings are `PPOConfig`'s."""
 
-    surrogate, logprobs = policy.summed_loss(
-        prediction, batch.targets, lambda new, rows: policy_loss(new, old[rows], advantages[rows], cliprange)
-    )
-    critic = value_loss(prediction.values, batch.values[mask], batch.returns[mask], cliprange_value).sum()
+    loss_type: str
+    cliprange: float
+    epsilon_high: float | None
+    entropy_coef: float
+    cliprange_value: float
+    vf_coef: float
 
-    clipped, moved = is_clipped(logprobs, old, advantages, cliprange).sum(), 0.5 * (logprobs - old).square().sum()
-    return surrogate + vf_coef * critic, torch.stack([surrogate, critic, clipped, moved]).detach()
+    def terms(
+        self, policy: Policy, batch: Rollout, tokens: Tensor, rows: int, engine: Any = None
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """The policy's loss, its value head's, and metrics. Each is a sum, to divide by the minibatch's `tokens`.
+
+        `batch` is this process's micro-batch of a minibatch of `rows` episodes.
+        """
+        prediction, mask = policy.forward_on_rollout(batch, engine), batch.loss_mask
+        old, advantages = batch.logprobs[mask], batch.advantages[mask]
+        weights = token_weights(self.loss_type, mask, tokens, rows, policy.horizon)[mask]
+        clip = self.cliprange, self.epsilon_high or self.cliprange
+
+        def surrogate(new: Tensor, part: slice) -> Tensor:
+            return weights[part] * policy_loss(new, old[part], advantages[part], *clip)
+
+        actor, logprobs = policy.summed_loss(prediction, batch.targets, surrogate, self.entropy_coef)
+        metrics = {
+            "policy_loss": surrogate(logprobs, slice(None)).sum(),
+            "clip_fraction": is_clipped(logprobs, old, advantages, *clip).sum(),
+            "approx_kl": 0.5 * (logprobs - old).square().sum(),
+        }
+        if policy.value_head is None:
+            return actor, torch.zeros_like(actor), metrics
+        critic = value_loss(prediction.values, batch.values[mask], batch.returns[mask], self.cliprange_value).sum()
+        return actor, self.vf_coef * critic, metrics | {"value_loss": critic.detach()}

@@ -1,4 +1,4 @@
-"""A dataset's prompts as token ids, with the columns that go to the reward functions."""
+"""A dataset's rows as prompts to sample."""
 
 import hashlib
 import logging
@@ -7,60 +7,78 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from ..data.encoding import encode_prompts
+from ..data.encoding import Encoder
+from ..data.errors import RowError
+from ..data.messages import as_content
+from ..episodes import Prompts
+from ..records import Row
 
 logger = logging.getLogger(__name__)
 
 
-class Prompts:
-    """Encodes every prompt at once, so that a bad one is found before any training."""
+class PromptEncoder:
+    """Keeps nothing of a dataset, so a prompt and its columns always come from one reading of one row.
 
-    def __init__(self, dataset: Any, tokenizer: Any, max_length: int | None, name: str) -> None:
-        self.dataset = dataset
-        self.ids: list[np.ndarray] = []
-        digest, cut, rows = hashlib.sha256(), 0, iter(dataset)
-        while batch := list(islice(rows, 1024)):
-            for ids in self._encoded(batch, tokenizer, name):
-                if max_length is not None and len(ids) > max_length:
-                    start = ids[:1] if ids[0] == tokenizer.bos_token_id and max_length > 1 else []
-                    ids, cut = start + ids[len(start) - max_length :], cut + 1
-                self.ids.append(np.array(ids, dtype="<i4"))
-                digest.update(self.ids[-1].tobytes() + b"\xff" * 4)
-        self.fingerprint = digest.hexdigest()
-        if cut:
-            logger.warning(f"{name}: {cut} of {len(self)} prompts lost their start, to fit in {max_length} tokens.")
+    `template_kwargs` go to the chat template, under those of a row's own `chat_template_kwargs`.
+    """
 
-    def __len__(self) -> int:
-        return len(self.ids)
+    def __init__(self, tokenizer: Any, max_length: int | None, template_kwargs: Mapping[str, Any] | None) -> None:
+        self.tokenizer, self.max_length, self.template_kwargs = tokenizer, max_length, dict(template_kwargs or {})
+        self._encoder = Encoder(tokenizer)
+        self._checked: set[str] = set()
 
-    def _encoded(self, batch: list[Any], tokenizer: Any, name: str) -> list[list[int]]:
-        for index, row in enumerate(batch, len(self)):
-            prompt = row.get("prompt")
+    def check(self, dataset: Any, name: str) -> str:
+        """Encodes every prompt, so that a bad one is found before any training. Returns a hash of them all."""
+        check_has_prompts(dataset, name)
+        digest, cut, rows = hashlib.sha256(), 0, enumerate(dataset)
+        while batch := dict(islice(rows, 1024)):
+            for ids in self._encode(batch, name):
+                cut += len(fitted := self._fit(ids)) < len(ids)
+                digest.update(np.array(fitted, dtype="<i4").tobytes() + b"\xff" * 4)
+        if cut and digest.hexdigest() not in self._checked:
+            logger.warning(
+                f"{name}: {cut} of {len(dataset)} prompts lost their start, to fit in {self.max_length} tokens."
+            )
+        self._checked.add(digest.hexdigest())
+        return digest.hexdigest()
+
+    def prompts(self, dataset: Any, name: str, places: list[int], group: Tensor, uniforms: Tensor) -> Prompts:
+        rows = {place: dataset[place] for place in dict.fromkeys(places)}
+        ids = dict(zip(rows, map(self._fit, self._encode(rows, name)), strict=True))
+        return Prompts(places, [rows[place] for place in places], [ids[place] for place in places], group, uniforms)
+
+    def _encode(self, rows: Mapping[int, Row], name: str) -> list[list[int]]:
+        texts = []
+        for place, row in rows.items():
+            prompt, own = row.get("prompt"), row.get("chat_template_kwargs") or {}
             if not (isinstance(prompt, str) or prompt and isinstance(prompt, list) and isinstance(prompt[0], Mapping)):
                 raise ValueError(
-                    f'{name}, row {index}: "prompt" is {prompt!r:.60}; expected text or a list of messages.'
+                    f'{name}, row {place}: "prompt" is {prompt!r:.60}; expected text or a list of messages.'
                 )
-        try:
-            encoded = encode_prompts(tokenizer, batch)
-        except ValueError as error:
-            raise ValueError(f"{name}, counting from row {len(self)}: {error}") from error
+            options = self.template_kwargs | {key: value for key, value in own.items() if value is not None}
+            try:
+                texts.append(
+                    self._encoder.prompt(as_content(prompt, "prompt"), {**row, "chat_template_kwargs": options})
+                )
+            except RowError as error:
+                raise ValueError(f"{name}, row {place}: {error}.") from None
         # A model needs one token to begin from.
-        start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-        return [list(ids) or [start] for ids in encoded]
+        start = self.tokenizer.eos_token_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
+        return [tokens.ids or [start] for tokens in self._encoder.tokenize(texts)]
 
-    def reward_arguments(self, rows: Sequence[int], ids: list[list[int]], texts: list[str]) -> dict[str, Any]:
-        """What TRL passes to a reward function for these rows and their completions, and `completion_texts`."""
-        records = [self.dataset[row] for row in rows]
-        names = dict.fromkeys(name for record in records for name in record)
-        columns = {name: [record.get(name) for record in records] for name in names}
-        prompts = columns.pop("prompt")
-        completions = [
-            text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
-            for prompt, text in zip(prompts, texts, strict=True)
-        ]
-        own = {"prompts": prompts, "completions": completions, "completion_ids": ids, "completion_texts": texts}
-        return columns | own
+    def _fit(self, ids: list[int]) -> list[int]:
+        if self.max_length is None or len(ids) <= self.max_length:
+            return ids
+        start = ids[:1] if ids[0] == self.tokenizer.bos_token_id and self.max_length > 1 else []
+        return start + ids[len(start) - self.max_length :]
+
+
+def columns_of(rows: Sequence[Row]) -> dict[str, list[Any]]:
+    """All but the prompt. The rows of a list may differ in their keys."""
+    names = dict.fromkeys(name for row in rows for name in row if name != "prompt")
+    return {name: [row.get(name) for row in rows] for name in names}
 
 
 def check_has_prompts(dataset: Any, name: str) -> None:

@@ -9,12 +9,13 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from ..algorithms.shaping import RunningSpread
+from ..algorithms.shaping import RunningStd
+from ..episodes import Rollout
 from ..versions import check_version
-from .records import Rollout
 
 _STATE = "ppo_state.json"
-_FORMAT = 1
+_FORMAT = 2
+_IMPLIED_BY_FORMAT_1 = {"num_generations": 1, "advantage_estimator": "gae", "value_model": None, "ref_model": None}
 
 
 @dataclass
@@ -23,8 +24,8 @@ class SavedState:
     """What must be the same in a run that resumes this one, by the name that a user knows it by."""
     reference_signature: list[float]
     kl_coef: float
-    spread: RunningSpread
-    figures: dict[str, float]
+    running_std: RunningStd
+    metrics: dict[str, float]
     """The last rollout's, for the logs."""
 
     def save(self, folder: Path) -> None:
@@ -35,8 +36,11 @@ class SavedState:
         if not (folder / _STATE).is_file():
             raise ValueError(f"{folder} is not a PPO checkpoint: it has no {_STATE}.")
         saved = json.loads((folder / _STATE).read_text())
-        check_version(saved.pop("format_version"), _FORMAT, folder / _STATE)
-        return cls(**saved | {"spread": RunningSpread(**saved["spread"])})
+        check_version(version := saved.pop("format_version"), _FORMAT, folder / _STATE)
+        if version == 1:
+            saved["fixed"] |= _IMPLIED_BY_FORMAT_1
+            saved["running_std"], saved["metrics"] = saved.pop("spread"), saved.pop("figures")
+        return cls(**saved | {"running_std": RunningStd(**saved["running_std"])})
 
     def check_fixed(self, fixed: dict[str, Any], folder: Path) -> None:
         changed = [f"{name} was {was} and is {fixed[name]}" for name, was in self.fixed.items() if fixed[name] != was]
@@ -56,7 +60,7 @@ class SavedState:
 
 
 def save_rollout(rollout: Rollout, folder: Path, rank: int) -> None:
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in rollout.tensors().items() if tensor is not None}
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in rollout.tensors().items()}
     save_file(tensors, folder / f"rollout_{rank}.safetensors", metadata={"format_version": str(_FORMAT)})
 
 
@@ -65,6 +69,9 @@ def load_rollout(folder: Path, rank: int, device: torch.device) -> Rollout | Non
     if not (path := folder / f"rollout_{rank}.safetensors").is_file():
         return None
     with safe_open(path, "pt") as file:
-        check_version(int(file.metadata()["format_version"]), _FORMAT, path)
+        check_version(version := int(file.metadata()["format_version"]), _FORMAT, path)
         tensors: dict[str, Any] = {name: file.get_tensor(name).to(device) for name in file.offset_keys()}
-    return Rollout(trunk=tensors.pop("trunk", None), **tensors)
+    if version == 1:  # it trained every sampled token. Updates read neither `group` nor `finished`.
+        tensors["loss_mask"] = mask = tensors["attention_mask"][:, -tensors["logprobs"].shape[1] :].bool()
+        tensors |= {"group": torch.arange(len(mask), device=device), "finished": ~mask[:, -1]}
+    return Rollout(**tensors)

@@ -1,7 +1,7 @@
 """Which prompts, random numbers and rows belong to each step. All follow from the seed and the step alone.
 
 So resuming needs no saved generator, and any number of processes makes the same updates: row i of a rollout is
-the same episode everywhere, and lies with process i % processes.
+the same episode everywhere, and lies with process i % processes. It belongs to group i // num_generations.
 """
 
 from dataclasses import dataclass
@@ -23,6 +23,7 @@ class Schedule:
     num_ppo_epochs: int
     rank: int = 0
     processes: int = 1
+    num_generations: int = 1
 
     @property
     def minibatches(self) -> int:
@@ -36,14 +37,22 @@ class Schedule:
         return int(-(-episodes // self.num_rollouts)) * self.steps_per_rollout
 
     def prompt_rows(self, rollout: int, num_prompts: int) -> list[int]:
-        """This process's prompts. Every prompt is used once before any is used again."""
+        """The prompt of each of this process's rows. Every prompt is used once before any is used again."""
         episodes = range(rollout * self.num_rollouts + self.rank, (rollout + 1) * self.num_rollouts, self.processes)
-        places = (divmod(episode, num_prompts) for episode in episodes)
+        places = (divmod(episode // self.num_generations, num_prompts) for episode in episodes)
         return [int(_shuffled(self.data_seed, lap, num_prompts)[place]) for lap, place in places]
+
+    def groups(self) -> Tensor:
+        """The group of each of this process's rows."""
+        return torch.arange(self.rank, self.num_rollouts, self.processes) // self.num_generations
 
     def uniforms(self, rollout: int, tokens: int) -> Tensor:
         """(rows, tokens): the random numbers from which this process draws its tokens."""
         return _uniforms([self.seed, _TOKENS, rollout], self.num_rollouts, tokens)[self.rank :: self.processes]
+
+    def evaluation_rows(self, rows: int) -> Tensor:
+        """This process's. With fewer rows than processes, each takes all: none is then left with an empty batch."""
+        return torch.arange(self.rank, rows, self.processes) if rows >= self.processes else torch.arange(rows)
 
     def evaluation_uniforms(self, rows: int, tokens: int) -> Tensor:
         """The same at every evaluation, so that two differ by what was learned and not by luck."""

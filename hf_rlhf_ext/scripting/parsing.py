@@ -18,8 +18,8 @@ from trl import TrlParser
 from yaml import YAMLError
 
 from ..compat import trlx
-from ..trainers.checkpoints import starting_point
-from ..trainers.devices import check_launch, fill_in_device
+from ..runtime.checkpoints import starting_point
+from ..runtime.devices import check_launch, fill_in_device
 
 Script = TypeVar("Script")
 

@@ -17,8 +17,8 @@ from ..engines import unsharded_loading
 from ..models.loading import task_of_adapter
 from ..models.merging import merge_adapter
 from ..rewards.protocol import RewardError
-from ..trainers.checkpoints import checkpoints_in, is_whole
-from ..trainers.guarding import Guarded, guarded
+from ..runtime.checkpoints import checkpoints_in, is_whole
+from ..runtime.guarding import Guarded, guarded
 from ..trainers.ppo import PPOTrainer
 from .arguments import RecipeArguments
 from .console import quieten_loading, shorten_ppo_logs

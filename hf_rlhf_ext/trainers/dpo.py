@@ -14,12 +14,12 @@ from torch import Tensor
 from ..algorithms.preference import dpo_loss, sft_loss
 from ..collators.preference import DPOCollator
 from ..data.pairs import PAIR_NUMBERS
+from ..models.fast.shared_prompt import right_padded
 from ..models.loading import keep_4bit_trainable, tokenizer_of
-from ..models.shared_prompt import right_padded
+from ..runtime.guarding import Guarded
 from .dpo_config import DPOConfig
 from .dpo_rows import check_columns, check_honoured, has_images, in_one_file, prepared_stream
 from .float_targets import sealed, unsealed
-from .guarding import Guarded
 from .pair_passes import TOKENS, PairPasses
 
 _REFERENCE = ("ref_chosen_logps", "ref_rejected_logps")

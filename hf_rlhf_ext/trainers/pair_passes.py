@@ -8,8 +8,8 @@ import torch
 from accelerate.utils import is_peft_model
 from torch import Tensor, nn
 
+from ..models.fast.shared_prompt import Layout, Pairs, laid_out, widest_joined_row
 from ..models.layers import causal_lm
-from ..models.shared_prompt import Layout, Pairs, laid_out, widest_joined_row
 
 logger = logging.getLogger(__name__)
 

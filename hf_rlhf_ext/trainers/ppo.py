@@ -1,10 +1,9 @@
-"""PPO as a `transformers.Trainer`."""
+"""The RL loop as a `transformers.Trainer`. The algorithm is in `rollouts/collecting.py` and `rollouts/loss.py`."""
 
 import copy
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -12,35 +11,29 @@ import torch
 from accelerate.utils import set_seed
 from torch import Tensor
 from torch.utils.data import DataLoader
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import speed_metrics
 
-from ..algorithms.statistics import explained_variance, moments
-from ..models.layers import causal_lm, switch_dropout_off
-from ..models.reference import Reference
+from ..algorithms.statistics import explained_variance
+from ..episodes import Rollout
+from ..models.layers import causal_lm, is_exact, switch_dropout_off
 from ..models.sharding import is_sharded, whole_weights
-from ..rewards.scoring import Scorer
-from ..rollouts.checking import check_fast_paths, is_exact
-from ..rollouts.collecting import Collector
-from ..rollouts.credit import Credit
-from ..rollouts.loss import FIGURES, summed_ppo_loss
-from ..rollouts.prompts import Prompts, check_has_prompts
-from ..rollouts.records import Evaluation, Rollout
-from ..rollouts.replaying import hidden_states_of
-from ..rollouts.sampler import Sampler
+from ..rollouts.evaluation import Evaluation, evaluate
+from ..rollouts.loss import PPOLoss
+from ..rollouts.metrics import Logs, rollout_metrics
+from ..rollouts.prompts import PromptEncoder, check_has_prompts
 from ..rollouts.saving import SavedState, load_rollout, save_rollout
-from ..rollouts.stopping import Stopping, eos_ids_of
-from . import ppo_setup
-from .guarding import Guarded
+from ..runtime.guarding import Guarded
+from ..runtime.processes import all_reduce_sum
+from . import ppo_models, ppo_setup
 from .ppo_config import PPOConfig
-from .ppo_evaluation import gathered_evaluation, own_rows
-from .ppo_logs import Logs
-from .processes import failing_together, means, total
 
 _FIXED_ON_RESUME = (
     "seed",
     "data_seed",
     "num_rollouts",
+    "num_generations",
+    "advantage_estimator",
     "num_ppo_epochs",
     "num_layers_unfrozen",
     "train_attention_only",
@@ -53,11 +46,13 @@ class PPOTrainer(Guarded, Trainer):
     """Trains a causal language model on rewards for whole completions, their tokens or their spans.
 
     Args:
-        model: A Hub id, a folder, or a model. As it is now, it is also the reference for the KL penalty.
+        model: A Hub id, a folder, or a model.
         reward_funcs: One or a list: functions as in docs/rewards.md, or reward models or their names.
         train_dataset: Rows with a `prompt`, as text or messages. The other columns go to the reward functions.
         compute_metrics: Called like a reward function on all of an evaluation's completions; returns a dict.
         peft_config: Train this adapter in place of the weights.
+        value_model: A critic of its own, in place of a head on `model`: a reward model or a language model, or its name.
+        ref_model: The reference for the KL penalty, or its name. By default, `model` as it is now.
 
     The rest are `Trainer`'s.
     """
@@ -76,6 +71,8 @@ class PPOTrainer(Guarded, Trainer):
         callbacks: list[Any] | None = None,
         optimizers: tuple[Any, Any] = (None, None),
         peft_config: Any = None,
+        value_model: Any = None,
+        ref_model: Any = None,
     ) -> None:
         args = PPOConfig() if args is None else copy.copy(args)
         if not isinstance(args, PPOConfig):
@@ -86,16 +83,22 @@ class PPOTrainer(Guarded, Trainer):
         if optimizers[0] is not None and peft_config is not None:
             raise ValueError("Your optimiser cannot hold an adapter that is not made yet. Pass a model that has it.")
         functions = ppo_setup.reward_functions(reward_funcs, reward_processing_classes, args, list(datasets.values()))
-        model, tokenizer = ppo_setup.model_and_tokenizer(model, processing_class, peft_config, args)
-
-        self._prompt_limit = ppo_setup.prompt_limit(model, args)
-        self._encoded = {
-            id(rows): Prompts(rows, tokenizer, self._prompt_limit, name) for name, rows in datasets.items()
+        model, tokenizer = ppo_models.model_and_tokenizer(model, processing_class, peft_config, args)
+        value_model = value_model and ppo_models.value_model_for(value_model, model, tokenizer, args)
+        ref_model = ref_model and ppo_models.ref_model_for(ref_model, model, tokenizer, args)
+        self._fixed = {
+            name: companion and ppo_models.description_of_companion(companion)
+            for name, companion in (("value_model", value_model), ("ref_model", ref_model))
         }
-        self._prompts = self._encoded[id(train_dataset)]
+
+        prompt_limit = ppo_models.prompt_limit([model, value_model, ref_model], args)
+        self._encoder = PromptEncoder(tokenizer, prompt_limit, args.chat_template_kwargs)
+        for name, dataset in datasets.items():
+            self._encoder.check(dataset, name)
         self._schedule = ppo_setup.schedule_of(args)
+        self._derived_steps = None
         if args.max_steps <= 0:
-            args.max_steps = self._schedule.steps_for(args.total_episodes or args.num_train_epochs * len(self._prompts))
+            args.max_steps = self._derived_steps = self._steps_through(train_dataset, args)
 
         super().__init__(
             model,
@@ -109,16 +112,14 @@ class PPOTrainer(Guarded, Trainer):
         )
         self.loss_is_scaled_for_ga = True
         ppo_setup.check_fsdp_version(self)
-        self._policy = ppo_setup.policy_of(model, args, is_sharded(self.accelerator))
-        if self.optimizer is not None:
+        with_head = args.advantage_estimator == "gae" and value_model is None
+        self._policy = ppo_setup.policy_of(model, args, with_head=with_head, sharded=is_sharded(self.accelerator))
+        if self.optimizer is not None and self._policy.value_head is not None:
             ppo_setup.give_critic_its_rate(self.optimizer, self.lr_scheduler, self._policy.value_head, args)
         with self._whole_weights():
-            reference = Reference(model, args.device)
-        stopping = Stopping(tokenizer, eos_ids_of(model, tokenizer), args.stop_strings or ())
-        sampler = Sampler(self._policy, stopping, args.top_k, args.top_p, args.local_rollout_forward_batch_size)
-        scorer = Scorer(functions, args.reward_weights, tokenizer)
-        self._collector = Collector(sampler, reference, scorer, args.per_device_train_batch_size)
-        self._credit = Credit(**{f.name: getattr(args, f.name) for f in fields(Credit) if f.name != "spread"})
+            self._collector = ppo_setup.collector_of(self._policy, tokenizer, functions, value_model, ref_model, args)
+        if args.critic_warmup_steps:
+            self.add_callback(_CriticWarmup(self._policy.value_head))
         self._logs = Logs()
         self._rollout: Rollout | None = None
         self._resumed: SavedState | None = None
@@ -127,80 +128,102 @@ class PPOTrainer(Guarded, Trainer):
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         self._steps_taken, self._rollout, self._resumed = 0, None, None
+        self._take_dataset()
         output = super().train(resume_from_checkpoint, *args, **kwargs)
         if self.args.load_best_model_at_end and self.state.best_model_checkpoint and not is_sharded(self.accelerator):
-            self._policy.value_head.load(Path(self.state.best_model_checkpoint))
+            self._collector.critic.load(Path(self.state.best_model_checkpoint))
         return output
+
+    def _take_dataset(self) -> None:
+        """`train_dataset` may have been changed or replaced since the trainer was made."""
+        dataset, args = self.train_dataset, self.args
+        fingerprint = self._encoder.check(dataset, "train_dataset")
+        ppo_setup.check_rewards_fit(self._collector.rewards.scorer.functions, dataset)
+        if args.max_steps == self._derived_steps:
+            args.max_steps = self._derived_steps = self._steps_through(dataset, args)
+        self._fixed |= {
+            **{name: getattr(args, name) for name in _FIXED_ON_RESUME},
+            "the minibatch size": self._schedule.minibatch_size,
+            "what is trained": ppo_models.description_of_trained(self._policy.model, self._collector.reference.weights),
+            "train_dataset": f"{len(dataset)} prompts with hash {fingerprint[:12]}",
+        }
+
+    def _steps_through(self, dataset: Any, args: PPOConfig) -> int:
+        episodes = args.total_episodes or args.num_train_epochs * len(dataset) * args.num_generations
+        return self._schedule.steps_for(episodes)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         is_new = self.optimizer is None
         optimizer = super().create_optimizer(*args, **kwargs)
-        if is_new:
+        if is_new and self._policy.value_head is not None:
             ppo_setup.give_critic_its_rate(optimizer, None, self._policy.value_head, self.args)
         return optimizer
 
     def get_train_dataloader(self) -> DataLoader:
         """Only a tick for each micro-batch, so that `Trainer`'s epoch is one pass through the prompts."""
-        ticks: Any = range(self._schedule.steps_for(len(self._prompts)) * self.args.gradient_accumulation_steps)
+        steps = self._schedule.steps_for(len(self.train_dataset) * self.args.num_generations)
+        ticks: Any = range(steps * self.args.gradient_accumulation_steps)
         return DataLoader(ticks)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], Any]:
         """This step's micro-batches and their count of tokens. Collects a rollout when the last is used up."""
         started, step = time.perf_counter(), self.state.global_step
-        if self._steps_taken == 0:
-            self._check_reference()
+        self._check_models()
         if step % self._schedule.steps_per_rollout == 0:
             self._rollout = None  # let go of it first: it holds the trunk's output
             self._rollout = self._collect(step // self._schedule.steps_per_rollout)
         assert self._rollout is not None
-        if (self._steps_taken == 1 or self._steps_taken == 0 and step > 0) and not is_sharded(self.accelerator):
-            with self._inference():
-                check_fast_paths(self._policy, self._rollout, just_sampled=False)
         self._steps_taken += 1
+        self._logs.start_step(started, self.args.num_rollouts / self._schedule.steps_per_rollout)
 
         rows = self._schedule.minibatch_rows(step).to(device)
-        # A short minibatch can leave a micro-batch empty. It still has to run, as the engines count them.
-        batches = [
-            {"rollout": self._rollout.select(part if len(part) else rows[:1]), "counts": len(part) > 0}
-            for part in rows.tensor_split(num_batches)
-        ]
-        self._logs.start_step(started, self.args.num_rollouts / self._schedule.steps_per_rollout)
-        return batches, total(self._rollout.mask[rows].sum())
+        batches = [self._rollout.select(part if len(part) else rows[:1]) for part in rows.tensor_split(num_batches)]
+        for batch in batches[len(rows) :]:  # a short minibatch leaves these empty, but the engines count them
+            batch.loss_mask = torch.zeros_like(batch.loss_mask)
+        own_tokens = self._rollout.loss_mask[rows].sum()
+        tokens = all_reduce_sum(own_tokens).clamp(min=1)
+        self._logs.add_sums(tokens=own_tokens)
+        if (value_loss := self._collector.critic.update(batches, tokens, self._rate(), all_reduce_sum)) is not None:
+            self._logs.add_sums(value_loss=value_loss)
+        return [{"rollout": batch, "rows": len(rows) * self.args.world_size} for batch in batches], tokens
 
     def _collect(self, index: int) -> Rollout:
-        set_seed(self._schedule.global_seed(index))
-        rows = self._schedule.prompt_rows(index, len(self._prompts))
-        uniforms = self._schedule.uniforms(index, self.args.max_completion_length)
+        args, schedule, collector = self.args, self._schedule, self._collector
+        set_seed(schedule.global_seed(index))
+        places = schedule.prompt_rows(index, len(self.train_dataset))
+        uniforms = schedule.uniforms(index, args.max_completion_length)
+        prompts = self._encoder.prompts(self.train_dataset, "train_dataset", places, schedule.groups(), uniforms)
         with self._inference():
-            with failing_together():
-                experience = self._collector.collect(self._prompts, rows, uniforms, self.state)
-            if not self._policy.value_head.is_calibrated:
-                hidden = hidden_states_of(self._policy, experience.completions, self.args.per_device_train_batch_size)
-                self._policy.value_head.calibrate(*moments(hidden.float(), total))
+            rollout, episodes, _, kl = experience = collector.collect(prompts, all_reduce_sum, training=True)
+            collector.critic.calibrate(episodes, all_reduce_sum)
 
-        figures = means(experience.figures()) | {"kl_coef": self._credit.kl_coef}
-        rollout = self._credit.assign_and_adapt(experience, total)
-        fit = explained_variance(rollout.values[rollout.mask], rollout.returns[rollout.mask], total)
-        self._logs.add_rollout(figures | {"explained_variance": fit})
+        metrics = rollout_metrics(experience, grouped=args.num_generations > 1) | {"kl_coef": collector.shaping.kl_coef}
+        if args.advantage_estimator == "gae":
+            values, returns = rollout.values[rollout.loss_mask], rollout.returns[rollout.loss_mask]
+            metrics["explained_variance"] = explained_variance(values, returns, all_reduce_sum)
+        self._logs.add_rollout(metrics)
+        if self.state.global_step >= args.critic_warmup_steps:  # until then the KL is 0, whatever its price
+            collector.shaping.adapt_kl_coef(kl, all_reduce_sum)
         return rollout
 
     def compute_loss(
         self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Tensor:
-        args, batch = self.args, inputs["rollout"]
-        switch_dropout_off(self._policy.model)
+        args, policy, tokens = self.args, self._policy, num_items_in_batch
+        is_warmup = self.state.global_step < args.critic_warmup_steps
+        policy.detach_critic = args.detach_critic or is_warmup
+        switch_dropout_off(policy.model)
         with self.accelerator.autocast():
-            loss, sums = summed_ppo_loss(self._policy, batch, args.cliprange, args.cliprange_value, args.vf_coef, model)
-        if not inputs["counts"]:
-            return loss * 0
-        self._logs.add_update(sums, batch.mask.sum())
-        # Every token of the minibatch weighs the same, however it was split. The engines average over processes.
-        return loss * args.world_size / num_items_in_batch
+            loss = ppo_setup.from_settings(PPOLoss, args)
+            actor, critic, sums = loss.terms(policy, inputs["rollout"], tokens, inputs["rows"], model)
+        self._logs.add_sums(**sums)
+        # The engines average over processes, and expect a gradient for every trained weight, be it 0.
+        return ((actor * 0 if is_warmup else actor) + critic) * args.world_size / tokens
 
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
-        """Sample and score one completion for each prompt, log the metrics, and return them."""
+        """Sample and score `num_generations_eval` completions for each prompt, log the metrics, and return them."""
         metrics: dict[str, float] = {}
         for prefix, dataset in _named(self._eval_rows(eval_dataset), metric_key_prefix).items():
             started = time.time()
@@ -212,61 +235,62 @@ class PPOTrainer(Guarded, Trainer):
 
     def sample(self, dataset: Any = None, *, reference: bool = False) -> Evaluation:
         """`evaluate`'s metrics and the episodes behind them, unlogged. `reference` samples the model as it began."""
-        dataset, args = self._eval_rows(dataset), self.args
-        check_has_prompts(dataset, "eval_dataset")
-        prompts = self._encoded.get(id(dataset)) or Prompts(
-            dataset, self.processing_class, self._prompt_limit, "eval_dataset"
-        )
-        rows = own_rows(prompts, self._schedule)
-        uniforms = self._schedule.evaluation_uniforms(len(prompts), args.max_completion_length)[rows]
-        with self._inference(), self._collector.reference.active() if reference else nullcontext(), failing_together():
-            experience = self._collector.collect(prompts, rows, uniforms, self.state)
-        return gathered_evaluation(prompts, rows, experience, self._credit, self.processing_class, self.compute_metrics)
+        dataset, generations = self._eval_rows(dataset), self.args.num_generations_eval or self.args.num_generations
+        self._encoder.check(dataset, "eval_dataset")
+        with self._inference(), self._collector.reference.first_weights() if reference else nullcontext():
+            return evaluate(self._collector, self._encoder, self._schedule, dataset, generations, self.compute_metrics)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
-            logs |= self._logs.flush(FIGURES)
+            logs |= self._logs.flush()
         rollouts = -(-self.state.global_step // self._schedule.steps_per_rollout)
         super().log(logs | {"episodes": rollouts * self.args.num_rollouts}, start_time)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Saves a plain model or adapter, with its sampling settings and, in a file of its own, the value head."""
-        folder, args = Path(output_dir or self.args.output_dir), self.args
+        """Saves a plain model or adapter, with its sampling settings and, apart from it, the critic."""
+        folder, args, shaping = Path(output_dir or self.args.output_dir), self.args, self._collector.shaping
         folder.mkdir(parents=True, exist_ok=True)
+        is_checkpoint = _internal_call and output_dir is not None  # and not a push to the Hub
         with self._whole_weights():
             if args.should_save:
-                self._policy.value_head.save(folder)
+                self._collector.critic.save(folder, is_checkpoint=is_checkpoint)
                 causal_lm(self._policy.model).generation_config.save_pretrained(folder)
-        if _internal_call and output_dir is not None:  # a checkpoint, and not a push to the Hub
-            if args.should_save:
-                carried = self._credit.kl_coef, self._credit.spread, self._logs.latest
-                SavedState(self._fixed(), self._signature, *carried).save(folder)
-            if self._rollout is not None and self.state.global_step % self._schedule.steps_per_rollout:
-                save_rollout(self._rollout, folder, args.process_index)
+        if is_checkpoint and args.should_save:
+            SavedState(self._fixed, self._signature, shaping.kl_coef, shaping.running_std, self._logs.latest).save(
+                folder
+            )
+        if is_checkpoint and self._rollout is not None and self.state.global_step % self._schedule.steps_per_rollout:
+            save_rollout(self._rollout, folder, args.process_index)
         super().save_model(output_dir, _internal_call)
 
     def _restore(self, folder: Path) -> None:
         self._resumed = saved = SavedState.load(folder)
-        saved.check_fixed(self._fixed(), folder)
-        self._policy.value_head.load(folder)
+        saved.check_fixed(self._fixed, folder)
+        self._collector.critic.load(folder)
         self._rollout = load_rollout(folder, self.args.process_index, self.args.device)
-        self._credit.spread, self._logs.latest = saved.spread, saved.figures
+        self._collector.shaping.running_std, self._logs.latest = saved.running_std, saved.metrics
         if self.args.kl_target is not None:
-            self._credit.kl_coef = saved.kl_coef
+            self._collector.shaping.kl_coef = saved.kl_coef
 
-    def _fixed(self) -> dict[str, Any]:
-        return {
-            **{name: getattr(self.args, name) for name in _FIXED_ON_RESUME},
-            "the minibatch size": self._schedule.minibatch_size,
-            "what is trained": ppo_setup.description_of_trained(self._policy.model, self._collector.reference.weights),
-            "train_dataset": f"{len(self._prompts)} prompts with hash {self._prompts.fingerprint[:12]}",
-        }
-
-    def _check_reference(self) -> None:
+    def _check_models(self) -> None:
+        """The reference as a run begins or resumes; the fast paths then, and once the policy has moved."""
+        has_just_moved = self._steps_taken == 1 or self.state.global_step == self.args.critic_warmup_steps + 1
+        if self._steps_taken > 0 and not has_just_moved:
+            return
         with self._inference():
-            self._signature = self._collector.reference_signature()
-            if self._resumed is not None:
-                self._resumed.check_reference(self._signature, is_exact(self._policy))
+            if self._steps_taken == 0:
+                self._signature = self._collector.reference.signature()
+                if self._resumed is not None:
+                    self._resumed.check_reference(self._signature, is_exact(self._policy.model))
+            self._policy.sampling_is_checked = False
+            if self._rollout is not None and not is_sharded(self.accelerator):
+                self._policy.check(self._rollout)
+
+    def _rate(self) -> float:
+        """The share of its full learning rate that the schedule gives this step."""
+        group = self.optimizer.param_groups[0]
+        full = group.get("initial_lr", self.args.learning_rate)
+        return float(group["lr"]) / full if full else 1.0
 
     def _eval_rows(self, given: Any) -> Any:
         if given is None and self.eval_dataset is None:
@@ -280,10 +304,24 @@ class PPOTrainer(Guarded, Trainer):
     @contextmanager
     def _inference(self) -> Iterator[None]:
         model = self._policy.model.eval()
+        self._collector.rewards.trainer_state = self.state
         if self._policy.device.type != self.args.device.type:  # DeepSpeed and FSDP move it only when training begins
             model.to(self.args.device)
         with torch.no_grad(), self._whole_weights(), self.accelerator.autocast():
             yield
+
+
+class _CriticWarmup(TrainerCallback):
+    """A gradient of 0 would still let weight decay move the policy, and count as a step in Adam's averages."""
+
+    def __init__(self, head: torch.nn.Module | None) -> None:
+        self.spared = set() if head is None else set(head.modules())
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        if state.global_step < args.critic_warmup_steps:
+            for module in set(model.modules()) - self.spared:
+                for parameter in module.parameters(recurse=False):
+                    parameter.grad = None
 
 
 def _named(datasets: Any, name: str) -> dict[str, Any]:

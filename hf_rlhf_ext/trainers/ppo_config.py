@@ -1,21 +1,30 @@
 """PPO's settings."""
 
+import logging
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from transformers import TrainingArguments
 
-from .devices import check_launch, fill_in_device
+from ..runtime.devices import check_launch, fill_in_device
+
+logger = logging.getLogger(__name__)
 
 
 def _setting(default: Any, help: str, **limits: Any) -> Any:
     return field(default=default, metadata={"help": help, **limits})
 
 
+def _keyword(default: Any, help: str, **limits: Any) -> Any:
+    return field(default=default, metadata={"help": help, **limits}, kw_only=True)
+
+
 _COUNTS = (
     "total_episodes",
     "num_rollouts",
+    "num_generations",
+    "num_generations_eval",
     "num_ppo_epochs",
     "max_prompt_length",
     "max_completion_length",
@@ -24,11 +33,14 @@ _COUNTS = (
     "per_device_train_batch_size",
     "gradient_accumulation_steps",
 )
-_POSITIVE = ("temperature", "top_p", "kl_target", "cliprange", "cliprange_value", "cliprange_reward")
+_POSITIVE = ("temperature", "top_p", "kl_target", "cliprange", "epsilon_high", "cliprange_value", "cliprange_reward")
 _NOT_NEGATIVE = (
     "top_k",
     "kl_coef",
     "vf_coef",
+    "entropy_coef",
+    "missing_eos_penalty",
+    "critic_warmup_steps",
     "gamma",
     "lam",
     "learning_rate",
@@ -46,6 +58,28 @@ _UNSUPPORTED = {
     "ddp_find_unused_parameters": "the critic's output is not the model's, so DDP would take it for unused",
     "parallelism_config": "only data parallelism, sharded or not, is supported",
 }
+_NO_EFFECT = {
+    "evaluation samples local_rollout_forward_batch_size completions at a time": (
+        "per_device_eval_batch_size",
+        "eval_accumulation_steps",
+    ),
+    "compute_metrics is called once, with all the completions": (
+        "batch_eval_metrics",
+        "eval_do_concat_batches",
+        "include_for_metrics",
+        "prediction_loss_only",
+    ),
+    "prompts are shuffled by data_seed, and read without a data loader": (
+        "train_sampling_strategy",
+        "length_column_name",
+        "dataloader_drop_last",
+        "dataloader_num_workers",
+        "label_names",
+    ),
+    "the loss is always averaged over the tokens of all processes": ("average_tokens_across_devices",),
+    "evaluation runs in the precision of training": ("bf16_full_eval", "fp16_full_eval"),
+}
+_CRITICS_OWN = ("lam", "cliprange_value", "vf_coef", "critic_learning_rate", "detach_critic")
 
 
 @dataclass
@@ -56,8 +90,12 @@ class PPOConfig(TrainingArguments):
     episodes. `max_steps` wins over `total_episodes`, and that over `num_train_epochs` passes through the prompts.
     """
 
+    _VALID_DICT_FIELDS = [*TrainingArguments._VALID_DICT_FIELDS, "chat_template_kwargs"]
+
     total_episodes: int | None = _setting(None, "Completions to train on, over all processes.")
     num_rollouts: int = _setting(32, "Completions sampled at a time, over all processes.")
+    num_generations: int = _keyword(1, "Completions for each prompt: a group. It must divide num_rollouts.")
+    num_generations_eval: int | None = _keyword(None, "The same for evaluation. By default, num_generations.")
     num_ppo_epochs: int = _setting(4, "Passes over each rollout.")
     num_layers_unfrozen: int | None = _setting(None, "Train only this many top blocks. None or -1 trains everything.")
     train_attention_only: bool = _setting(False, "Of the blocks that are trained, train only the attention.")
@@ -68,6 +106,7 @@ class PPOConfig(TrainingArguments):
     top_k: int = _setting(0, "Sample among this many likeliest tokens. 0 is all.")
     top_p: float = _setting(1.0, "Sample among the likeliest tokens that make up this much probability.")
     stop_strings: list[str] | None = _setting(None, "A completion ends with the token that completes one of these.")
+    chat_template_kwargs: dict[str, Any] | str | None = _keyword(None, "For the chat template. A row's own win.")
     local_rollout_forward_batch_size: int = _setting(64, "Most completions that a process samples together.")
 
     use_cuda_graphs: bool = _setting(
@@ -75,25 +114,42 @@ class PPOConfig(TrainingArguments):
     )
 
     reward_weights: list[float] | None = _setting(None, "One for each reward function. By default all 1.")
+    missing_eos_penalty: float | None = _keyword(None, "Taken from the score of a completion that was cut off.")
+    mask_truncated_completions: bool = _keyword(False, "Leave the completions that were cut off out of the loss.")
     cliprange_reward: float | None = _setting(None, "Keep each weighted score within plus and minus this.")
     center_rewards: bool = _setting(False, "Take from each completion's k-th score the rollout's mean k-th score.")
     scale_rewards: str = _setting(
-        "none",
-        "Divide scores by the standard deviation of all completions' totals so far, or of the first rollout's.",
-        choices=["none", "running", "first"],
+        None,
+        "Divide by the standard deviation of the totals of all completions so far, the first rollout, the group or "
+        "this rollout. By default group under grpo, and else none.",
+        choices=["none", "running", "first", "group", "batch"],
     )
-    stop_credit_at_spans: bool = _setting(False, "Tokens answer for nothing that comes after the end of their span.")
+    stop_credit_at_spans: bool = _setting(False, "Stop the return at the end of each span: no credit for later spans.")
     kl_coef: float = _setting(0.05, "Each token pays this times its log-prob less the reference's.")
     kl_target: float | None = _setting(None, "Steer kl_coef towards this many nats a completion. None keeps it fixed.")
     kl_horizon: int = _setting(10_000, "Episodes over which a steered kl_coef changes by about a fifth at most.")
 
-    gamma: float = _setting(1.0, "Discount for each token.")
+    advantage_estimator: str = _keyword(
+        "gae", "gae has a critic; grpo and rloo compare a prompt's completions.", choices=["gae", "grpo", "rloo"]
+    )
+    gamma: float = _setting(1.0, "Discount for each token: how far back a score's credit reaches.")
     lam: float = _setting(0.95, "GAE's lambda.")
-    whiten_advantages: bool = _setting(True, "Give each rollout's advantages mean 0 and variance 1.")
+    whiten_advantages: bool = _setting(
+        None, "Give a rollout's advantages mean 0 and variance 1. By default, under gae."
+    )
+    no_whiten_advantages: bool = _keyword(False, "The same as whiten_advantages=False.")
+    loss_type: str = _keyword(
+        "dapo",
+        "Average the policy loss over tokens, over each completion first, or over max_completion_length.",
+        choices=["dapo", "grpo", "dr_grpo"],
+    )
     cliprange: float = _setting(0.2, "How far from 1 the ratio of probabilities may move for a gain.")
+    epsilon_high: float | None = _keyword(None, "The same for a ratio above 1. By default, cliprange.")
+    entropy_coef: float = _keyword(0.0, "The loss is lowered by this times the mean entropy of a token.")
     cliprange_value: float = _setting(0.2, "How far a value may move for a gain.")
     vf_coef: float = _setting(0.1, "Weight of the value loss.")
     critic_learning_rate: float = _setting(3e-3, "For the value head. It follows the same schedule.")
+    critic_warmup_steps: int = _keyword(0, "In this many first steps, only the critic learns.")
     detach_critic: bool = _setting(True, "Let the value loss train the value head alone, and not the model under it.")
 
     metric_for_best_model: str | None = _setting(None, "For load_best_model_at_end. By default, the reward.")
@@ -105,7 +161,9 @@ class PPOConfig(TrainingArguments):
 
     def __post_init__(self) -> None:
         self.top_k = self.top_k or 0
+        self._fill_in_defaults()
         self._check_values()
+        self._check_groups()
         if isinstance(self.stop_strings, str):
             self.stop_strings = [self.stop_strings]
         if self.num_layers_unfrozen == -1:
@@ -121,13 +179,48 @@ class PPOConfig(TrainingArguments):
         check_launch(self)
         if self.num_rollouts % self.world_size:
             raise ValueError(f"num_rollouts is {self.num_rollouts}, which {self.world_size} processes cannot share.")
+        if self.critic_warmup_steps and self.weight_decay and self.deepspeed_plugin is not None:
+            raise ValueError("Under DeepSpeed, weight_decay would move the policy during critic_warmup_steps.")
+        self._tell_what_has_no_effect()
+
+    def _fill_in_defaults(self) -> None:
+        """Those that depend on the estimator. Under grpo and rloo they are TRL's."""
+        if self.scale_rewards is None:
+            self.scale_rewards = "group" if self.advantage_estimator == "grpo" else "none"
+        elif isinstance(self.scale_rewards, bool):
+            self.scale_rewards = "group" if self.scale_rewards else "none"
+        if self.whiten_advantages is None or self.no_whiten_advantages:
+            self.whiten_advantages = self.advantage_estimator == "gae" and not self.no_whiten_advantages
+
+    def _check_groups(self) -> None:
+        if self.num_rollouts % self.num_generations:
+            raise ValueError(
+                f"num_rollouts is {self.num_rollouts}, which is no multiple of num_generations={self.num_generations}. "
+                "It counts completions, and a group must be whole."
+            )
+        for name, lone in (("advantage_estimator", ("grpo", "rloo")), ("scale_rewards", ("group",))):
+            if self.num_generations == 1 and getattr(self, name) in lone:
+                raise ValueError(
+                    f"{name}={getattr(self, name)!r} compares the completions of a prompt, so it needs "
+                    "num_generations of 2 or more. 8 is usual."
+                )
+        if self.critic_warmup_steps and self.advantage_estimator != "gae":
+            raise ValueError(f"critic_warmup_steps is set, but {self.advantage_estimator} has no critic. Use gae.")
+
+    def _tell_what_has_no_effect(self) -> None:
+        no_critic = {} if self.advantage_estimator == "gae" else {"only gae has a critic": _CRITICS_OWN}
+        defaults = {setting.name: setting.default for setting in fields(self)} | {"include_for_metrics": []}
+        for reason, names in (_NO_EFFECT | no_critic).items():
+            for name in names:
+                if getattr(self, name) != defaults[name] and self.should_log:
+                    logger.warning(f"{name} has no effect here: {reason}.")
 
     def _check_values(self) -> None:
         rules = [
             (_COUNTS, lambda value: isinstance(value, int) and value >= 1, "a whole number, 1 or more"),
             (_POSITIVE, lambda value: value > 0, "above 0"),
             (_NOT_NEGATIVE, lambda value: 0 <= value < math.inf, "0 or more"),
-            (["top_k"], lambda value: isinstance(value, int), "a whole number"),
+            (["top_k", "critic_warmup_steps"], lambda value: isinstance(value, int), "a whole number"),
             (_AT_MOST_ONE, lambda value: value <= 1, "1 or less"),
             (["num_layers_unfrozen"], lambda value: value >= 1 or value == -1, "1 or more, or -1 for all"),
         ]
@@ -138,8 +231,13 @@ class PPOConfig(TrainingArguments):
                     continue
                 if not isinstance(value, int | float) or not holds(value):
                     raise ValueError(f"{name} is {value!r}; it must be {expected}.")
-        if self.scale_rewards not in ("none", "running", "first"):
-            raise ValueError(f'scale_rewards is {self.scale_rewards!r}; expected "none", "running" or "first".')
+        for setting in fields(self):
+            is_ours, choices = setting.name in PPOConfig.__annotations__, setting.metadata.get("choices")
+            if is_ours and choices and (value := getattr(self, setting.name)) not in choices:
+                raise ValueError(f"{setting.name} is {value!r}; expected one of {', '.join(choices)}.")
+        weights = () if self.reward_weights is None else self.reward_weights
+        if not all(hasattr(weight, "__float__") and abs(weight) < 1e18 for weight in weights):
+            raise ValueError(f"reward_weights is {self.reward_weights!r}; each must be a finite number.")
         if self.stop_strings is not None and not all(isinstance(text, str) and text for text in self.stop_strings):
             raise ValueError(f"stop_strings is {self.stop_strings!r}; expected a list of strings, none of them empty.")
         if self.kl_target is not None and (self.kl_coef == 0 or 0.2 * self.num_rollouts >= self.kl_horizon):

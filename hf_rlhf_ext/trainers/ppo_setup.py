@@ -1,29 +1,115 @@
-"""Turning what a user gives `PPOTrainer` into the objects that it works with."""
+"""Wiring the RL loop together from what a user gives `PPOTrainer`. Only here are the fast paths chosen."""
 
-import hashlib
-import logging
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import fields
 from itertools import filterfalse
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from accelerate.utils import set_seed
 from torch import nn
-from transformers import GenerationConfig
 
+from ..episodes import Episodes, Prompts
 from ..models import value_head
-from ..models.layers import causal_lm, decoder_layers, fuse_gelu, train_attention_only, train_top_layers
-from ..models.loading import QUANTISED_WITHOUT_ADAPTER, keep_4bit_trainable, load_model, tokenizer_of, with_adapter
-from ..models.policy import Policy
+from ..models.critic import Critic, HeadCritic, NoCritic
+from ..models.fast.graphs import GraphDecoder
+from ..models.fast.policy import FastPolicy
+from ..models.layers import causal_lm
+from ..models.reference import Reference
+from ..models.value_model import ValueModel
 from ..rewards.classifier import RewardModel
 from ..rewards.protocol import RewardFunction, check_arguments
+from ..rewards.scoring import Scorer
+from ..rollouts import metrics
+from ..rollouts.collecting import Collector
+from ..rollouts.estimators import GAE, AdvantageEstimator, GroupBaseline
+from ..rollouts.rewarding import Rewards
 from ..rollouts.schedule import Schedule
-from ..rollouts.stopping import eos_ids_of
+from ..rollouts.shaping import Shaping
+from ..sampling.local import LocalSampler
+from ..sampling.stopping import Stopping, eos_ids_of
 from .ppo_config import PPOConfig
 
-logger = logging.getLogger(__name__)
+Part = TypeVar("Part")
+
+
+def collector_of(
+    policy: FastPolicy,
+    tokenizer: Any,
+    functions: list[RewardFunction],
+    value_model: Any,
+    ref_model: Any,
+    args: PPOConfig,
+) -> Collector:
+    stopping = Stopping(tokenizer, eos_ids_of(policy.model, tokenizer), args.stop_strings or ())
+    decoder = GraphDecoder(policy, args.top_k, args.top_p)
+    return Collector(
+        LocalSampler(decoder, stopping, args.local_rollout_forward_batch_size),
+        policy,
+        _critic(policy, value_model, args),
+        Reference(policy, args.device, None if ref_model is None else _frozen_policy(ref_model, args)),
+        Rewards(Scorer(functions, args.reward_weights, tokenizer, metrics.NAMES), args.missing_eos_penalty),
+        from_settings(Shaping, args),
+        _estimator(args),
+    )
+
+
+def from_settings(kind: type[Part], args: PPOConfig, **given: Any) -> Part:
+    """A dataclass whose fields are named after settings."""
+    names = (field.name for field in fields(kind) if field.init and field.name not in given)  # type: ignore[arg-type]
+    return kind(**{name: getattr(args, name) for name in names}, **given)
+
+
+def _estimator(args: PPOConfig) -> AdvantageEstimator:
+    if args.advantage_estimator == "gae":
+        return from_settings(GAE, args)
+    return from_settings(GroupBaseline, args, leave_one_out=args.advantage_estimator == "rloo")
+
+
+def policy_of(model: Any, args: PPOConfig, *, with_head: bool, sharded: bool) -> FastPolicy:
+    earlier, head = getattr(causal_lm(model), "value_head", None), None
+    if with_head:
+        head = value_head.attach_value_head(model)
+        if head is not earlier:
+            _take_over_saved_head(head, model)
+    elif isinstance(earlier, value_head.ValueHead):
+        earlier.requires_grad_(False)
+    return FastPolicy(
+        model,
+        args.temperature,
+        args.max_completion_length,
+        batch_size=args.per_device_train_batch_size,
+        value_head=head,
+        detach_critic=args.detach_critic,
+        sharded=sharded,
+        use_graphs=args.use_cuda_graphs,
+    )
+
+
+def _critic(policy: FastPolicy, model: Any, args: PPOConfig) -> Critic:
+    if model is None:
+        return NoCritic() if policy.value_head is None else HeadCritic(policy, policy.value_head)
+    rate, horizon = args.critic_learning_rate, args.max_completion_length
+    critic = ValueModel(model, args, horizon=horizon, head_learning_rate=rate, cliprange=args.cliprange_value)
+    _take_over_saved_head(critic.head, model)
+    return critic
+
+
+def _take_over_saved_head(head: value_head.ValueHead, model: Any) -> None:
+    """The one that PPO left in the folder that `model` came from, if there is one."""
+    folder = Path(getattr(model, "loaded_from", None) or model.config.name_or_path)
+    if folder.name and (folder / value_head.FILE).is_file():
+        head.load(folder)
+
+
+def _frozen_policy(model: Any, args: PPOConfig) -> FastPolicy:
+    """It never changes, so its fast paths are checked once, here."""
+    policy = FastPolicy(
+        model, args.temperature, args.max_completion_length, batch_size=args.per_device_train_batch_size
+    )
+    probe = Prompts([0, 1], [{}, {}], [[1, 2, 3], [4]], torch.arange(2), torch.zeros(2, 4))
+    policy.check(Episodes.from_ids(probe, [[5, 6], [7, 8, 9, 10]], [True, True], policy.device))
+    return policy
 
 
 def reward_functions(given: Any, tokenizers: Any, args: PPOConfig, datasets: Sequence[Any]) -> list[RewardFunction]:
@@ -35,119 +121,35 @@ def reward_functions(given: Any, tokenizers: Any, args: PPOConfig, datasets: Seq
         if values is not None and len(values) != len(given):
             raise ValueError(f"{name} has {len(values)} entries for {len(given)} reward functions.")
     for dataset in datasets:
-        rows = [dataset[0]] if hasattr(dataset, "column_names") else dataset  # a list's rows may differ
-        columns = dict.fromkeys(name for row in rows for name in row)
-        for function in filterfalse(_is_model, given):
-            check_arguments(function, columns)
-            if hasattr(function, "check_dataset"):
-                function.check_dataset(dataset)
+        check_rewards_fit(given, dataset)
     return [
         RewardModel(function, tokenizer) if _is_model(function) else function
         for function, tokenizer in zip(given, tokenizers, strict=True)
     ]
 
 
+def check_rewards_fit(functions: Sequence[Any], dataset: Any) -> None:
+    rows = [dataset[0]] if hasattr(dataset, "column_names") else dataset  # a list's rows may differ
+    columns = dict.fromkeys(name for row in rows for name in row)
+    for function in filterfalse(_is_model, functions):
+        check_arguments(function, columns)
+        if hasattr(function, "check_dataset"):
+            function.check_dataset(dataset)
+
+
 def _is_model(function: Any) -> bool:
     return isinstance(function, str | Path) or isinstance(function, nn.Module) and hasattr(function, "config")
 
 
-def model_and_tokenizer(model: Any, tokenizer: Any, peft_config: Any, args: PPOConfig) -> tuple[Any, Any]:
-    """The model with its adapter, frozen layers and sampling settings."""
-    set_seed(args.seed)  # an adapter starts from random numbers
-    tokenizer = tokenizer or tokenizer_of(model)
-    if isinstance(model, str | Path):
-        model = load_model(model, peft_config=peft_config)
-    elif peft_config is not None:
-        if model is not causal_lm(model):
-            raise ValueError("The model already has an adapter; leave out peft_config, or merge that adapter first.")
-        model = with_adapter(model, peft_config)
-
-    lm = causal_lm(model)
-    if lm.config.is_encoder_decoder or lm.get_output_embeddings() is None:
-        raise ValueError(f"PPO needs a causal language model, and {type(lm).__name__} is not one.")
-    if model is lm and getattr(lm, "is_quantized", False):
-        raise ValueError(QUANTISED_WITHOUT_ADAPTER)
-    if model is not lm and model.active_peft_config.is_prompt_learning:
-        raise ValueError("Prompt and prefix tuning do not work with PPO, as they shift the positions. Use LoRA.")
-    if args.num_layers_unfrozen is not None:
-        train_top_layers(model, args.num_layers_unfrozen)
-    if args.train_attention_only:
-        train_attention_only(model)
-    _check_trained_weights(model, args)
-    keep_4bit_trainable(model)
-    fuse_gelu(model)
-
-    lm.generation_config = GenerationConfig(
-        do_sample=True,
-        temperature=float(args.temperature),
-        top_k=args.top_k,
-        top_p=float(args.top_p),
-        max_new_tokens=args.max_completion_length,
-        stop_strings=args.stop_strings,
-        bos_token_id=tokenizer.bos_token_id,
-        eos_token_id=eos_ids_of(lm, tokenizer) or None,
-        pad_token_id=tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
-        use_cache=True,
-    )
-    return model, tokenizer
-
-
-def _check_trained_weights(model: Any, args: PPOConfig) -> None:
-    dtypes = {parameter.dtype for parameter in model.parameters() if parameter.requires_grad}
-    if not dtypes:
-        raise ValueError("No weight of the model is trainable. Load a saved adapter with load_model(folder).")
-    has_float32_copy = args.deepspeed_plugin is not None or args.fsdp or os.environ.get("ACCELERATE_USE_FSDP")
-    way_out = "Load the model in float32, as load_model does, or train an adapter."
-    if torch.float16 in dtypes and not has_float32_copy:
-        raise ValueError(f"The trained weights are float16, in which Adam's updates overflow. {way_out}")
-    if torch.bfloat16 in dtypes and not has_float32_copy:
-        logger.warning(f"The trained weights are bfloat16, in which small updates are rounded away. {way_out}")
-    asked_for = list(decoder_layers(model) or [])[-(args.num_layers_unfrozen or 0) :]
-    frozen = sum(not any(parameter.requires_grad for parameter in layer.parameters()) for layer in asked_for)
-    if frozen and model is causal_lm(model):
-        logger.warning(f"{frozen} of the {len(asked_for)} blocks to train were frozen before, and stay so.")
-
-
-def description_of_trained(model: Any, weights: Mapping[str, torch.Tensor]) -> str:
-    """Differs between two runs if one cannot take over the other's weights and optimiser state."""
-    shapes = ";".join(f"{name}{list(weight.shape)}" for name, weight in weights.items())
-    text = f"{len(weights)} weights with hash {hashlib.sha256(shapes.encode()).hexdigest()[:8]}"
-    if model is causal_lm(model):
-        return text
-    scales = {name: getattr(model.active_peft_config, name, None) for name in ("r", "lora_alpha", "use_rslora")}
-    return f"an adapter ({', '.join(f'{name}={value}' for name, value in scales.items())}) of {text}"
-
-
-def policy_of(model: Any, args: PPOConfig, sharded: bool) -> Policy:
-    """With the value head that PPO left in the folder that `model` came from, if there is one."""
-    folder = Path(getattr(model, "loaded_from", None) or model.config.name_or_path)
-    had_critic = isinstance(getattr(causal_lm(model), "value_head", None), value_head.ValueHead)
-    policy = Policy(
-        model, args.temperature, args.max_completion_length, detach_critic=args.detach_critic, sharded=sharded
-    )
-    policy.use_graphs &= args.use_cuda_graphs
-    if not had_critic and folder.name and (folder / value_head.FILE).is_file():
-        policy.value_head.load(folder)
-    return policy
-
-
 def schedule_of(args: PPOConfig) -> Schedule:
-    seeds = args.seed, args.seed if args.data_seed is None else args.data_seed
-    minibatch_size = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
-    return Schedule(*seeds, args.num_rollouts, minibatch_size, args.num_ppo_epochs, args.process_index, args.world_size)
-
-
-def prompt_limit(model: Any, args: PPOConfig) -> int | None:
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if positions is None:
-        return args.max_prompt_length
-    room = positions - args.max_completion_length
-    if room < (args.max_prompt_length or 1):
-        raise ValueError(
-            f"The model reads {positions} tokens: too few for max_completion_length={args.max_completion_length} "
-            f"after max_prompt_length={args.max_prompt_length or 1}. Lower one of them."
-        )
-    return args.max_prompt_length or room
+    return from_settings(
+        Schedule,
+        args,
+        data_seed=args.seed if args.data_seed is None else args.data_seed,
+        minibatch_size=args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size,
+        rank=args.process_index,
+        processes=args.world_size,
+    )
 
 
 def check_fsdp_version(trainer: Any) -> None:

@@ -16,9 +16,9 @@ from ..algorithms.first_error import first_error_scores, first_errors
 from ..data.padding import IGNORE, pad_id_of
 from ..models.loading import load_model, tokenizer_of, with_adapter
 from ..models.value_settings import longest_input, record_settings, save_beside_adapter
+from ..runtime.guarding import Guarded
+from ..runtime.processes import all_reduce_sum
 from .float_targets import sealed, unsealed
-from .guarding import Guarded
-from .processes import total
 from .value_rows import Head, collator_for
 
 
@@ -94,7 +94,9 @@ class ValueTrainer(Guarded, Trainer):
         """This step's micro-batches, and how many labels they hold on all processes."""
         batches = [batch for _, batch in zip(range(num_batches), epoch_iterator, strict=False)]
         count = sum(int(_labelled(batch["labels"]).sum()) for batch in batches)
-        return [sealed(batch) for batch in batches], total(torch.tensor(count, device=device)) if batches else None
+        return [sealed(batch) for batch in batches], all_reduce_sum(
+            torch.tensor(count, device=device)
+        ) if batches else None
 
     def compute_loss(
         self, model: Any, inputs: Mapping[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hf_rlhf_ext import PPOConfig
-from hf_rlhf_ext.trainers.checkpoints import is_whole
+from hf_rlhf_ext.runtime.checkpoints import is_whole
 from tests.distributed import ppo_worker
 from tests.launching import launch
 from tests.tiny_ppo import assert_same_weights

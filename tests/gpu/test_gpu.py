@@ -6,16 +6,16 @@ import math
 import numpy as np
 import pytest
 import torch
+from hf_rlhf_ext.rollouts.sampler import Sampler
 from peft import LoraConfig
 
 from hf_rlhf_ext import load_model
+from hf_rlhf_ext.models.fast.chunked_head import summed_token_loss
+from hf_rlhf_ext.models.fast.graphs import GraphDecoder
 from hf_rlhf_ext.models.layers import train_top_layers
-from hf_rlhf_ext.models.logprobs import summed_token_loss
 from hf_rlhf_ext.models.merging import merge_adapter
 from hf_rlhf_ext.models.policy import Policy
-from hf_rlhf_ext.rollouts.graphs import GraphDecoder
-from hf_rlhf_ext.rollouts.sampler import Sampler
-from hf_rlhf_ext.rollouts.stopping import Stopping
+from hf_rlhf_ext.sampling.stopping import Stopping
 from tests.distributed import ppo_worker
 from tests.launching import launch
 from tests.tiny import ARCHITECTURES, byte_tokenizer, tiny_model

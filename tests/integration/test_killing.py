@@ -12,7 +12,7 @@ import pytest
 from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification
 
-from hf_rlhf_ext.trainers.checkpoints import checkpoints_in, is_whole, step_of
+from hf_rlhf_ext.runtime.checkpoints import checkpoints_in, is_whole, step_of
 from tests.launching import ROOT, environment
 from tests.tiny import byte_tokenizer, tiny_model
 from tests.tiny_ppo import assert_same_weights

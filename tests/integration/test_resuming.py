@@ -9,7 +9,7 @@ import pytest
 import torch
 from peft import LoraConfig
 
-from hf_rlhf_ext.trainers.checkpoints import MARKER, checkpoints_in, is_whole
+from hf_rlhf_ext.runtime.checkpoints import MARKER, checkpoints_in, is_whole
 from tests.tiny import byte_tokenizer, tiny_model
 from tests.tiny_ppo import PROMPTS, AtStep, assert_same_weights, letters, logged, make_trainer, weights
 

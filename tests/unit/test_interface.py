@@ -13,7 +13,7 @@ import pytest
 
 from hf_rlhf_ext import cli
 from hf_rlhf_ext.compat import trlx
-from hf_rlhf_ext.rollouts.records import Episode, Evaluation
+from hf_rlhf_ext.rollouts.evaluation import Episode, Evaluation
 from hf_rlhf_ext.scripting import RecipeArguments
 
 ROOT = Path(__file__).parents[2]

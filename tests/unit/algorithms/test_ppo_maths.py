@@ -4,13 +4,13 @@ import statistics
 
 import pytest
 import torch
+from hf_rlhf_ext.algorithms.kl import adapted_kl_coef
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from hf_rlhf_ext.algorithms.advantages import generalized_advantages
-from hf_rlhf_ext.algorithms.kl import adapted_kl_coef
 from hf_rlhf_ext.algorithms.ppo_losses import is_clipped, policy_loss, value_loss
 from hf_rlhf_ext.algorithms.sampling import draw_tokens
-from hf_rlhf_ext.algorithms.shaping import RunningSpread, center_by_order
+from hf_rlhf_ext.algorithms.shaping import RunningStd, center_by_order
 from hf_rlhf_ext.algorithms.statistics import explained_variance, whiten
 
 
@@ -79,11 +79,11 @@ def test_centring_compares_first_scores_with_first_and_second_with_second():
 
 
 def test_the_running_spread_is_that_of_all_values_so_far():
-    batches, spread = [[1.0], [4.0, -2.0, 7.5], [0.5, 100.0]], RunningSpread()
+    batches, spread = [[1.0], [4.0, -2.0, 7.5], [0.5, 100.0]], RunningStd()
     for batch in batches:
         spread = spread.including(torch.tensor(batch))
     assert spread.std == pytest.approx(statistics.stdev(sum(batches, [])))
-    assert RunningSpread().including(torch.full((7,), 0.1)).std == 1
+    assert RunningStd().including(torch.full((7,), 0.1)).std == 1
 
 
 @pytest.mark.parametrize("kl, factor", [(60, 1.02), (6.6, 1.01), (6, 1), (0, 0.98)])

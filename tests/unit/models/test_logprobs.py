@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hf_rlhf_ext.models import logprobs
-from hf_rlhf_ext.models.logprobs import summed_token_loss, token_logprobs
+from hf_rlhf_ext.models.fast.chunked_head import summed_token_loss, token_logprobs
 
 
 @pytest.mark.parametrize("bias", [False, True])

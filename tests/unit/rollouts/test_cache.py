@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from hf_rlhf_ext.rollouts.cache import append_in_place
+from hf_rlhf_ext.models.fast.cache import append_in_place
 from tests.tiny import ARCHITECTURES, tiny_model
 
 

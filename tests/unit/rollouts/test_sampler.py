@@ -1,15 +1,15 @@
 import numpy as np
 import pytest
 import torch
+from hf_rlhf_ext.rollouts.replaying import logprobs_of
+from hf_rlhf_ext.rollouts.sampler import Sampler
 
+from hf_rlhf_ext.models.decoding import Decoder
+from hf_rlhf_ext.models.fast.graphs import GraphDecoder
 from hf_rlhf_ext.models.layers import train_top_layers
 from hf_rlhf_ext.models.policy import Policy
 from hf_rlhf_ext.rollouts import sampler as sampler_module
-from hf_rlhf_ext.rollouts.decoding import Decoder
-from hf_rlhf_ext.rollouts.graphs import GraphDecoder
-from hf_rlhf_ext.rollouts.replaying import logprobs_of
-from hf_rlhf_ext.rollouts.sampler import Sampler
-from hf_rlhf_ext.rollouts.stopping import Stopping, eos_ids_of
+from hf_rlhf_ext.sampling.stopping import Stopping, eos_ids_of
 from tests.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
 
 TOKENIZER = byte_tokenizer()

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .layers import replaced_forward
+from ..layers import replaced_forward
 
 # A model applies these by a token's place in the row, or leaves them to the mask that ours replaces.
 _LENGTH_LIMITS = ("sliding_window", "attention_chunk_size", "window_size", "max_position_embeddings")

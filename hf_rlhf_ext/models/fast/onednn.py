@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from .layers import replaced_forward
+from ..layers import replaced_forward
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:

@@ -1,15 +1,13 @@
 """The LM head in chunks: the logits of a whole batch never exist at once, and are never computed twice."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .products import add_product, product
-
-TokenLoss = Callable[[Tensor, slice], Tensor]
-"""Takes the log-probs of a slice of the tokens, and that slice; returns a loss for each of them."""
+from ..policy import TokenLoss
+from .onednn import add_product, product
 
 _LOGITS_IN_A_CHUNK = {"cpu": 2**24, "other": 2**28}
 _CPU_BLOCK = 2048
@@ -33,14 +31,15 @@ def token_logprobs(hidden: Tensor, head: nn.Linear, targets: Tensor, temperature
 
 
 def summed_token_loss(
-    hidden: Tensor, head: nn.Linear, targets: Tensor, temperature: float, loss: TokenLoss
+    hidden: Tensor, head: nn.Linear, targets: Tensor, temperature: float, loss: TokenLoss, entropy_coef: float = 0.0
 ) -> tuple[Tensor, Tensor]:
-    """The sum of `loss` over the tokens, with a gradient, and the tokens' log-probs, without.
+    """The sum over the tokens of `loss` less the entropy bonus, with a gradient, and their log-probs, without.
 
     A token's loss must depend on no other token's log-prob. Its gradient is then known while the chunk's logits are
     at hand, so nothing of the vocabulary's size is kept for the backward pass.
     """
-    return _SummedTokenLoss.apply(hidden, head.weight, head.bias, working_weight(head), targets, temperature, loss)
+    weight = working_weight(head)
+    return _SummedTokenLoss.apply(hidden, head.weight, head.bias, weight, targets, temperature, loss, entropy_coef)
 
 
 class _SummedTokenLoss(torch.autograd.Function):
@@ -54,6 +53,7 @@ class _SummedTokenLoss(torch.autograd.Function):
         targets: Tensor,
         temperature: float,
         loss: TokenLoss,
+        entropy_coef: float,
     ) -> tuple[Tensor, Tensor]:
         d_hidden, d_weight, d_bias = (
             torch.zeros_like(tensor, dtype=torch.float32) if needed and tensor is not None else None
@@ -75,10 +75,14 @@ class _SummedTokenLoss(torch.autograd.Function):
                 # d logprob / d logits is (onehot - probs) / temperature. Each block becomes probs - onehot; the other
                 # factors are applied to the small matrices, where they cost less and cannot underflow in 16 bits.
                 factor = -slope[:, None] / temperature
+                onehot = torch.ones_like(factor)
+                if entropy_coef:  # its gradient is no multiple of that, so the slope has to go into the blocks
+                    total -= entropy_coef * _mix_in_entropy(kept, scales, -slope[:, None], entropy_coef).sum()
+                    onehot, factor, scales = -slope[:, None], onehot / temperature, torch.ones_like(scales)
                 scaled_hidden = (factor * hidden[rows]).to(weight.dtype)
                 for (words, block), scale in zip(kept, scales, strict=True):
                     column, is_here = _find(targets[rows], words)
-                    block = block.mul_(scale).scatter_add_(1, column, -is_here.float()).to(weight.dtype)
+                    block = block.mul_(scale).scatter_add_(1, column, -onehot * is_here).to(weight.dtype)
                     if d_hidden is not None:
                         _add_product(d_hidden[rows], block, weight[words])
                     if d_weight is not None:
@@ -95,7 +99,16 @@ class _SummedTokenLoss(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients = ctx.gradients
         del ctx.gradients  # they are scaled in place, so a second backward pass must fail
-        return *(None if g is None else g.mul_(upstream[0]) for g in gradients), None, None, None, None
+        return *(None if g is None else g.mul_(upstream[0]) for g in gradients), None, None, None, None, None
+
+
+def _mix_in_entropy(kept: list[tuple[slice, Tensor]], scales: Tensor, factor: Tensor, entropy_coef: float) -> Tensor:
+    """Turns each block into `factor` × probs less `entropy_coef` × d entropy / d logits. Returns the entropy."""
+    probs = [block.mul_(scale) for (_, block), scale in zip(kept, scales, strict=True)]
+    entropy = torch.stack([torch.special.entr(block).sum(1, keepdim=True) for block in probs]).sum(0)
+    for block in probs:  # d entropy / d logits is -probs × (log probs + entropy)
+        block.mul_(block.log().add_(entropy).mul_(entropy_coef).add_(factor))
+    return entropy
 
 
 def working_weight(head: nn.Linear) -> Tensor:

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .layers import causal_lm, decoder_layers, replaced_forward
+from ..layers import decoder_layers, replaced_forward
+from ..value_head import ValueHead
 
 
 class FrozenTrunk:
@@ -20,7 +21,8 @@ class FrozenTrunk:
         """The blocks below the first trained one, provided that nothing which feeds them is trained."""
         layers = list(decoder_layers(model) or [])
         depth = next((i for i, layer in enumerate(layers) if any(p.requires_grad for p in layer.parameters())), 0)
-        above = {id(p) for module in [*layers[depth:], causal_lm(model).value_head] for p in module.parameters()}
+        heads = [module for module in model.modules() if isinstance(module, ValueHead)]
+        above = {id(p) for module in [*layers[depth:], *heads] for p in module.parameters()}
         if depth == 0 or any(p.requires_grad and id(p) not in above for p in model.parameters()):
             return None
         return cls(layers[:depth])

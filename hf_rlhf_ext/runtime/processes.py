@@ -9,13 +9,13 @@ from torch import Tensor
 from ..rewards.protocol import RewardError
 
 
-def total(tensor: Tensor) -> Tensor:
+def all_reduce_sum(tensor: Tensor) -> Tensor:
     return reduce(tensor, "sum")
 
 
-def means(figures: dict[str, list[float]], *, gather: bool = True) -> dict[str, float]:
+def means(metrics: dict[str, list[float]], *, gather: bool = True) -> dict[str, float]:
     """The mean of each list, joined over all processes. A name may be missing on some."""
-    own = [(name, sum(values), len(values)) for name, values in figures.items() if values]
+    own = [(name, sum(values), len(values)) for name, values in metrics.items() if values]
     sums: dict[str, tuple[float, int]] = {}
     for name, value, count in gather_object(own) if gather else own:
         earlier, earlier_count = sums.get(name, (0.0, 0))

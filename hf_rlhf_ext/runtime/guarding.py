@@ -16,7 +16,7 @@ from ..models.loading import keep_4bit_trainable
 from ..rewards.protocol import RewardError
 from .checkpoints import check_resumable, is_whole, mark_whole, rotate, set_aside_from, starting_point, unmark
 from .devices import check_engine, check_launch
-from .processes import failing_together, total
+from .processes import all_reduce_sum, failing_together
 
 logger = logging.getLogger(__name__)
 
@@ -119,13 +119,17 @@ class _Guard(TrainerCallback):
             self.accelerator.wait_for_everyone()
         number = self.received
         if args.world_size > 1:  # a signal may reach one process alone, or each during another step
-            votes = total(torch.tensor([number == signal.SIGINT, number == signal.SIGTERM], device=args.device).int())
+            votes = all_reduce_sum(
+                torch.tensor([number == signal.SIGINT, number == signal.SIGTERM], device=args.device).int()
+            )
             number = signal.SIGTERM if votes[1] else signal.SIGINT if votes[0] else 0
         if number:
             self.stopped_by = number
             control.should_save = control.should_training_stop = True
             # Trainer drops the save after an evaluation that is not the best, if it saves only the best.
             control.should_evaluate &= args.save_strategy != "best"
+        # Trainer logs every so many steps, and would never log those that are left over at the end.
+        control.should_log |= control.should_training_stop and args.logging_strategy != "no"
         if control.should_save:
             self.before_save(args, state)
 

@@ -1,0 +1,56 @@
+"""Decoding that writes its cache in place, keeps the frozen blocks' output, and checks itself."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ...episodes import Episodes
+from ..decoding import Decoder, Step
+from ..policy import Prediction
+from .cache import append_in_place
+from .chunked_head import working_weight
+from .policy import FastPolicy
+
+_MOST_TRUNK_BYTES = 2**32
+
+
+@dataclass
+class FastDecoder(Decoder):
+    policy: FastPolicy
+
+    def start(self, input_ids: Tensor, attention_mask: Tensor) -> None:
+        super().start(input_ids, attention_mask)
+        self.head_weight = working_weight(self.policy.head) if self.policy.chunked_head else None
+        self.unread = input_ids.shape[1]
+        self.trunk: Tensor | None = None
+        """(batch, positions that the last step read, hidden)"""
+
+    def record(self, step: Step, episodes: Episodes, rows: Tensor, index: int) -> None:
+        super().record(step, episodes, rows, index)
+        if self.trunk is None or episodes.input_ids.numel() * self.trunk[0, 0].nbytes > _MOST_TRUNK_BYTES:
+            return
+        if episodes.trunk is None:
+            episodes.trunk = self.trunk.new_zeros(len(episodes), episodes.input_ids.shape[1] - 1, self.trunk.shape[-1])
+        column = episodes.input_ids.shape[1] - episodes.loss_mask.shape[1] + index
+        episodes.trunk[rows, column - self.trunk.shape[1] : column] = self.trunk
+
+    def finish(self) -> None:
+        super().finish()
+        self.head_weight = self.trunk = None
+
+    def stands_by(self, episodes: Episodes) -> bool:
+        policy = self.policy
+        policy.sampling_is_checked = policy.sampling_is_checked or policy.check(episodes, just_sampled=True)
+        return policy.sampling_is_checked
+
+    def _draw(self, inputs: dict[str, Any], uniforms: Tensor) -> tuple[Step, Any]:
+        with self.policy.recording_trunk() as recorded:
+            step, cache = super()._draw(inputs, uniforms)
+        self.trunk, self.unread = recorded[0][:, -self.unread :] if recorded else None, 1
+        if self.cache is None and uniforms.is_cpu:  # on a GPU, a step's time goes into launching kernels, not copies
+            append_in_place(cache)
+        return step, cache
+
+    def _distribution(self, prediction: Prediction) -> Tensor:
+        return self.policy.distribution(prediction, self.head_weight)

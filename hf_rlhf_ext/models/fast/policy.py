@@ -1,0 +1,149 @@
+"""The policy with its speed-ups, and the check of each against the model's plain forward pass."""
+
+import logging
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...episodes import Episodes
+from ..layers import causal_lm, is_exact, replaced_forward
+from ..policy import Policy, Prediction, TokenLoss
+from .chunked_head import logits_of, summed_token_loss, token_logprobs
+from .onednn import faster_linear_layers
+from .trunk import FrozenTrunk
+
+logger = logging.getLogger(__name__)
+
+_CHECKED_ROWS = 2
+_TOLERANCE = {"float32": 1e-3, "coarser": 0.1}
+"""Of the mean absolute difference between log-probs, at temperature 1 or above."""
+
+
+class FastPolicy(Policy):
+    """`chunked_head`, `trunk`, `use_cache` and `use_graphs` are the fast paths. Each can be switched off.
+
+    With `chunked_head`, the model's forward pass skips its LM head, and a prediction's `logits` are not to be read.
+    """
+
+    def __init__(self, *args: Any, sharded: bool = False, use_graphs: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # A sharded weight exists only inside its module's own forward pass.
+        self.sharded = sharded
+        self.chunked_head = not sharded and type(self.head) is nn.Linear and not hasattr(self.head, "_hf_hook")
+        self.trunk = None if sharded else FrozenTrunk.find(self.model)
+        self.use_graphs = use_graphs and not sharded and self.takes_positions and _has_fixed_shapes(self.model)
+        self.sampling_is_checked = False
+
+    def predict(self, where: Tensor, *, engine: Any = None, **inputs: Any) -> Prediction:
+        with ExitStack() as stack:
+            if self.chunked_head:
+                stack.enter_context(replaced_forward(self.head, lambda hidden: hidden))
+            if not self.sharded:
+                stack.enter_context(faster_linear_layers(self.model))
+            return super().predict(where, engine=engine, **inputs)
+
+    def forward_on_rollout(self, episodes: Episodes, engine: Any = None) -> Prediction:
+        if self.trunk is None or episodes.trunk is None:
+            return super().forward_on_rollout(episodes, engine)
+        with self.trunk.replaying(episodes.trunk):
+            return super().forward_on_rollout(episodes, engine)
+
+    def recording_trunk(self) -> AbstractContextManager[list[Tensor]]:
+        return nullcontext([]) if self.trunk is None else self.trunk.recording()
+
+    def distribution(self, prediction: Prediction, weight: Tensor | None = None) -> Tensor:
+        """`weight` is the head's `working_weight`, if at hand."""
+        if not self.chunked_head:
+            return super().distribution(prediction)
+        return logits_of(prediction.hidden, self.head, self.temperature, weight).log_softmax(-1)
+
+    def target_logprobs(self, prediction: Prediction, targets: Tensor) -> Tensor:
+        if not self.chunked_head:
+            return super().target_logprobs(prediction, targets)
+        return token_logprobs(prediction.hidden, self.head, targets, self.temperature)
+
+    def summed_loss(
+        self, prediction: Prediction, targets: Tensor, loss: TokenLoss, entropy_coef: float = 0.0
+    ) -> tuple[Tensor, Tensor]:
+        if not self.chunked_head:
+            return super().summed_loss(prediction, targets, loss, entropy_coef)
+        return summed_token_loss(prediction.hidden, self.head, targets, self.temperature, loss, entropy_coef)
+
+    @torch.no_grad()
+    def check(self, episodes: Episodes, *, just_sampled: bool = False) -> bool:
+        """Switch off a path that is wrong. False if `episodes` came from it, and so must be sampled again."""
+        # The shortest prompts have the most padding, which is what a cache is likeliest to get wrong.
+        prompt_lengths = episodes.attention_mask.sum(1) - episodes.completion_mask.sum(1)
+        sample = episodes.select(prompt_lengths.argsort(stable=True)[:_CHECKED_ROWS])
+        sample.loss_mask = sample.completion_mask
+        plain, head_is_all = self._plain_logprobs(sample)
+        tolerance = _TOLERANCE["float32" if is_exact(self.model) else "coarser"] / min(self.temperature, 1)
+
+        def agrees(logprobs: Tensor) -> bool:
+            return bool((logprobs[sample.loss_mask] - plain).abs().mean() <= tolerance)
+
+        if self.chunked_head and not (head_is_all and agrees(self.logprobs(replace(sample, trunk=None)))):
+            self.chunked_head = False
+            return self._failed("Running the LM head in chunks")
+        if just_sampled and self.use_cache and not agrees(sample.logprobs):
+            if self.use_graphs and self.device.type == "cuda":
+                self.use_graphs = False
+                return self._failed("Sampling with CUDA graphs")
+            self.use_cache = False
+            return self._failed("Sampling with a cache")
+        if self.trunk is not None and sample.trunk is not None:
+            try:
+                trunk_agrees = agrees(self.logprobs(sample))
+            except torch.OutOfMemoryError:
+                raise
+            except (TypeError, ValueError, LookupError, RuntimeError):  # blocks pass on more than their hidden state
+                trunk_agrees = False
+            if not trunk_agrees:
+                self.trunk = episodes.trunk = None
+                self._failed("Reusing the frozen blocks' output")
+        return True
+
+    def _plain_logprobs(self, sample: Episodes) -> tuple[Tensor, bool]:
+        """The targets' log-probs, and whether the logits are the head's output as it is: some models cap or scale it."""
+        seen: dict[str, Tensor] = {}
+
+        def watch(_head: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
+            seen.update(hidden=args[0], output=output.clone())
+
+        # From this pass the trunk learns what its blocks return: a resumed run replays it before it samples.
+        with self.head.register_forward_hook(watch), self.recording_trunk():
+            logits = self.model(**self.inputs(*sample.context()), use_cache=False).logits
+        head_is_all = torch.equal(logits.float(), seen["output"].float())
+        mask, width = sample.loss_mask, sample.loss_mask.shape[1]
+        if head_is_all and self.chunked_head and seen["output"].dtype != torch.float32:
+            # Logits rounded to 16 bits can be further from the truth than any fault we are looking for.
+            return token_logprobs(seen["hidden"][:, -width:][mask], self.head, sample.targets, self.temperature), True
+        logprobs = (logits[:, -width:][mask].float() / self.temperature).log_softmax(-1)
+        return logprobs.gather(1, sample.targets[:, None])[:, 0], head_is_all
+
+    def _failed(self, path: str) -> bool:
+        logger.warning(
+            f"{path} does not match the plain forward pass of {self.model.config.model_type}, so it is switched off. "
+            "Results stay exact, and training is slower."
+        )
+        return False
+
+
+def _has_fixed_shapes(model: Any) -> bool:
+    """Whether a decoding step is the same kernels on the same memory each time, with no decision made on the host."""
+    lm = causal_lm(model)
+    config = lm.config.get_text_config()
+    kinds = getattr(config, "layer_types", None) or [
+        "sliding" if getattr(config, "sliding_window", None) else "full_attention"
+    ]
+    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
+    return (
+        lm.config._attn_implementation == "sdpa"
+        and set(kinds) == {"full_attention"}
+        and rope in ("default", "linear", "llama3", "yarn")
+        and not getattr(lm, "is_quantized", False)
+        and not any(name.endswith("experts") or hasattr(module, "_hf_hook") for name, module in lm.named_modules())
+    )

@@ -1,0 +1,1 @@
+"""What any `Trainer` needs to be safe: whole checkpoints, signals, processes and devices."""

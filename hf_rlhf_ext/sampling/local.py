@@ -1,0 +1,78 @@
+"""Sampling from the policy in this process, and recording on the way all that an update needs."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..episodes import Episodes, Prompts
+from ..models.decoding import Decoder
+from ..models.swapping import weights_cast_once
+from .stopping import Stopping
+
+_STEPS_BETWEEN_LOOKS = 16
+"""On an accelerator, looking for finished rows means waiting for it."""
+
+
+@dataclass
+class LocalSampler:
+    """Follows its own settings alone, whatever the model's generation config says."""
+
+    decoder: Decoder
+    stopping: Stopping
+    batch_size: int = 64
+
+    def sync_weights(self) -> None:
+        """It has no weights but the policy's own."""
+
+    @torch.no_grad()
+    def sample(self, prompts: Prompts) -> Episodes:
+        episodes = self._sample(prompts)
+        while not self.decoder.stands_by(episodes):
+            episodes = self._sample(prompts)
+        return episodes
+
+    def _sample(self, prompts: Prompts) -> Episodes:
+        policy, count = self.decoder.policy, len(prompts.ids)
+        episodes = Episodes.from_ids(prompts, [[]] * count, [False] * count, policy.device)
+        lengths = torch.tensor([len(ids) for ids in prompts.ids])
+
+        # Prompts of like length go together, so that little of each batch is padding.
+        with weights_cast_once(policy.model, policy.device.type):
+            for rows in (-lengths).argsort(stable=True).tensor_split(-(-count // self.batch_size)):
+                uniforms = prompts.uniforms[rows].to(policy.device)
+                self._complete(episodes, rows.to(policy.device), int(lengths[rows].max()), uniforms)
+
+        episodes.loss_mask, episodes.recorded = episodes.completion_mask, True
+        for tensor in (episodes.logprobs, episodes.values, episodes.entropy):
+            tensor.masked_fill_(~episodes.loss_mask, 0)
+        if not episodes.logprobs.isfinite().all():
+            raise FloatingPointError("The model gives NaN or infinite logits. If it has trained, lower learning_rate.")
+        return episodes
+
+    def _complete(self, episodes: Episodes, rows: Tensor, longest_prompt: int, uniforms: Tensor) -> None:
+        length, decoder = uniforms.shape[1], self.decoder
+        width = episodes.input_ids.shape[1] - length
+        prompt = slice(width - longest_prompt, width)
+        decoder.start(episodes.input_ids[rows, prompt], episodes.attention_mask[rows, prompt])
+        interval = 1 if rows.is_cpu else _STEPS_BETWEEN_LOOKS
+        all_rows, ends, seen = rows, dict.fromkeys(rows.tolist()), 0
+
+        for written in range(1, length + 1):
+            decoder.record(decoder.step(uniforms[:, written - 1]), episodes, rows, written - 1)
+            if written % interval and written < length:
+                continue
+            so_far = episodes.input_ids[rows, width : width + written].tolist()
+            for row, ids in zip(rows.tolist(), so_far, strict=True):
+                ends[row] = ends[row] or self.stopping.length(ids, written - seen)
+            going, seen = [place for place, row in enumerate(rows.tolist()) if ends[row] is None], written
+            if not going or written == length:
+                break
+            if len(going) < len(rows):
+                staying = decoder.keep(rows.new_tensor(going))
+                rows, uniforms = rows[staying], uniforms[staying]
+        decoder.finish()
+
+        lengths = rows.new_tensor([end or length for end in ends.values()])
+        episodes.attention_mask[all_rows, width:] = (torch.arange(length, device=rows.device) < lengths[:, None]).long()
+        episodes.finished[all_rows] = episodes.finished.new_tensor([end is not None for end in ends.values()])

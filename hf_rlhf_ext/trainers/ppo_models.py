@@ -1,0 +1,173 @@
+"""The models that a user gives `PPOTrainer`, loaded, checked and made ready to train."""
+
+import copy
+import hashlib
+import logging
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import set_seed
+from transformers import GenerationConfig
+
+from ..engines import unsharded_loading
+from ..models.layers import causal_lm, decoder_layers, fuse_gelu, train_attention_only, train_top_layers
+from ..models.loading import (
+    QUANTISED_WITHOUT_ADAPTER,
+    keep_4bit_trainable,
+    load_model,
+    load_with_its_head,
+    peft_task_of,
+    tokenizer_of,
+    with_adapter,
+)
+from ..sampling.stopping import eos_ids_of
+from .ppo_config import PPOConfig
+
+logger = logging.getLogger(__name__)
+
+
+def model_and_tokenizer(model: Any, tokenizer: Any, peft_config: Any, args: PPOConfig) -> tuple[Any, Any]:
+    """The model with its adapter, frozen layers and sampling settings."""
+    set_seed(args.seed)  # an adapter starts from random numbers
+    tokenizer = tokenizer or tokenizer_of(model)
+    if isinstance(model, str | Path):
+        model = load_model(model, peft_config=peft_config)
+    elif peft_config is not None:
+        if model is not causal_lm(model):
+            raise ValueError("The model already has an adapter; leave out peft_config, or merge that adapter first.")
+        model = with_adapter(model, peft_config)
+
+    lm = causal_lm(model)
+    if lm.config.is_encoder_decoder or lm.get_output_embeddings() is None:
+        raise ValueError(f"PPO needs a causal language model, and {type(lm).__name__} is not one.")
+    if model is lm and getattr(lm, "is_quantized", False):
+        raise ValueError(QUANTISED_WITHOUT_ADAPTER)
+    if model is not lm and model.active_peft_config.is_prompt_learning:
+        raise ValueError("Prompt and prefix tuning do not work with PPO, as they shift the positions. Use LoRA.")
+    has_float32_copy = args.deepspeed_plugin is not None or args.fsdp or os.environ.get("ACCELERATE_USE_FSDP")
+    _choose_trained_weights(model, args, bool(has_float32_copy))
+
+    lm.generation_config = GenerationConfig(
+        do_sample=True,
+        temperature=float(args.temperature),
+        top_k=args.top_k,
+        top_p=float(args.top_p),
+        max_new_tokens=args.max_completion_length,
+        stop_strings=args.stop_strings,
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=eos_ids_of(lm, tokenizer) or None,
+        pad_token_id=tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+        use_cache=True,
+    )
+    return model, tokenizer
+
+
+def value_model_for(model: Any, policy: Any, tokenizer: Any, args: PPOConfig) -> Any:
+    """It is trained as the policy is: the same layers, and an adapter like the policy's unless it has its own."""
+    if args.advantage_estimator != "gae":
+        raise ValueError(f"A value_model is given, but {args.advantage_estimator} has no critic. Use gae.")
+    with unsharded_loading():
+        model = load_with_its_head(model) if isinstance(model, str | Path) else model
+    _check_companion(model, "value_model", policy, tokenizer)
+    if model is causal_lm(model) and policy is not causal_lm(policy):
+        config = copy.deepcopy(policy.active_peft_config)
+        config.base_model_name_or_path = config.modules_to_save = None
+        if model.config.model_type != policy.config.model_type:
+            config.target_modules = "all-linear"
+        model = with_adapter(model, config, peft_task_of(model))
+    if model is causal_lm(model) and getattr(model, "is_quantized", False):
+        raise ValueError(f"value_model: {QUANTISED_WITHOUT_ADAPTER}")
+    _choose_trained_weights(model, args, has_float32_copy=False)
+    if args.activation_checkpointing:
+        model.activation_checkpointing_enable()
+    return _placed(model, args)
+
+
+def ref_model_for(model: Any, policy: Any, tokenizer: Any, args: PPOConfig) -> Any:
+    with unsharded_loading():
+        model = load_model(model, dtype=policy.dtype).requires_grad_(False) if isinstance(model, str | Path) else model
+    _check_companion(model, "ref_model", policy, tokenizer)
+    if causal_lm(model).config.is_encoder_decoder or causal_lm(model).get_output_embeddings() is None:
+        raise ValueError(f"ref_model must be a causal language model, and {type(causal_lm(model)).__name__} is not.")
+    return _placed(model, args).eval()
+
+
+def _placed(model: Any, args: PPOConfig) -> Any:
+    return model if getattr(model, "is_quantized", False) else model.to(args.device)
+
+
+def _check_companion(model: Any, name: str, policy: Any, tokenizer: Any) -> None:
+    """A critic or reference reads the policy's token ids, and must not change when the policy does."""
+    if not hasattr(model, "get_input_embeddings"):
+        raise ValueError(f"{name} is a {type(model).__name__}; expected a Hub id, a folder or a transformers model.")
+    if not {id(weight) for weight in policy.parameters()}.isdisjoint(map(id, model.parameters())):
+        raise ValueError(f"{name} shares its weights with the policy. Load it on its own, or leave {name} out.")
+    ours, theirs = tokenizer.get_vocab(), {}
+    with suppress(OSError, ValueError):  # a model may be saved without its tokenizer
+        theirs = tokenizer_of(model).get_vocab()
+    differing = sum(theirs.get(token, index) != index for token, index in ours.items())
+    if differing > len(tokenizer.added_tokens_decoder) or len(model.get_input_embeddings().weight) < len(ours):
+        raise ValueError(
+            f"{name} ({model.config.name_or_path or type(model).__name__}) has another vocabulary than the policy, "
+            "whose token ids it must read. Use a model of the same family."
+        )
+
+
+def _choose_trained_weights(model: Any, args: PPOConfig, has_float32_copy: bool) -> None:
+    if args.num_layers_unfrozen is not None:
+        train_top_layers(model, args.num_layers_unfrozen)
+    if args.train_attention_only:
+        train_attention_only(model)
+    keep_4bit_trainable(model)
+    fuse_gelu(model)
+
+    dtypes = {parameter.dtype for parameter in model.parameters() if parameter.requires_grad}
+    if not dtypes:
+        raise ValueError("No weight of the model is trainable. Load a saved adapter with load_model(folder).")
+    way_out = "Load the model in float32, as load_model does, or train an adapter."
+    if torch.float16 in dtypes and not has_float32_copy:
+        raise ValueError(f"The trained weights are float16, in which Adam's updates overflow. {way_out}")
+    if torch.bfloat16 in dtypes and not has_float32_copy:
+        logger.warning(f"The trained weights are bfloat16, in which small updates are rounded away. {way_out}")
+    asked_for = list(decoder_layers(model) or [])[-(args.num_layers_unfrozen or 0) :]
+    frozen = sum(not any(parameter.requires_grad for parameter in layer.parameters()) for layer in asked_for)
+    if frozen and model is causal_lm(model):
+        logger.warning(f"{frozen} of the {len(asked_for)} blocks to train were frozen before, and stay so.")
+
+
+def description_of_trained(model: Any, weights: Mapping[str, torch.Tensor]) -> str:
+    """Differs between two runs if one cannot take over the other's weights and optimiser state."""
+    shapes = ";".join(f"{name}{list(weight.shape)}" for name, weight in weights.items())
+    text = f"{len(weights)} weights with hash {hashlib.sha256(shapes.encode()).hexdigest()[:8]}"
+    if model is causal_lm(model):
+        return text
+    scales = {name: getattr(model.active_peft_config, name, None) for name in ("r", "lora_alpha", "use_rslora")}
+    return f"an adapter ({', '.join(f'{name}={value}' for name, value in scales.items())}) of {text}"
+
+
+def description_of_companion(model: Any) -> str:
+    """Tells a value model or a reference from any other, by the start of each weight. Call it before training."""
+    digest = hashlib.sha256()
+    for name, weight in model.named_parameters():
+        digest.update(f"{name}{list(weight.shape)}".encode())
+        if "lora_" not in name or not weight.requires_grad:  # a new adapter is random, and a checkpoint replaces it
+            digest.update(weight.detach().flatten()[:64].float().cpu().numpy().tobytes())
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    return f"a model with hash {digest.hexdigest()[:8]} ({description_of_trained(model, trained)} to train)"
+
+
+def prompt_limit(models: list[Any], args: PPOConfig) -> int | None:
+    limits = (getattr(model.config.get_text_config(), "max_position_embeddings", None) for model in models if model)
+    if (positions := min(filter(None, limits), default=None)) is None:
+        return args.max_prompt_length
+    room = positions - args.max_completion_length
+    if room < (args.max_prompt_length or 1):
+        raise ValueError(
+            f"The model reads {positions} tokens: too few for max_completion_length={args.max_completion_length} "
+            f"after max_prompt_length={args.max_prompt_length or 1}. Lower one of them."
+        )
+    return args.max_prompt_length or room
