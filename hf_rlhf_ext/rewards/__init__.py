@@ -1,7 +1,7 @@
 """Reward functions, and adapters for those written for other libraries. See docs/rewards.md."""
 
 from ..records import Span
-from .math_answer import MathAnswer
+from .answers import MathAnswer
 from .router import Router
 from .sentiment import Sentiment, SentimentArc
 from .step_model import StepModel

@@ -225,13 +225,127 @@ def test_numbers_repeated_from_the_question_are_not_the_result(reward):
     assert score(reward, completion, "2", prompts=prompts) == 0.0
 
 
+SUM = "What is 63 + 52?"
+
+
+@pytest.mark.parametrize("prompt", [None, str, lambda text: [{"role": "user", "content": text}]])
+@pytest.mark.parametrize(
+    ("question", "text", "gold"),
+    [
+        (SUM, "I do not know what 63 + 52 is.", "115"),
+        (SUM, "63 + 52", "115"),
+        (SUM, "63 + 52 =", "115"),
+        (SUM, SUM, "115"),
+        (SUM, "The answer is 52 + 63.", "115"),
+        (SUM, r"\boxed{63 + 52}", "115"),
+        (SUM, "115 = 63 + 52", "115"),
+        (SUM, "#### (60 + 50) + 5", "115"),
+        ("What is 84 divided by 4?", "#### 84/4", "21"),
+        ("What is 84 divided by 4?", r"\boxed{\frac{84}{4}}", "21"),
+        ("What is 12 times 3?", "#### 12 x 3", "36"),
+        ("What is 2 to the power of 5?", r"\boxed{2^5}", "32"),
+        ("What is the root of 16?", r"\boxed{\sqrt{16}}", "4"),
+        ("Add a half and a third.", r"\boxed{\frac12 + \frac13}", r"\frac{5}{6}"),
+        ("Simplify: $3(x+2)-x$", "Simplify: $3(x+2)-x$", "2x+6"),
+        ("Simplify: $3(x+2)-x$", r"\boxed{3(x+2)-x}", "2x+6"),
+        ("Factor $x^2+2x+1$.", "Factor $x^2+2x+1$.", "(x+1)^2"),
+        ("Ann has 10 pens and loses 5. How many are left?", "Ann has 10 pens and loses 5. How many are left?", "5"),
+    ],
+)
+def test_restating_the_task_is_no_answer(reward, prompt, question, text, gold):
+    assert score(reward, text, gold, prompts=prompt and [prompt(question)]) == 0.0
+
+
+@pytest.mark.parametrize(
+    ("question", "text", "gold"),
+    [
+        ("Factor $x^2+2x+1$.", r"\boxed{x^2 + 2x + 1}", "(x+1)^2"),
+        (r"Simplify $\sqrt{12}$.", r"\boxed{\sqrt{12}}", r"2\sqrt3"),
+        (r"Reduce $\dfrac{6}{8}$.", r"\boxed{\frac{6}{8}}", r"\frac34"),
+        ("Ann has 10 pens and loses 5. How many are left?", "Ann has 10 pens and loses 5.", "10"),
+        ("Ann has 10 pens and loses 5. How many are left?", "She loses 5 of them.", "5"),
+    ],
+)
+def test_a_part_of_the_question_is_no_answer(reward, question, text, gold):
+    assert score(reward, text, gold, prompts=[question]) == 0.0
+
+
+@pytest.mark.parametrize("prompts", [None, [SUM]])
+@pytest.mark.parametrize("text", ["115", "63 + 52 = 115", "The sum of 63 and 52 is 115.", f"{SUM} It is 115."])
+def test_the_task_may_be_repeated_on_the_way_to_its_result(reward, text, prompts):
+    assert score(reward, text, "115", prompts=prompts) == 1.0
+
+
+@pytest.mark.parametrize("text", ["5", "5 + 0 = 5", "The sum of 5 and 0 is 5.", r"\boxed{5}"])
+def test_a_result_may_equal_a_number_in_the_question(reward, text):
+    assert score(reward, text, "5", prompts=["What is 5 + 0?"]) == 1.0
+
+
+@pytest.mark.parametrize("gold", ["114", "115"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "114, 115",
+        "114 115",
+        "114\n115",
+        "It is 114, or maybe 115.",
+        "Maybe 114. Maybe 115.",
+        r"\boxed{114} \boxed{115}",
+    ],
+)
+def test_none_of_several_guesses_is_paid(reward, text, gold):
+    assert score(reward, text, gold, prompts=[SUM]) == 0.0
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<think>Maybe the answer is 12. But wait",
+        r"<think>It is \boxed{12}.",
+        r"So \boxed{12",
+        r"The answer is $\boxed{12",
+        r"6 + 6 = 12, so \boxed{",
+        "<answer>12",
+    ],
+)
+def test_an_answer_that_is_cut_off_is_no_answer(reward, text):
+    assert score(reward, text, "12") == 0.0
+
+
+def test_reasoning_that_the_prompt_opened_must_be_closed(reward):
+    prompts = ["What is 6 + 6?\n<think>\n"]
+    assert score(reward, "The answer is 12.", "12", prompts=prompts) == 0.0
+    assert score(reward, "Easy.</think>The answer is 12.", "12", prompts=prompts) == 1.0
+
+
+def test_a_completion_that_hit_the_token_limit_needs_a_mark(reward):
+    assert score(reward, "6 + 6 = 12", "12", finished=[False]) == 0.0
+    assert score(reward, r"\boxed{12}. To check, we", "12", finished=[False]) == 1.0
+
+
+@pytest.mark.parametrize("finished", [True, None, 0, "", "no", [False]])
+def test_other_values_in_a_column_named_finished_change_nothing(reward, finished):
+    assert score(reward, "6 + 6 = 12", "12", finished=[finished]) == 1.0
+
+
+def test_require_marked_accepts_only_a_marked_answer():
+    texts = [r"\boxed{12}", "#### 12", "<answer>12</answer>", "The answer is 12.", "12", "6 + 6 = 12", "So **12**."]
+    assert MathAnswer(require_marked=True)(completions=texts, ground_truth=["12"] * 7) == [1, 1, 1, 1, 0, 0, 0]
+
+
+@pytest.mark.parametrize(("content", "expected"), [("It is 13.", 0.0), ("", 0.0), (None, 0.0), ("It is 12.", 1.0)])
+def test_a_parsed_message_is_judged_without_its_reasoning(reward, content, expected):
+    message = {"role": "assistant", "reasoning_content": r"Is it \boxed{12}?", "content": content}
+    assert score(reward, [message], "12", completion_texts=[rf"analysisIs it \boxed{{12}}?final{content}"]) == expected
+
+
 def test_an_endless_comparison_is_stopped_counted_and_recovered_from_in_a_thread():
     metrics = {}
     with ThreadPoolExecutor(1) as pool:
         scores = pool.submit(
             MathAnswer(timeout=1.0),
             completions=[r"\boxed{9^{9^{9^{9}}}}", r"\boxed{\frac{2}{4}}"],
-            ground_truth=["3", "0.5"],
+            ground_truth=[r"\sqrt{3}", "0.5"],
             log_metric=metrics.__setitem__,
         ).result()
     assert scores == [0.0, 1.0]

@@ -9,9 +9,9 @@ from fractions import Fraction
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from .final_answer import SCALES, final_answer, marked_answer
+from ..protocol import prompt_text, texts_of
+from .final_answer import SCALES, final_answer, is_copied, marked_answer
 from .math_worker import MathWorker
-from .protocol import prompt_text, texts_of
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -46,6 +46,10 @@ _LISTED = re.compile(
 )  # ["7"], but not the interval [1, 7]
 _ABOUT = re.compile(r"\\approx|≈")
 _REPEATING = re.compile(r"(?<![\d.])(\d{0,20})\.(\d{0,20})\\(?:overline|bar)\{(\d{1,20})\}")
+_NUMBER = re.compile(r"-?(?:[\d.,]+(?:/\d+)?|\d*\\[dt]?frac(?:\{\d+\}|\d){2})")
+_CALCULATION = re.compile(
+    r"[\d)}] *(?:[-+!]|(?:\*|\\times|\\cdot)(?! *10\^)|\\div|\()|(?<!10)(?<=[\d)])\^\{?-?\d|sqrt|binom"
+)
 _TWO_AMOUNTS = re.compile(r"[\d.]+ *[a-z]{3,}[ ,]+(?:and )?[\d.]+ *[a-z]{3,}")
 
 
@@ -53,15 +57,17 @@ class MathAnswer:
     """1.0 where a completion's final answer equals its row's `ground_truth`, else 0.0; None for a row without one.
 
     Args:
+        require_marked: Accept only an answer that is marked as one, as in a box or after `####`.
         timeout: Seconds for one symbolic comparison. An answer that takes longer is wrong, and is counted in the
             metric `math_answer/timeouts`.
     """
 
-    def __init__(self, *, timeout: float = 5.0) -> None:
+    def __init__(self, *, require_marked: bool = False, timeout: float = 5.0) -> None:
         if find_spec("math_verify") is None:
             raise ImportError('MathAnswer needs the extra "math": pip install "math-verify>=0.9,<1".')
         if not timeout > 0:
             raise ValueError(f"timeout is {timeout}; expected a positive number of seconds.")
+        self.require_marked = require_marked
         self._worker = MathWorker(timeout)
 
     def __call__(
@@ -71,19 +77,23 @@ class MathAnswer:
         ground_truth: Sequence[Any] | None = None,
         prompts: Sequence[Any] | None = None,
         completion_texts: Sequence[str] | None = None,
+        finished: Sequence[Any] | None = None,
         log_metric: Callable[[str, float], None] | None = None,
         **columns: Any,
     ) -> list[float | None]:
         if ground_truth is None:
             raise _no_gold_column(list(columns))
-        texts = texts_of(completions, completion_texts)
+        # A parsed message keeps its reasoning apart from its content; the decoded text runs the two together.
+        is_parsed = completions is not None and not any(isinstance(completion, str) for completion in completions)
+        texts = texts_of(completions, None if is_parsed else completion_texts)
         questions = [prompt_text(prompt) for prompt in prompts] if prompts is not None else [""] * len(texts)
         scores: list[float | None] = []
         timeouts = unanswered = 0
         for row, (text, question, truth) in enumerate(zip(texts, questions, ground_truth, strict=True)):
             golds = [reading for gold in _golds(truth, row) for reading in _readings(gold, question)]
-            answer = final_answer(text, question)
-            verdicts = [self._equal(gold, reading) for gold in golds for reading in _readings(answer, question)]
+            cut_off = finished is not None and finished[row] is False
+            answer = final_answer(text, question, require_marked=self.require_marked or cut_off)
+            verdicts = [self._equal(gold, each, question) for gold in golds for each in _readings(answer, question)]
             scores.append(float(any(verdicts)) if golds else None)
             timeouts += None in verdicts
             unanswered += not answer
@@ -104,7 +114,7 @@ class MathAnswer:
         if missing:
             logger.warning('%d of %d rows have no "ground_truth"; MathAnswer skips them.', missing, len(dataset))
 
-    def _equal(self, gold: str, answer: str) -> bool | None:
+    def _equal(self, gold: str, answer: str, question: str) -> bool | None:
         gold = _respelled(_ABOUT.split(gold)[-1])
         # Of an exact value and its rounding, the one that is of the gold answer's kind.
         answer = _respelled(_ABOUT.split(answer)[-1 if _NUMERAL.fullmatch(_plain(gold)) else 0])
@@ -132,6 +142,12 @@ class MathAnswer:
             return plain_gold.strip("()").casefold() == plain_answer.strip("()").casefold()
         if (one := _BASE.fullmatch(plain_gold)) and (other := _BASE.fullmatch(plain_answer)):
             return one.groups() == other.groups()  # math-verify drops the base of 52_8.
+        if is_copied(answer, _respelled(question)) and not is_copied(answer, gold):
+            return False
+        if _NUMBER.fullmatch(plain_gold.replace(" ", "")) and _CALCULATION.search(plain_answer):
+            return False
+        if re.fullmatch(r"-?[\d,]+(?:\.0*)?", plain_gold) and re.search(r"frac|/ *\d", plain_answer):
+            return False
         return self._worker.equal(gold, answer)
 
 

@@ -12,6 +12,13 @@ SCALES = {"dozen": 12, "thousand": 10**3, "million": 10**6, "billion": 10**9, "t
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*")
 _BETWEEN_BOXES = re.compile(r"(?:[\s$]|\\[][(),; ]|\\q?quad|\\text|[{}]|[a-zA-Z]\s*=|(,|\band\b|\bor\b))*")
 _TAG = re.compile(r"[<\[]answer[>\]]((?:(?![<\[]answer[>\]]).){0,1000}?)[<\[]/answer[>\]]", re.I | re.S)
+_OPEN_TAG = re.compile(r"(?i)[<\[]answer[>\]](?!.{0,1000}?[<\[]/answer[>\]])", re.S)
+_LAYOUT = re.compile(r"\\(?:left|right|displaystyle|[,;! ()\[\]])|[\s${}]")
+_TASK = re.compile(
+    r"(?i)[?？]\W*$|(?:^\W*|[,:] |then )(?:find|compute|calculate|evaluate|simplify|solve|determine|express|expand|factor"
+    r"|convert|write|give|enter|round|what|how)\b|(?:\bnot|n't) (?:know|sure)"
+)
+_HEDGE = re.compile(r"(?i)\b(?:or|maybe|perhaps|possibly|guess\w*|could be|might be)\b")
 _HASHES = re.compile(r"(?<!#)####(?!#)")
 _PHRASE = re.compile(
     r"(?i:\banswer(?:\s+to\s+(?:\w+\s+){1,3}?)?[\s*]{0,5}(?:(?:is|(?:would|will|should|must)\s+be)\b[ *]{0,5}:?|[:=：])"
@@ -46,16 +53,28 @@ _COUNTS = {word: count for count, word in enumerate(f"{_UNITS} seventeen eightee
 _COUNTS |= {word: 10 * count for count, word in enumerate(_TENS.split(), 2)}
 
 
-def final_answer(text: str, question: str = "") -> str | None:
+def final_answer(text: str, question: str = "", *, require_marked: bool = False) -> str | None:
     """The last marked answer in `text`, or else the value in its closing sentence.
 
     `question` tells the result in that sentence from the numbers that it only repeats.
     """
-    text = _SPECIAL_TOKEN.sub("\n", text[-_SEARCHED:]).rpartition("</think>")[2]
+    opened = "<think>" if question.rstrip().endswith("<think>") else ""
+    text = (opened + text).rpartition("</think>")[2].partition("<think>")[0]
+    text = _SPECIAL_TOKEN.sub("\n", text[-_SEARCHED:])
+    if len(question.split()) > 3:
+        text = text.replace(question.strip(), "\n")
     # A base model goes on to make up a next question, and answers that too.
     if (concluded := _CONCLUSION.search(text)) and (next_question := _NEXT_QUESTION.search(text, concluded.end())):
         text = text[: next_question.start()]
-    return marked_answer(text, question) or _closing(text, question)
+    if (cut := _unclosed_mark(text)) is not None:
+        return marked_answer(text[:cut], question)
+    return marked_answer(text, question) or (None if require_marked else _closing(text, question))
+
+
+def is_copied(part: str, question: str) -> bool:
+    """Whether `part` stands in `question`, spacing and LaTeX's sizes aside."""
+    part, question = (_LAYOUT.sub("", text.casefold()).replace("dfrac", "frac") for text in (part, question))
+    return part.rstrip(".") in question
 
 
 def marked_answer(text: str, question: str = "") -> str | None:
@@ -89,13 +108,34 @@ def marked_answer(text: str, question: str = "") -> str | None:
     return max(found, key=lambda mark: mark[0])[1] if found else None
 
 
+def _unclosed_mark(text: str) -> int | None:
+    """Where the last box or tag opens, if it is never closed."""
+    starts = [tag.start() for tag in [_OPEN_TAG.match(text, max(map(text.rfind, ("<answer>", "[answer]"))))] if tag]
+    for box in [*_BOX.finditer(text)][-1:]:
+        if text.startswith("{", box.end()) and not _argument(text[box.end() :])[1]:
+            starts.append(box.start())
+    return min(starts, default=None)
+
+
 def _closing(text: str, question: str) -> str | None:
-    """The value in the last sentence that has one, or the words that `text` ends on."""
+    """The value in the last sentence that has one, unless that sentence only sets or repeats the task."""
     sentences = _sentences(text[-2 * _STATEMENT :])
-    for sentence in reversed(sentences[-3:]):
-        if (value := _result_in(sentence, question)) is not None:
+    for index in reversed(range(len(sentences))[-3:]):
+        sentence = sentences[index]
+        if _TASK.search(sentence) and not re.search(r"=\W*\d[^?]*$", sentence):
+            return None
+        if (value := _result_in(sentence, question)) is None:
+            continue
+        if len(sentences) == 1 and value == _trimmed(sentence):
             return value
-    return _in_words(sentences[-1]) if sentences else None
+        if index and not re.search(r"[^\W\d]|=", sentences[index - 1] + sentence):
+            return None  # One guess to a line.
+        if _HEDGE.search(" ".join(sentences[max(index - 1, 0) : index + 1])) and "=" not in value:
+            return None
+        reached = re.search(rf"(?:=|\bis)[\s\\$*(]*{re.escape(value)}(?![.,]?\d)", text)
+        is_new = "=" in value or reached or _new_numbers(value, question) or not _NUMBER.search(value)
+        return value if is_new and not is_copied(sentence, question) else None
+    return _in_words(sentences[-1]) if sentences and not is_copied(sentences[-1], question) else None
 
 
 def _boxes(text: str) -> Iterator[tuple[int, str | None]]:
@@ -105,7 +145,7 @@ def _boxes(text: str) -> Iterator[tuple[int, str | None]]:
     for box in [*_BOX.finditer(text)][-50:]:
         content, length = _argument(text[box.end() : box.end() + _STATEMENT])
         gap = _BETWEEN_BOXES.fullmatch(text[previous_end : box.start()]) if box.start() - previous_end < 40 else None
-        if not (gap and gap[1]):
+        if not gap:
             listed = []
         if content and content not in listed:
             listed.append(content)
@@ -164,7 +204,8 @@ def _result_in(sentence: str, question: str) -> str | None:
     new = [value for value in values if _new_numbers(value, question)]
     if worked_out:
         return worked_out[-1]
-    return new[-1] if new else values[0] if values else None
+    stated = [value for value in values if f" is {value}" in sentence]
+    return (new or stated or values[:1])[-1] if values else None
 
 
 def _new_numbers(text: str, question: str) -> set[str]:

@@ -105,6 +105,16 @@ def _small_and_unequal(gold: Any, answer: Any) -> bool:
     return 0 < abs(expected) < 1e-3 and abs(expected - given) > abs(expected) / 10**5
 
 
+def _is_unevaluated(gold: Any, answer: Any) -> bool:
+    """Whether `answer` is longer than `gold` and has work left in it, as 3(x + 2) - x has for 2x + 6."""
+    from sympy import Expr, preorder_traversal
+
+    def size(expression: Any) -> int:
+        return sum(part.is_Atom and part != -1 for part in preorder_traversal(expression))
+
+    return isinstance(gold, Expr) and isinstance(answer, Expr) and size(answer) > max(size(gold), size(answer.doit()))
+
+
 def _serve(timeout: float) -> None:
     # On these signals a trainer finishes its step, and needs answers for it. This process ends when its input does.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -121,7 +131,9 @@ def _serve(timeout: float) -> None:
             parse(f"$\\boxed{{{text}}}$", [config], extraction_mode="first_match", parsing_timeout=None)
             for text in answers
         )
-        return verify(gold, answer, timeout_seconds=None) and not _small_and_unequal(gold[0], answer[0])
+        if not verify(gold, answer, timeout_seconds=None):
+            return False
+        return not _small_and_unequal(gold[0], answer[0]) and not _is_unevaluated(gold[0], answer[0])
 
     _forbid_evaluation()
     equal(r"\frac{(x + 1)^2}{2}", r"\sqrt{x} + 1")  # SymPy's slow first use is not charged to an answer.
