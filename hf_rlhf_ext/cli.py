@@ -6,6 +6,7 @@ from importlib import import_module
 from importlib.resources import files
 
 _RECIPES = {
+    "ppo": "RL on your prompts, with your rewards",
     "ppo_imdb": "PPO: reviews that start negative and end positive",
     "rl_math": "PPO or GRPO with a checked answer",
     "sft": "supervised fine-tuning on any mix of files",

@@ -1,19 +1,15 @@
 """Reinforcement learning on problems whose answers can be checked. See docs/checked-answers.md."""
 
 import ast
-import inspect
-import runpy
-import sys
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
 from hf_rlhf_ext import PPOConfig, PPOTrainer, balance_difficulty, load_rows, split_rows
-from hf_rlhf_ext.rewards import MathAnswer, StepModel, from_verl
-from hf_rlhf_ext.scripting import RecipeArguments, parse_arguments, run, train_and_save, write_report, write_summary
+from hf_rlhf_ext.rewards import MathAnswer, StepModel
+from hf_rlhf_ext.scripting import RecipeArguments, load_rewards, parse_arguments, run, train_and_save, write_report, write_summary
 
 CONFIGS = {"ppo": PPOConfig, "grpo": GRPOConfig}
 DEFAULTS = {"model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct", "max_completion_length": 256}
@@ -22,20 +18,21 @@ COUNTING = {  # In place of those, for the built-in task. Each of its answers is
     "max_completion_length": 1,
     "logging_steps": 4,
     "per_device_train_batch_size": 64,
-    "per_device_eval_batch_size": 64,
     "activation_checkpointing": False,
     "max_steps": 24,
 }
 COUNTING_WITH: dict[str, dict[str, Any]] = {
     "ppo": {"learning_rate": 2e-4, "num_layers_unfrozen": 2, "num_rollouts": 64, "num_ppo_epochs": 1},
-    "grpo": {"learning_rate": 5e-5, "max_steps": 12},
+    "grpo": {"learning_rate": 5e-5, "max_steps": 12, "per_device_eval_batch_size": 64},
 }
 
 
 @dataclass
 class Arguments(RecipeArguments):
     algorithm: str = field(default="ppo", metadata={"choices": ["ppo", "grpo"], "help": "grpo is TRL's trainer."})
-    reward_func: str | None = field(default=None, metadata={"help": "file.py:name, in place of MathAnswer."})
+    reward_func: list[str] | None = field(
+        default=None, metadata={"help": "file.py:name, in place of MathAnswer. The first is the accuracy.", "action": "extend"}
+    )
     step_model: str | None = field(default=None, metadata={"help": "A value model, to reward each step as well."})
     step_reduce: str = field(default="min", metadata={"choices": ["min", "product"], "help": "How steps combine."})
     difficulty_balance: str | None = field(
@@ -45,6 +42,8 @@ class Arguments(RecipeArguments):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if isinstance(self.reward_func, str):
+            self.reward_func = [self.reward_func]
         if self.algorithm not in CONFIGS or self.eval_size < 1:
             raise ValueError("--algorithm must be ppo or grpo, and --eval_size 1 or more.")
 
@@ -67,17 +66,6 @@ def same_number(completions: list[str], ground_truth: list[str], **_columns: Any
     return [float(text.strip() == number) for text, number in zip(completions, ground_truth, strict=True)]
 
 
-def load_reward(place: str) -> Any:
-    """A reward in verl's style or in TRL's, from a file of the user's."""
-    path, name = place.rsplit(":", 1) if ".py:" in place else (place, "compute_score")
-    sys.path.append(str(Path(path).parent))
-    if not callable(function := runpy.run_path(path).get(name)):
-        raise ValueError(f"{path} has no function {name}; --reward_func takes file.py:name.")
-    names = inspect.signature(function).parameters.keys()
-    is_verls = "solution_str" in names or len(names) > 2 and names.isdisjoint(["completions", "completion_texts"])
-    return from_verl(function) if is_verls else function
-
-
 def defaults_for(given: Any) -> dict[str, Any]:
     defaults = DEFAULTS if given.dataset else COUNTING | COUNTING_WITH[given.algorithm]
     return defaults | ({"num_generations_eval": 1} if given.algorithm == "grpo" else {})
@@ -88,14 +76,15 @@ def main(argv: list[str] | None = None) -> None:
         Arguments, lambda script: CONFIGS[script.algorithm], argv, name="rl_math", defaults_for=defaults_for
     )
     rows = load_rows(script.dataset, kind="prompt", seed=config.seed) if script.dataset else counting_rows()
-    answer = load_reward(script.reward_func) if script.reward_func else MathAnswer() if script.dataset else same_number
-    if hasattr(answer, "check_dataset"):
+    rewards = load_rewards(script.reward_func or []) or [MathAnswer() if script.dataset else same_number]
+    if hasattr(answer := rewards[0], "check_dataset"):
         answer.check_dataset(rows)
     held_out = max(min(script.eval_size, len(rows) // 5), 1)
     train_rows, eval_rows, _ = split_rows(rows, len(rows) - held_out, held_out, 0, seed=config.seed).values()
     if script.difficulty_balance:
         train_rows = balance_difficulty(train_rows, read_ranges(script.difficulty_balance))
-    rewards = [answer, *([StepModel(script.step_model, reduce=script.step_reduce)] if script.step_model else [])]
+    if script.step_model:
+        rewards.append(StepModel(script.step_model, reduce=script.step_reduce))
 
     model, tokenizer = script.load_model(), script.load_tokenizer()
     if script.algorithm == "ppo":
@@ -114,7 +103,8 @@ def main(argv: list[str] | None = None) -> None:
             {key.removeprefix("eval_"): x for key, x in each.items()} for each in (first, trainer.evaluate())
         )
 
-    key = f"rewards/{getattr(answer, '__name__', type(answer).__name__)}/mean"
+    name = getattr(answer, "__name__", type(answer).__name__)
+    key = f"rewards/{name}_0/mean" if f"rewards/{name}_0/mean" in after else f"rewards/{name}/mean"  # two of one name
     before, after = ({"accuracy": figures.get(key)} | figures for figures in (before, after))
     write_summary(script, trainer.args, before=before, after=after)
     shown = " -> ".join(f"{figures[key]:.3f}" for figures in (before, after) if key in figures)

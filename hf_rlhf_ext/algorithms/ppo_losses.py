@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
-    """The surrogate for each token, with no gain from a ratio below 1 - `low` or above 1 + `high`. One shape for all."""
+    """The surrogate for each token, with no gain from a ratio below 1 - `low` or above 1 + `high`."""
     # A ratio of e^20 is far outside any clip range; the bound only keeps it from becoming inf.
     ratio = (logprobs - old_logprobs).clamp(max=20).exp()
     return torch.maximum(-advantages * ratio, -advantages * ratio.clamp(1 - low, 1 + high))

@@ -11,7 +11,7 @@ import datasets
 import pyarrow as pa
 
 from ..data.encoding import Encoder
-from ..data.errors import DataError, Dropped, RowError, counted
+from ..data.errors import DataError, Dropped, RowError, add_and_tell, counted
 from ..data.padding import Padder, pad_id_of
 from ..data.storage import write_tables
 from ..data.truncation import Window, choose_window
@@ -134,14 +134,6 @@ class Collator(ABC):
     @property
     def _name(self) -> str:
         return f"{type(self).__name__}(max_length={self.max_length})"
-
-
-def add_and_tell(name: str, totals: Counter[str], counts: Counter[str]) -> None:
-    """Adds a batch's `counts` to `totals`, and logs each total as it reaches 1, 10, 100 and so on."""
-    for what, count in counts.items():
-        before, totals[what] = totals[what], totals[what] + count
-        if not before or len(str(before)) < len(str(totals[what])):
-            logger.warning("%s: %s %s so far.", name, counted(totals[what]), what)
 
 
 def _indexable(rows: Any) -> Any:

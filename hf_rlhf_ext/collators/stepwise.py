@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..data.errors import Dropped
+from ..data.errors import Dropped, add_and_tell
 from ..data.messages import as_content
 from ..data.padding import IGNORE
-from ..data.truncation import Window
+from ..data.truncation import Window, fit_steps
 from ..data.values import as_list, as_step_labels, as_text
 from ..records import Marked, Row, Tokens
-from .base import Collator, add_and_tell
+from .base import Collator
 
 
 class StepCollator(Collator):
@@ -63,9 +63,7 @@ class StepCollator(Collator):
         return self._encoder.steps(as_content(row.get("prompt"), "prompt"), steps, self.step_separator, row)
 
     def _fitted(self, tokens: Tokens) -> tuple[Window, list[int | None]]:
-        first, stop = next(((low, high) for low, high in tokens.ranges if low < high), (0, 0))
-        window = self._window(tokens.ids, first, stop - 1)
-        return window, [window.place(high - 1) if low < high else None for low, high in tokens.ranges]
+        return fit_steps(tokens, self.max_length, self._encoder.bos_count(tokens.ids))
 
     def _kept(self, row: Row, tokens: list[Tokens], counts: Counter[str]) -> Row:
         if not tokens:

@@ -8,6 +8,7 @@ import torch
 
 from ..data.errors import DataError, Dropped, RowError
 from ..data.messages import as_content
+from ..data.truncation import fit_whole
 from ..data.values import as_number
 from ..records import Marked, Row, Tokens
 from .base import IDS, Collator
@@ -36,14 +37,10 @@ class ValueCollator(Collator):
         if not tokens:
             self._already_fits(len(row["input_ids"]))
             return {"input_ids": row["input_ids"], "labels": label}
-        ids, ranges = tokens[0]
-        if not ids:
+        if not tokens[0].ids:
             raise Dropped("the text is empty")
-        closing = self._encoder.closing
-        ids = ids if not closing or ids[-len(closing) :] == closing else ids + closing
-        window = self._window(ids, ranges[0][0] if ranges else len(ids), len(ids) - 1)
-        window.count(len(ids), counts)
-        return {"input_ids": window.of(ids), "labels": label}
+        head = self._encoder.bos_count(tokens[0].ids)
+        return {"input_ids": fit_whole(tokens[0], self._encoder.closing, self.max_length, head, counts), "labels": label}
 
     def _features(self, rows: Any) -> dict[str, Any]:
         if isinstance(rows, datasets.Dataset):

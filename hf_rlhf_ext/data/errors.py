@@ -1,6 +1,10 @@
 """What can be wrong with data, and how it is told."""
 
+import logging
+from collections import Counter
 from typing import Any
+
+logger = logging.getLogger(__name__)
 
 
 class DataError(ValueError):
@@ -28,3 +32,11 @@ def wrong_type(field: str, value: Any, expected: str) -> RowError:
 
 def counted(count: int, noun: str = "row") -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def add_and_tell(name: str, totals: Counter[str], counts: Counter[str]) -> None:
+    """Adds a batch's `counts` to `totals`, and logs each total as it reaches 1, 10, 100 and so on."""
+    for what, count in counts.items():
+        before, totals[what] = totals[what], totals[what] + count
+        if not before or len(str(before)) < len(str(totals[what])):
+            logger.warning("%s: %s %s so far.", name, counted(totals[what]), what)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..records import Content, Row
-from .columns import Naming, column_key, is_index
+from .columns import KNOWN, Naming, column_key, is_index
 from .errors import Dropped, RowError
 from .formats.example import Example, Format
 from .messages import as_tools, as_turns, split_last_answer
@@ -76,6 +76,10 @@ def other_columns(record: Row, fields: Row, naming: Naming, format: Format, kind
         theirs: name for name, theirs in naming.fields.items() if name in naming.given or name == column_key(theirs)
     }
     kept = {ours.get(name, name.strip()): record[name] for name in record if name not in used_up and not is_index(name)}
+    for theirs in filter(None, map(naming.fields.get, ("ground_truth", "response"))):
+        name = column_key(theirs) if column_key(theirs) in KNOWN else theirs.strip()
+        if theirs in record and name not in (*_NOT_FOR_REWARDS, "completion"):  # a reward may know it by this name
+            kept.setdefault(name, record[theirs])
     if "pass_rate" in fields:
         kept["pass_rate"] = float(as_number(fields["pass_rate"], "pass_rate"))
     elif "pass_rate" in kept:

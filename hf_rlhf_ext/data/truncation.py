@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import TypeVar
 
+from ..records import Tokens
+
 T = TypeVar("T")
 
 
@@ -42,3 +44,18 @@ def choose_window(length: int, prompt: int, needed: int, max_length: int | None,
     skip = max(0, min(length - max_length, prompt - max_length // 2, most))
     enough = needed - max_length + 1
     return Window(head, enough if skip < enough <= most else skip, max_length)
+
+
+def fit_steps(tokens: Tokens, max_length: int | None, head: int) -> tuple[Window, list[int | None]]:
+    """The window that keeps the first step, and where in it each step ends: None for one that is blank or cut."""
+    first, stop = next(((low, high) for low, high in tokens.ranges if low < high), (0, 0))
+    window = choose_window(len(tokens.ids), first, stop - 1, max_length, head)
+    return window, [window.place(high - 1) if low < high else None for low, high in tokens.ranges]
+
+
+def fit_whole(tokens: Tokens, closing: list[int], max_length: int | None, head: int, counts: Counter[str]) -> list[int]:
+    """The ids of a text that is judged as a whole, ending in the tokenizer's `closing` tokens."""
+    ids = tokens.ids if not closing or tokens.ids[-len(closing) :] == closing else tokens.ids + closing
+    window = choose_window(len(ids), tokens.ranges[0][0] if tokens.ranges else len(ids), len(ids) - 1, max_length, head)
+    window.count(len(ids), counts)
+    return window.of(ids)

@@ -61,7 +61,7 @@ class Policy:
         `where` is a mask (batch, completion's columns), or while sampling the count of tokens so far, which means each
         row's last position.
         """
-        found = {}
+        found: dict[str, Tensor] = {}
 
         def before_head(_head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
             if where.ndim == 0:

@@ -2,6 +2,7 @@
 
 import logging
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
@@ -11,9 +12,11 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from ..collators.stepwise import StepCollator
-from ..collators.value import ValueCollator
-from ..data.padding import pad_id_of
+from ..data.encoding import Encoder
+from ..data.errors import add_and_tell
+from ..data.messages import as_content
+from ..data.padding import Padder, pad_id_of
+from ..data.truncation import fit_steps, fit_whole
 from ..engines import unsharded_loading
 from ..models.layers import causal_lm
 from ..models.loading import load_model
@@ -70,10 +73,10 @@ class StepModel(DenseReward):
                 model = load_model(name, task=task, config=config).requires_grad_(False)
         self._model, self._reduce, self._batch_size = model.eval(), reduce, batch_size
         tokenizer = tokenizer or AutoTokenizer.from_pretrained(name)
-        max_length = max_length or longest_input(config, tokenizer)
+        self._max_length = max_length or longest_input(config, tokenizer)
         self._per_step = task == "token_classification"
-        self._steps = StepCollator(tokenizer, max_length, step_separator=self.step_separator, padding_side="right")
-        self._prefixes = ValueCollator(tokenizer, max_length, padding_side="right")
+        self._encoder, self._padder = Encoder(tokenizer), Padder(pad_id_of(tokenizer), "right", None)
+        self._cut: Counter[str] = Counter()
         model.config.get_text_config().pad_token_id = pad_id_of(tokenizer)
 
     def __call__(
@@ -97,9 +100,8 @@ class StepModel(DenseReward):
         unread = 0
         order = sorted(range(len(texts)), key=lambda row: len(str(prompts[row])) + len(texts[row]))
         for batch in self._batches([row for row in order if any(self._places(texts[row]))]):
-            rows = [{"prompt": prompts[row], "completions": texts[row].split(self.step_separator)} for row in batch]
-            inputs, ends = self._steps.locate(rows)
-            token_values = self._values(inputs) if self._per_step else None
+            ids, ends = zip(*(self._steps(prompts[row], texts[row]) for row in batch), strict=True)
+            token_values = self._values(ids) if self._per_step else None
             for index, row in enumerate(batch):
                 steps = [step for step in zip(self._places(texts[row]), ends[index], strict=True) if step[0]]
                 read = [(place, token) for place, token in steps if token is not None]
@@ -112,7 +114,7 @@ class StepModel(DenseReward):
                 unread += len(read) < len(steps)
         if unread:
             logger.warning(
-                f"StepModel reads {self._steps.max_length} tokens: in {unread} of {len(texts)} completions, "
+                f"StepModel reads {self._max_length} tokens: in {unread} of {len(texts)} completions, "
                 "the steps past that have the value 0."
             )
         return found
@@ -124,19 +126,34 @@ class StepModel(DenseReward):
             yield (start + len(step) - len(step.lstrip()), start + len(step.rstrip())) if step.strip() else ()
             start += len(step) + len(self.step_separator)
 
+    def _steps(self, prompt: Any, text: str) -> tuple[list[int], list[int | None]]:
+        """The ids, and the token on which each step ends, as `StepCollator` gives them in training."""
+        separator, counts = self.step_separator, Counter[str]()
+        marked = self._encoder.steps(as_content(prompt, "prompt"), text.split(separator), separator, {})
+        (tokens,) = self._encoder.tokenize([marked])
+        window, ends = fit_steps(tokens, self._max_length, self._encoder.bos_count(tokens.ids))
+        window.count(len(tokens.ids), counts)
+        add_and_tell(f"StepModel(max_length={self._max_length})", self._cut, counts)
+        return window.of(tokens.ids), ends
+
     def _prefix_values(self, prompt: Any, prefixes: list[str]) -> list[float]:
-        """A model of whole trajectories values a step by the text up to it."""
-        rows = [{"prompt": prompt, "completion": prefix, "label": 0} for prefix in prefixes]
-        return [value for batch in self._batches(rows) for value in self._values(self._prefixes(batch)).tolist()]
+        """A model of whole trajectories values a step by the text up to it, as `ValueCollator` encodes it."""
+        encoder = self._encoder
+        texts = [encoder.completion(as_content(prompt, "prompt"), prefix, {}, eos=False) for prefix in prefixes]
+        ids = [
+            fit_whole(tokens, encoder.closing, self._max_length, encoder.bos_count(tokens.ids), Counter())
+            for tokens in encoder.tokenize(texts)
+        ]
+        return [value for batch in self._batches(ids) for value in self._values(batch).tolist()]
 
     def _batches(self, items: list[Any]) -> list[list[Any]]:
         return [items[start : start + self._batch_size] for start in range(0, len(items), self._batch_size)]
 
     @torch.no_grad()
-    def _values(self, batch: dict[str, Tensor]) -> Tensor:
+    def _values(self, ids: Sequence[list[int]]) -> Tensor:
         """The expected class, with class 0 as 0 and the last as 1: for two classes, the chance of being right."""
         move_to_accelerator(self._model)
-        inputs = {key: batch[key].to(self._model.device) for key in ("input_ids", "attention_mask")}
+        inputs = {name: x.to(self._model.device) for name, x in self._padder.inputs(list(ids), positions=False).items()}
         logits = self._model(**inputs).logits.float().cpu()
         if logits.shape[-1] == 1:
             return logits[..., 0].sigmoid() if self._per_step else logits[..., 0].clamp(0, 1)

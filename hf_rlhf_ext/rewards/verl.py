@@ -8,13 +8,15 @@ from typing import Any, SupportsFloat
 from .protocol import RewardError, name_of, texts_of
 
 _ARGUMENTS = ["data_source", "solution_str", "ground_truth", "extra_info"]
+_BATCHED = [f"{name}s" for name in _ARGUMENTS]
 
 
 def from_verl(compute_score: Callable[..., Any]) -> Callable[..., list[float | None]]:
     """A reward that calls `compute_score(data_source, solution_str, ground_truth, extra_info=None)` for each row.
 
-    It may return a number or `{"score": number, ...}`. Of the other keys, numbers are logged as metrics, and all go
-    to the table of completions.
+    verl's other two forms work too: `(solution, ground_truth, ...)`, and a batch at a time with `solution_strs`. A
+    score is a number or `{"score": number, ...}`. Of the other keys, numbers are logged as metrics, and all go to the
+    table of completions.
     """
     return _VerlReward(compute_score)
 
@@ -24,21 +26,16 @@ class _VerlReward:
         self.__name__ = name_of(compute_score)
         self._compute_score = compute_score
         signature = inspect.signature(compute_score)
-        # verl's own functions also come as (solution_str, ground_truth, method=...), so names go before positions.
-        kinds = {parameter.kind for parameter in signature.parameters.values()}
-        only_keywords = kinds == {inspect.Parameter.VAR_KEYWORD}
-        self._by_name = "solution_str" in signature.parameters or only_keywords
-        takes_any = bool(kinds & {inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL})
-        if self._by_name:
-            self._names = [name for name in _ARGUMENTS if takes_any or name in signature.parameters]
-        else:
-            self._names = _ARGUMENTS[: 4 if takes_any else max(len(signature.parameters), 3)]
+        self._is_batched = "solution_strs" in signature.parameters
+        self._positional, self._named = _arguments_of(signature)
         try:
-            self._call(signature.bind, dict.fromkeys(_ARGUMENTS))
+            self._call(signature.bind, dict.fromkeys(_ARGUMENTS + _BATCHED))
         except TypeError:
             raise ValueError(
                 f"from_verl expects a function of ({', '.join(_ARGUMENTS)}); {self.__name__} takes {signature}."
             ) from None
+        if inspect.iscoroutinefunction(compute_score):
+            raise ValueError(f"from_verl takes no async function. Write {self.__name__} as one of `completions`.")
 
     def __call__(
         self,
@@ -49,13 +46,15 @@ class _VerlReward:
         log_extra: Callable[[str, list[Any]], None] | None = None,
         **columns: Any,
     ) -> list[float | None]:
+        texts = texts_of(completions, completion_texts)
+        given = {name: list(columns.get(name, [None] * len(texts))) for name in _ARGUMENTS} | {"solution_str": texts}
+        given["data_source"] = [source or "" for source in given["data_source"]]
+        batch = self._score_batch(given) if self._is_batched else None
         scores, details = [], []
-        for row, text in enumerate(texts_of(completions, completion_texts)):
-            values = {name: columns[name][row] if name in columns else None for name in _ARGUMENTS}
+        for row, text in enumerate(texts):
             try:
-                result = self._call(
-                    self._compute_score, values | {"data_source": values["data_source"] or "", "solution_str": text}
-                )
+                values = {name: column[row] for name, column in given.items()}
+                result = self._call(self._compute_score, values) if batch is None else batch[row]
                 details.append(dict(result) if isinstance(result, Mapping) else {"score": result})
                 scores.append(_score(details[-1]))
             except Exception as error:
@@ -69,9 +68,29 @@ class _VerlReward:
                 log_metric(f"{self.__name__}/{key}", sum(numbers) / len(numbers))
         return scores
 
+    def _score_batch(self, given: dict[str, list[Any]]) -> list[Any]:
+        results = list(self._call(self._compute_score, {f"{name}s": column for name, column in given.items()}))
+        if len(results) != len(given["solution_str"]):
+            raise RewardError(f"{self.__name__} gave {len(results)} scores for {len(given['solution_str'])} solutions")
+        return results
+
     def _call(self, function: Callable[..., Any], values: dict[str, Any]) -> Any:
-        arguments = {name: values[name] for name in self._names}
-        return function(**arguments) if self._by_name else function(*arguments.values())
+        return function(*(values[name] for name in self._positional), **{name: values[name] for name in self._named})
+
+
+def _arguments_of(signature: inspect.Signature) -> tuple[list[str], list[str]]:
+    """Those to pass by position, and those to pass by name."""
+    names, kinds = list(signature.parameters), {parameter.kind for parameter in signature.parameters.values()}
+    takes_any = bool(kinds & {inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL})
+    if "solution_strs" in names:
+        return [], [name for name in _BATCHED if takes_any or name in names]
+    if "solution_str" in names or kinds == {inspect.Parameter.VAR_KEYWORD}:
+        return [], [name for name in _ARGUMENTS if takes_any or name in names]
+    needed = [x for x in signature.parameters.values() if x.default is x.empty and x.kind < x.VAR_POSITIONAL]
+    starts_with_source = "source" in "".join(names[:1]) or names[2:3] == ["ground_truth"]
+    if names[1:2] == ["ground_truth"] or len(needed) == 2 and not starts_with_source:  # as verl's own scorers are
+        return ["solution_str", "ground_truth"], [name for name in ("data_source", "extra_info") if name in names]
+    return _ARGUMENTS[: 4 if takes_any else max(len(names), 3)], []
 
 
 def _score(detail: dict[str, Any]) -> float | None:

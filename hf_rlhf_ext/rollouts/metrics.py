@@ -56,7 +56,7 @@ class Logs:
         self._rollouts.append(metrics)
 
     def add_sums(self, **sums: Tensor) -> None:
-        """Sums over this process's tokens, and `tokens`, their number. They stay on the device until they are logged."""
+        """Sums over this process's tokens, and `tokens`, their number. They stay on the device until logged."""
         for name, value in sums.items():
             self._sums[name].append(value.float())
 

@@ -38,7 +38,8 @@ class Rewards:
                 f"No reward function scored {int((~scores.scored).sum())} of {len(episodes)} completions: each gave "
                 "None. Such completions teach nothing and enter no mean; completions/unscored_ratio is their share."
             )
-        scores = replace(scores, **{name: x.to(device) for name, x in vars(scores).items() if torch.is_tensor(x)})
+        moved: dict[str, Any] = {name: x.to(device) for name, x in vars(scores).items() if torch.is_tensor(x)}
+        scores = replace(scores, **moved)
         return self._with_penalty(scores, episodes) if self.missing_eos_penalty else scores
 
     def about(self, prompts: Prompts, episodes: Episodes) -> dict[str, list[Any]]:

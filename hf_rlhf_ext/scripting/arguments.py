@@ -1,5 +1,6 @@
 """The flags that all recipes share."""
 
+import logging
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
@@ -7,6 +8,8 @@ from transformers import AutoTokenizer
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
 from ..models.loading import QUANTISED_WITHOUT_ADAPTER, Task, load_model, quantization
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -29,6 +32,8 @@ class RecipeArguments(ModelConfig):
             raise ValueError(QUANTISED_WITHOUT_ADAPTER)
         if self.merge_adapter and not self.use_peft:
             raise ValueError("--merge_adapter needs --use_peft.")
+        if self.lora_task_type != ModelConfig.lora_task_type:
+            logger.warning("lora_task_type has no effect here: an adapter's task follows from what the recipe trains.")
 
     def load_tokenizer(self) -> Any:
         return AutoTokenizer.from_pretrained(self.model_name_or_path, revision=self.model_revision)

@@ -6,7 +6,8 @@ from transformers import PrinterCallback, ProgressCallback
 from transformers.utils.logging import get_logger, set_tqdm_hook
 
 _FIRST = ("episodes", "reward")
-_DETAILS = ("loss", "grad_norm", "learning_rate", "epoch", "policy_loss", "value_loss", "approx_kl", "kl_coef")
+_DETAILS = {"loss", "grad_norm", "learning_rate", "epoch", "policy_loss", "value_loss", "approx_kl", "kl_coef"}
+_DETAILS |= {"reward_std"}
 
 
 def quieten_loading() -> None:

@@ -1,5 +1,6 @@
 """A recipe's command line: flags, over a JSON first argument, over `--config file.yaml`, over its defaults."""
 
+import argparse
 import atexit
 import difflib
 import json
@@ -96,6 +97,8 @@ class _Parser(TrlParser):
             options |= {"nargs": "?", "const": True}
         elif kind in (int, float) and options.get("default", 0) is None:
             options["type"] = wraps(kind, ["__name__"], [])(lambda text: None if text.lower() == "none" else kind(text))
+        if options.get("action") == "extend":
+            options["action"] = _Extend
         return super().add_argument(*names, **options)
 
     def take_json(self, text: str) -> None:
@@ -129,6 +132,14 @@ class _Parser(TrlParser):
     def error(self, message: str) -> None:
         """Without the usage, which runs to pages."""
         self.exit(2, f"error: {message}\n")
+
+
+class _Extend(argparse.Action):
+    """A flag that may be repeated. Unlike argparse's own, it replaces what a config file gave."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        earlier = getattr(namespace, self.dest)
+        setattr(namespace, self.dest, [*([] if earlier is self.default else earlier), *values])
 
 
 def _nearest(word: str, known: Iterable[str]) -> str:

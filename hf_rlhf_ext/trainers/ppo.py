@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from accelerate.utils import set_seed
@@ -51,7 +51,7 @@ class PPOTrainer(Guarded, Trainer):
         train_dataset: Rows with a `prompt`, as text or messages. The other columns go to the reward functions.
         compute_metrics: Called like a reward function on all of an evaluation's completions; returns a dict.
         peft_config: Train this adapter in place of the weights.
-        value_model: A critic of its own, in place of a head on `model`: a reward model or a language model, or its name.
+        value_model: A critic in place of a head on `model`: a reward model or a language model, or its name.
         ref_model: The reference for the KL penalty, or its name. By default, `model` as it is now.
 
     The rest are `Trainer`'s.
@@ -92,7 +92,7 @@ class PPOTrainer(Guarded, Trainer):
         }
 
         prompt_limit = ppo_models.prompt_limit([model, value_model, ref_model], args)
-        self._encoder = PromptEncoder(tokenizer, prompt_limit, args.chat_template_kwargs)
+        self._encoder = PromptEncoder(tokenizer, prompt_limit, cast(Any, args.chat_template_kwargs))
         for name, dataset in datasets.items():
             self._encoder.check(dataset, name)
         self._schedule = ppo_setup.schedule_of(args)

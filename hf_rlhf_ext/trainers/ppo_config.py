@@ -209,7 +209,8 @@ class PPOConfig(TrainingArguments):
 
     def _tell_what_has_no_effect(self) -> None:
         no_critic = {} if self.advantage_estimator == "gae" else {"only gae has a critic": _CRITICS_OWN}
-        defaults = {setting.name: setting.default for setting in fields(self)} | {"include_for_metrics": []}
+        defaults: dict[str, Any] = {setting.name: setting.default for setting in fields(self)}
+        defaults["include_for_metrics"] = []
         for reason, names in (_NO_EFFECT | no_critic).items():
             for name in names:
                 if getattr(self, name) != defaults[name] and self.should_log:

@@ -107,7 +107,7 @@ class FastPolicy(Policy):
         return True
 
     def _plain_logprobs(self, sample: Episodes) -> tuple[Tensor, bool]:
-        """The targets' log-probs, and whether the logits are the head's output as it is: some models cap or scale it."""
+        """The targets' log-probs, and whether the logits are the head's bare output: some models cap or scale it."""
         seen: dict[str, Tensor] = {}
 
         def watch(_head: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
