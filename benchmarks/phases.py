@@ -49,8 +49,8 @@ def train(side: str, case: dict[str, Any], laps: int) -> None:
                 counter.__enter__()
 
     def timed(phase: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
-            started, result = _now(), function(*args)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            started, result = _now(), function(*args, **kwargs)
             spent[phase] += _now() - started  # type: ignore[assignment]
             return result
 
@@ -60,7 +60,7 @@ def train(side: str, case: dict[str, Any], laps: int) -> None:
     collector = trainer._collector
     collector.collect = timed("reference", collector.collect)  # less the two phases inside it
     collector.sampler.sample = timed("sampling", collector.sampler.sample)
-    collector.scorer.score = timed("judge", collector.scorer.score)
+    collector.rewards.score = timed("judge", collector.rewards.score)
     trainer.train()
 
 

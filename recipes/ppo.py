@@ -87,7 +87,9 @@ def load_prompts(sources: Any, script: Arguments, seed: int) -> Dataset:
     if own := sum(prompt[0]["role"] == "system" for prompt in rows["prompt"]):
         print(f"{own:,} of {len(rows):,} prompts keep a system message of their own.", file=sys.stderr)
     first = [{"role": "system", "content": script.system_prompt}]
-    return rows.map(lambda chat: {"prompt": chat if chat[0]["role"] == "system" else first + chat}, input_columns="prompt")
+    return rows.map(
+        lambda chat: {"prompt": chat if chat[0]["role"] == "system" else first + chat}, input_columns="prompt"
+    )
 
 
 def main(argv: list[str] | None = None) -> None:

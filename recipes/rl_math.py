@@ -9,7 +9,15 @@ from trl import GRPOConfig, GRPOTrainer
 
 from hf_rlhf_ext import PPOConfig, PPOTrainer, balance_difficulty, load_rows, split_rows
 from hf_rlhf_ext.rewards import MathAnswer, StepModel
-from hf_rlhf_ext.scripting import RecipeArguments, load_rewards, parse_arguments, run, train_and_save, write_report, write_summary
+from hf_rlhf_ext.scripting import (
+    RecipeArguments,
+    load_rewards,
+    parse_arguments,
+    run,
+    train_and_save,
+    write_report,
+    write_summary,
+)
 
 CONFIGS = {"ppo": PPOConfig, "grpo": GRPOConfig}
 DEFAULTS = {"model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct", "max_completion_length": 256}
@@ -31,7 +39,8 @@ COUNTING_WITH: dict[str, dict[str, Any]] = {
 class Arguments(RecipeArguments):
     algorithm: str = field(default="ppo", metadata={"choices": ["ppo", "grpo"], "help": "grpo is TRL's trainer."})
     reward_func: list[str] | None = field(
-        default=None, metadata={"help": "file.py:name, in place of MathAnswer. The first is the accuracy.", "action": "extend"}
+        default=None,
+        metadata={"help": "file.py:name, in place of MathAnswer. The first is the accuracy.", "action": "extend"},
     )
     step_model: str | None = field(default=None, metadata={"help": "A value model, to reward each step as well."})
     step_reduce: str = field(default="min", metadata={"choices": ["min", "product"], "help": "How steps combine."})

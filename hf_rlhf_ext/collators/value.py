@@ -40,7 +40,10 @@ class ValueCollator(Collator):
         if not tokens[0].ids:
             raise Dropped("the text is empty")
         head = self._encoder.bos_count(tokens[0].ids)
-        return {"input_ids": fit_whole(tokens[0], self._encoder.closing, self.max_length, head, counts), "labels": label}
+        return {
+            "input_ids": fit_whole(tokens[0], self._encoder.closing, self.max_length, head, counts),
+            "labels": label,
+        }
 
     def _features(self, rows: Any) -> dict[str, Any]:
         if isinstance(rows, datasets.Dataset):

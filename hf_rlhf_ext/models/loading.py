@@ -101,7 +101,8 @@ def load_with_its_head(name: str | Path) -> Any:
         if find_adapter_config_file(str(name)) is None:
             raise
         task = task_of_adapter(PeftConfig.from_pretrained(str(name)))  # which does not say how many outputs it has
-        return load_model(name, task=task, **{"num_labels": 1} if task == "sequence_classification" else {})
+        labels: dict[str, Any] = {"num_labels": 1} if task == "sequence_classification" else {}
+        return load_model(name, task=task, **labels)
     return load_model(name, task=task_of((config.architectures or [""])[0]) or "causal_lm", config=config)
 
 

@@ -6,4 +6,12 @@ from .parsing import parse_arguments
 from .reward_files import load_rewards
 from .running import run, train_and_save, write_summary
 
-__all__ = ["RecipeArguments", "load_rewards", "parse_arguments", "run", "train_and_save", "write_report", "write_summary"]
+__all__ = [
+    "RecipeArguments",
+    "load_rewards",
+    "parse_arguments",
+    "run",
+    "train_and_save",
+    "write_report",
+    "write_summary",
+]

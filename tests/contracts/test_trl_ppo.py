@@ -30,7 +30,7 @@ def test_advantages_returns_and_losses_equal_those_inside_trl_1_12s_own_loop(tmp
         ours = {
             "advantages": advantages,
             "returns": returns,
-            "pg_loss": policy_loss(trl["new_logprobs"], trl["logprobs"][order], advantages[order], 0.1).mean(),
+            "pg_loss": policy_loss(trl["new_logprobs"], trl["logprobs"][order], advantages[order], 0.1, 0.1).mean(),
             "vf_loss": value_loss(trl["vpred"], trl["values"][order], returns[order], 0.05).mean(),
         }
         assert mask.all()

@@ -18,6 +18,7 @@ from tests.tiny_ppo import PROMPTS, AtStep, letters, logged, make_trainer, weigh
 
 RANK, PROCESSES = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 ON_GPU = torch.cuda.is_available() and "ACCELERATE_MIXED_PRECISION" in os.environ
+LOGS = ("reward", "reward_std", "frac_reward_zero_std", "kl", "kl_coef", "explained_variance", "loss", "value_loss")
 
 
 def halves(completion_texts, **_):
@@ -27,7 +28,7 @@ def halves(completion_texts, **_):
     ]
 
 
-def trainer_for(folder, reward=halves, *, lora=False, callbacks=None, **settings):
+def trainer_for(folder, reward=halves, *, lora=False, critic=False, callbacks=None, **settings):
     """Everything that must be global is on. Completions end at different lengths, so one process must wait."""
     model = tiny_model("llama", byte_tokenizer(), initializer_range=0.1)
     model.generation_config.eos_token_id = list(range(0, 257, 4))
@@ -51,6 +52,7 @@ def trainer_for(folder, reward=halves, *, lora=False, callbacks=None, **settings
         "bf16": False,
     }
     extra = {"callbacks": callbacks, "peft_config": LoraConfig() if lora else None}
+    extra["value_model"] = str(base) if critic else None
     trainer = make_trainer(folder, str(base), reward, trainer=extra, **defaults | settings)
     if trainer.is_deepspeed_enabled:  # or weights this small would stay whole
         trainer.accelerator.state.deepspeed_plugin.deepspeed_config["zero_optimization"][
@@ -62,7 +64,7 @@ def trainer_for(folder, reward=halves, *, lora=False, callbacks=None, **settings
 def outcome(trainer):
     with trainer._whole_weights():
         found = {"weights": weights(trainer), "engine": trainer.accelerator.distributed_type.value}
-    found["logs"] = {name: logged(trainer, name) for name in ("reward", "kl", "kl_coef", "explained_variance", "loss")}
+    found["logs"] = {name: logged(trainer, name) for name in LOGS}
     evaluations = [trainer.sample(PROMPTS), trainer.sample(PROMPTS[:1]), trainer.sample(PROMPTS, reference=True)]
     return found | {"evaluations": [evaluation.summary() for evaluation in evaluations]}
 
@@ -87,6 +89,23 @@ def top(folder):
 
 def lora(folder):
     return trained_and_resumed(folder, lora=True, activation_checkpointing=True)
+
+
+def groups(folder):
+    """Groups of three, so each lies unevenly over the processes. Some rows have no score, and some are cut off."""
+
+    def some(completion_texts, **_):
+        return [
+            None if len(text) == 1 else x for text, x in zip(completion_texts, halves(completion_texts), strict=True)
+        ]
+
+    settings = {"num_rollouts": 18, "num_generations": 3, "scale_rewards": "group", "center_rewards": False}
+    settings |= {"loss_type": "grpo", "entropy_coef": 0.01, "max_completion_length": 6, "missing_eos_penalty": 1.0}
+    return trained_and_resumed(folder, reward=some, advantage_estimator="grpo", **settings)
+
+
+def value_model(folder):
+    return trained_and_resumed(folder, critic=True, lora=True, critic_warmup_steps=2, num_generations=2)
 
 
 def in_bf16(folder):
@@ -131,17 +150,15 @@ def fsdp2(folder):
     """Trainer has no FSDP on a CPU, so this shards the model itself, and then does what PPOTrainer does."""
     from torch.distributed.fsdp import fully_shard
 
-    from hf_rlhf_ext.models.policy import Policy
-    from hf_rlhf_ext.rollouts.loss import summed_ppo_loss
+    from hf_rlhf_ext.rollouts.loss import PPOLoss
 
     found = {}
     for sharded in (False, True):
         trainer = trainer_for(folder)
         model, gathers = trainer.model, []
-        policy = trainer._policy = trainer._collector.policy = trainer._collector.sampler.policy = Policy(
-            model, 1.0, 16, sharded=sharded
-        )
+        policy = trainer._policy
         if sharded:
+            policy.sharded, policy.chunked_head, policy.trunk = True, False, None
             for unit in [*model.model.layers, model.model.embed_tokens, [model.model.norm, model.lm_head], model]:
                 fully_shard(unit, reshard_after_forward=True)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
@@ -154,7 +171,8 @@ def fsdp2(folder):
                     for event in profile.events()
                 )
             )
-            summed_ppo_loss(policy, rollout.select(slice(None)), 0.2, 0.2, 0.1)[0].backward()
+            loss = PPOLoss("dapo", 0.2, None, 0.0, 0.2, 0.1)
+            sum(loss.terms(policy, rollout.select(slice(None)), rollout.loss_mask.sum(), 16)[:2]).backward()
             for parameter in [] if sharded else model.parameters():
                 torch.distributed.all_reduce(parameter.grad.div_(PROCESSES))
             optimizer.step()

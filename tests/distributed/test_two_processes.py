@@ -11,7 +11,7 @@ from tests.distributed import ppo_worker
 from tests.launching import launch
 from tests.tiny_ppo import assert_same_weights
 
-PPO = ["whole", "top", "lora"]
+PPO = ["whole", "top", "lora", "groups", "value_model"]
 needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="DeepSpeed is not installed")
 
 

@@ -3,26 +3,23 @@
 import importlib.util
 import math
 
-import numpy as np
 import pytest
 import torch
-from hf_rlhf_ext.rollouts.sampler import Sampler
 from peft import LoraConfig
 
 from hf_rlhf_ext import load_model
 from hf_rlhf_ext.models.fast.chunked_head import summed_token_loss
 from hf_rlhf_ext.models.fast.graphs import GraphDecoder
-from hf_rlhf_ext.models.layers import train_top_layers
 from hf_rlhf_ext.models.merging import merge_adapter
-from hf_rlhf_ext.models.policy import Policy
+from hf_rlhf_ext.sampling.local import LocalSampler
 from hf_rlhf_ext.sampling.stopping import Stopping
 from tests.distributed import ppo_worker
 from tests.launching import launch
 from tests.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
-from tests.tiny_ppo import assert_same_weights, logged, make_trainer, weights
+from tests.tiny_ppo import assert_same_weights, logged, make_trainer, prompts_of, tiny_policy, weights
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
-PROMPTS = [np.arange(1, length) for length in (2, 9, 5, 14)]
+PROMPTS = [list(range(1, length)) for length in (2, 9, 5, 14)]
 
 
 def on_gpu(folder, model="llama", **settings):
@@ -39,21 +36,18 @@ def first_log_ratio(trainer):
 
 
 def sampler_for(architecture, **settings):
-    model = tiny_model(architecture, byte_tokenizer(), initializer_range=0.2).cuda()
-    train_top_layers(model, 1)
-    policy = Policy(model, 0.7, horizon=40)
-    torch.nn.init.normal_(policy.value_head.weight)
-    return Sampler(policy, Stopping(byte_tokenizer(), range(0, 257, 25)), **settings)
+    decoder = GraphDecoder(tiny_policy(architecture, 40, "cuda"), **settings)
+    return LocalSampler(decoder, Stopping(byte_tokenizer(), range(0, 257, 25)))
 
 
 @pytest.mark.parametrize("cut", [{}, {"top_k": 20, "top_p": 0.9}])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_cuda_graphs_record_what_plain_decoding_does(architecture, cut):
     sampler, uniforms = sampler_for(architecture, **cut), torch.rand(4, 40, generator=torch.manual_seed(0))
-    assert sampler.policy.use_graphs
-    replayed = sampler.sample(PROMPTS, uniforms)
-    sampler.policy.use_graphs = sampler.policy.use_cache = False
-    plain = sampler.sample(PROMPTS, uniforms)
+    assert sampler.decoder.policy.use_graphs
+    replayed = sampler.sample(prompts_of(PROMPTS, uniforms))
+    sampler.decoder.policy.use_graphs = sampler.decoder.policy.use_cache = False
+    plain = sampler.sample(prompts_of(PROMPTS, uniforms))
     assert replayed.ids() == plain.ids()
     for name in ("logprobs", "values", "entropy"):
         torch.testing.assert_close(getattr(replayed, name), getattr(plain, name), atol=2e-4, rtol=0)
@@ -63,10 +57,8 @@ def test_cuda_graphs_record_what_plain_decoding_does(architecture, cut):
 
 def test_a_decoding_step_never_waits_for_the_gpu():
     ids = torch.ones(4, 5, dtype=torch.long, device="cuda")
-    decoder, uniforms = (
-        GraphDecoder(sampler_for("llama").policy, 5, 0.9, ids, ids, 20, []),
-        torch.rand(4, device="cuda"),
-    )
+    decoder, uniforms = sampler_for("llama", top_k=5, top_p=0.9).decoder, torch.rand(4, device="cuda")
+    decoder.start(ids, ids)
     with torch.no_grad():
         for step in range(20):
             torch.cuda.set_sync_debug_mode("error" if step > 2 else "default")
@@ -172,13 +164,13 @@ def test_each_engine_trains_saves_and_resumes(tmp_path, config):
         pytest.skip("needs two GPUs")
     if "deepspeed" in config and not importlib.util.find_spec("deepspeed"):
         pytest.skip("DeepSpeed is not installed")
-    scenarios = ["whole", "top", "lora", "in_bf16"]
+    scenarios = ["whole", "top", "lora", "in_bf16", "groups", "value_model"]
     launch(config, ppo_worker.__file__, tmp_path, *scenarios, processes=min(torch.cuda.device_count(), 2), gpu=True)
     for scenario in scenarios:
         found = torch.load(tmp_path / f"{scenario}-0.pt")
         assert found["engine"].lower() in config
         assert_same_weights(found["resumed"]["weights"], found["weights"], atol=1e-4)
-        if scenario != "in_bf16":
+        if scenario in ("whole", "top", "lora"):
             alone = ppo_worker.trainer_for(
                 tmp_path / "alone", lora=scenario == "lora", num_layers_unfrozen=1 if scenario == "top" else None
             )

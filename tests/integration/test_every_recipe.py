@@ -18,6 +18,7 @@ RECIPES = {
     "dpo": "--eval_share 0.03",
     "value_model": "--eval_share 0.01",
     "rl_math": "--eval_size 4 --num_rollouts 8",
+    "ppo": "--eval_size 4 --num_rollouts 8 --num_layers_unfrozen 2 --max_completion_length 4 --entropy_coef 0.1",
 }
 
 

@@ -165,10 +165,18 @@ def test_a_users_optimizer_also_trains_the_critic(tmp_path):
 
 
 def test_p3_prompts_are_cut_to_fit_and_counted_or_the_lengths_are_refused(tmp_path, caplog):
-    trainer = make_trainer(tmp_path, prompts=[{"prompt": "x" * 300 + "end"}, {"prompt": "y"}], max_steps=1)
+    seen = set()
+
+    def reward(prompt_ids):
+        seen.update(map(byte_tokenizer().decode, prompt_ids))
+        return [0.0] * len(prompt_ids)
+
+    trainer = make_trainer(
+        tmp_path, reward=reward, prompts=[{"prompt": "x" * 300 + "end"}, {"prompt": "y"}], max_steps=1
+    )
     trainer.train()
     assert "1 of 2 prompts lost their start" in caplog.text
-    assert byte_tokenizer().decode(trainer._prompts.ids[0]) == "x" * 247 + "end"
+    assert seen == {"x" * 247 + "end", "y"}
     with pytest.raises(ValueError, match="reads 256 tokens.*max_completion_length=256"):
         make_trainer(tmp_path, max_completion_length=256)
 

@@ -11,7 +11,7 @@ from peft import LoraConfig
 
 from hf_rlhf_ext.rewards import Span
 from tests.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
-from tests.tiny_ppo import PROMPTS, AtStep, assert_same_weights, letters, logged, make_trainer, weights
+from tests.tiny_ppo import PROMPTS, AtStep, assert_same_weights, letters, logged, make_trainer, weights, with_early_ends
 
 PLAIN_SGD = {
     "optim": "sgd",
@@ -20,12 +20,6 @@ PLAIN_SGD = {
     "max_grad_norm": 0,
     "lr_scheduler_type": "constant",
 }
-
-
-def with_early_ends(architecture, **overrides):
-    model = tiny_model(architecture, byte_tokenizer(), initializer_range=0.1, **overrides)
-    model.generation_config.eos_token_id = list(range(0, 257, 9))
-    return model
 
 
 def plain_pass(model, value_head, prompt, ids):
@@ -201,6 +195,9 @@ def test_a_tiny_models_reward_really_rises(tmp_path, architecture):
     [
         {"reward": lambda prompts, **_: [1.0] * len(prompts), "scale_rewards": "running", "center_rewards": True},
         {"reward": lambda prompts, **_: [None] * len(prompts)},
+        {"reward": lambda prompts, **_: [None] * len(prompts), "advantage_estimator": "grpo", "num_generations": 2},
+        {"reward": lambda prompts, **_: [1.0] * len(prompts), "advantage_estimator": "grpo", "num_generations": 4},
+        {"mask_truncated_completions": True, "max_completion_length": 1, "loss_type": "grpo"},
         {"num_rollouts": 1, "max_completion_length": 1, "scale_rewards": "first"},
         {"prompts": PROMPTS[:1]},
         {"prompts": [{"prompt": ""}]},

@@ -91,7 +91,7 @@ def test_under_lora_only_the_adapter_is_copied_and_the_reference_is_the_base_mod
     trainer.train()
     reference, ids = trainer._collector.reference, torch.arange(30)[None]
     assert all("lora_" in name or "value_head" in name for name in reference.weights)
-    with reference.active():
+    with reference.first_weights():
         found = trainer.model.eval()(ids).logits
     base = tiny_model("gpt2", byte_tokenizer())
     fuse_gelu(base)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from hf_rlhf_ext import cli
+from hf_rlhf_ext import PPOConfig, cli
 from hf_rlhf_ext.compat import trlx
 from hf_rlhf_ext.rollouts.evaluation import Episode, Evaluation
 from hf_rlhf_ext.scripting import RecipeArguments
@@ -19,7 +19,8 @@ from hf_rlhf_ext.scripting import RecipeArguments
 ROOT = Path(__file__).parents[2]
 PINNED = Path(__file__).with_name("interface.txt")
 MODULES = ["", ".rewards", ".scripting", ".compat.pfpo", ".compat.verl", ".compat.bootcamp", ".compat.trlx"]
-RECIPES = ["ppo_imdb", "rl_math", "sft", "dpo", "value_model"]
+RECIPES = ["ppo_imdb", "rl_math", "sft", "dpo", "value_model", "ppo"]
+BY_THE_ESTIMATOR = ("scale_rewards", "whiten_advantages")  # pinned as they are filled in for the default one
 
 
 def is_ours(kind):
@@ -38,7 +39,8 @@ def own_fields(kind):
 
 def setting(field):
     choices = field.metadata.get("choices")
-    return f"{field.name} = {field.default!r}" + (f", of {', '.join(choices)}" if choices else "")
+    default = getattr(PPOConfig(), field.name) if field.name in BY_THE_ESTIMATOR else field.default
+    return f"{field.name} = {default!r}" + (f", of {', '.join(choices)}" if choices else "")
 
 
 def lines_for(name, thing):

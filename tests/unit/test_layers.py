@@ -11,10 +11,13 @@ ORDER = [
     "versions",
     "engines",
     "algorithms",
+    "episodes",
     "data",
     "models",
-    "collators",
     "rewards",
+    "collators",
+    "runtime",
+    "sampling",
     "rollouts",
     "trainers",
     "reports",
@@ -46,6 +49,12 @@ def test_imports_run_one_way():
     for module, names in graph.items():
         for name in names:
             assert ORDER.index(name.split(".")[1]) <= ORDER.index(module.split(".")[1]), f"{module} imports {name}"
+
+
+def test_the_rl_loop_reads_through_without_the_fast_paths():
+    for module, names in imports_of("hf_rlhf_ext").items():
+        if module.split(".")[1] in ("algorithms", "models", "sampling", "rollouts") and ".fast." not in module:
+            assert not any(".fast" in name for name in names), module
 
 
 def test_recipes_use_only_public_modules():

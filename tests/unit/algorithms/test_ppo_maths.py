@@ -4,13 +4,12 @@ import statistics
 
 import pytest
 import torch
-from hf_rlhf_ext.algorithms.kl import adapted_kl_coef
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from hf_rlhf_ext.algorithms.advantages import generalized_advantages
 from hf_rlhf_ext.algorithms.ppo_losses import is_clipped, policy_loss, value_loss
 from hf_rlhf_ext.algorithms.sampling import draw_tokens
-from hf_rlhf_ext.algorithms.shaping import RunningStd, center_by_order
+from hf_rlhf_ext.algorithms.shaping import RunningStd, adapted_kl_coef, center_by_order
 from hf_rlhf_ext.algorithms.statistics import explained_variance, whiten
 
 
@@ -39,10 +38,10 @@ def test_advantages_are_the_discounted_sums_of_td_errors(seed):
 def test_both_losses_match_a_plain_loop():
     torch.manual_seed(0)
     new, old, advantages, values, old_values, returns = 0.4 * torch.randn(6, 200)
-    found = zip(policy_loss(new, old, advantages, 0.2), value_loss(values, old_values, returns, 0.3), strict=True)
+    found = zip(policy_loss(new, old, advantages, 0.2, 0.28), value_loss(values, old_values, returns, 0.3), strict=True)
     for i, (policy, critic) in enumerate(found):
         ratio, advantage = math.exp(new[i] - old[i]), advantages[i].item()
-        assert policy.item() == pytest.approx(-min(ratio * advantage, min(max(ratio, 0.8), 1.2) * advantage), abs=1e-6)
+        assert policy.item() == pytest.approx(-min(ratio * advantage, min(max(ratio, 0.8), 1.28) * advantage), abs=1e-6)
         held = old_values[i] + min(max(values[i] - old_values[i], -0.3), 0.3)
         assert critic.item() == pytest.approx(
             max((values[i] - returns[i]) ** 2, (held - returns[i]) ** 2).item() / 2, abs=1e-6
@@ -52,8 +51,8 @@ def test_both_losses_match_a_plain_loop():
 def test_a_token_counts_as_clipped_exactly_when_it_has_no_gradient():
     torch.manual_seed(0)
     new, old, advantages = 0.4 * torch.randn(3, 200)
-    (gradient,) = torch.autograd.grad(policy_loss(new.requires_grad_(), old, advantages, 0.2).sum(), new)
-    assert torch.equal(is_clipped(new, old, advantages, 0.2), gradient == 0)
+    (gradient,) = torch.autograd.grad(policy_loss(new.requires_grad_(), old, advantages, 0.2, 0.28).sum(), new)
+    assert torch.equal(is_clipped(new, old, advantages, 0.2, 0.28), gradient == 0)
 
 
 def test_whitening_ignores_padding_and_survives_a_lone_token():

@@ -33,6 +33,11 @@ def test_a_verl_function_gets_each_rows_values_and_its_other_keys_are_logged():
         lambda solution_str, ground_truth, method="strict", score=0: len(solution_str) + ground_truth["n"] + score,
         lambda source, text, gold, info: np.float32(len(text) + gold["n"]),
         lambda solution_str, ground_truth, **_: torch.tensor(len(solution_str) + ground_truth["n"]),
+        lambda model_output, ground_truth, timeout_score=0: len(model_output) + ground_truth["n"] + timeout_score,
+        lambda completion, test_cases, continuous=False: len(completion) + test_cases["n"] + continuous,
+        lambda text, ground_truth, limit=0, extra_info="absent": len(text) + ground_truth["n"] + bool(extra_info),
+        lambda source, text, gold=None: len(text) + gold["n"],
+        lambda data_sources, solution_strs, ground_truths, extra_infos: [len(solution_strs[0]) + ground_truths[0]["n"]],
     ],
 )
 def test_each_of_verls_signatures_is_called_rightly(function):
@@ -48,6 +53,11 @@ def test_a_result_that_is_no_score_is_an_error_with_the_text(result):
 def test_a_function_of_another_shape_is_refused_at_once():
     with pytest.raises(ValueError, match=r"takes \(text\)"):
         from_verl(lambda text: 1.0)
+
+
+def test_a_batch_with_too_few_scores_is_an_error():
+    with pytest.raises(ValueError, match="gave 1 scores for 2 solutions"):
+        from_verl(lambda solution_strs, **_: [1.0])(completions=["a", "b"])
 
 
 def lengths(completion_texts):

@@ -1,24 +1,29 @@
 import pytest
 import torch
 
-from hf_rlhf_ext.models import logprobs
+from hf_rlhf_ext.models.fast import chunked_head
 from hf_rlhf_ext.models.fast.chunked_head import summed_token_loss, token_logprobs
 
 
+@pytest.mark.parametrize("bonus", [0.0, 0.3])
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("trained_head", [False, True])
 @pytest.mark.parametrize("chunk", [50, 350, 2**20])
-def test_the_chunked_head_gives_autograds_loss_and_gradients(monkeypatch, bias, trained_head, chunk):
-    monkeypatch.setitem(logprobs._LOGITS_IN_A_CHUNK, "cpu", chunk)
-    monkeypatch.setattr(logprobs, "_CPU_BLOCK", 16)
+def test_the_chunked_head_gives_autograds_loss_and_gradients(monkeypatch, bias, trained_head, chunk, bonus):
+    monkeypatch.setitem(chunked_head._LOGITS_IN_A_CHUNK, "cpu", chunk)
+    monkeypatch.setattr(chunked_head, "_CPU_BLOCK", 16)
     torch.manual_seed(0)
     head = torch.nn.Linear(8, 50, bias=bias).requires_grad_(trained_head)
     hidden, targets, scale = (3 * torch.randn(23, 8)).requires_grad_(), torch.randint(50, (23,)), torch.randn(23)
     leaves = [hidden, *(p for p in head.parameters() if trained_head)]
 
     plain = (head(hidden) / 0.7).log_softmax(-1)[range(23), targets]
-    expected = (scale * plain.sin()).sum()
-    found, found_logprobs = summed_token_loss(hidden, head, targets, 0.7, lambda new, rows: scale[rows] * new.sin())
+    expected = (scale * plain.sin()).sum() - bonus * torch.distributions.Categorical(
+        logits=head(hidden) / 0.7
+    ).entropy().sum()
+    found, found_logprobs = summed_token_loss(
+        hidden, head, targets, 0.7, lambda new, rows: scale[rows] * new.sin(), bonus
+    )
 
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(found_logprobs, plain)

@@ -1,28 +1,23 @@
-import numpy as np
 import pytest
 import torch
-from hf_rlhf_ext.rollouts.replaying import logprobs_of
-from hf_rlhf_ext.rollouts.sampler import Sampler
 
+from hf_rlhf_ext.episodes import Episodes
 from hf_rlhf_ext.models.decoding import Decoder
+from hf_rlhf_ext.models.fast import decoding
 from hf_rlhf_ext.models.fast.graphs import GraphDecoder
-from hf_rlhf_ext.models.layers import train_top_layers
 from hf_rlhf_ext.models.policy import Policy
-from hf_rlhf_ext.rollouts import sampler as sampler_module
+from hf_rlhf_ext.sampling.local import LocalSampler
 from hf_rlhf_ext.sampling.stopping import Stopping, eos_ids_of
 from tests.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
+from tests.tiny_ppo import prompts_of, tiny_policy
 
 TOKENIZER = byte_tokenizer()
-PROMPTS = [np.array(TOKENIZER(text)["input_ids"]) for text in ["a", "a longer prompt", "mid one", "xy", "and more"]]
+PROMPTS = [TOKENIZER(text)["input_ids"] for text in ["a", "a longer prompt", "mid one", "xy", "and more"]]
 MANY_ENDS = range(0, 257, 9)
 
 
-def make_sampler(architecture="gpt2", eos_ids=MANY_ENDS, stop_strings=(), **settings):
-    model = tiny_model(architecture, TOKENIZER, initializer_range=0.2)
-    train_top_layers(model, 1)
-    policy = Policy(model, temperature=0.7, horizon=12)
-    torch.nn.init.normal_(policy.value_head.weight, generator=torch.Generator().manual_seed(0))
-    return Sampler(policy, Stopping(TOKENIZER, eos_ids, stop_strings), **settings)
+def make_sampler(architecture="gpt2", eos_ids=MANY_ENDS, batch_size=64, **cut):
+    return LocalSampler(GraphDecoder(tiny_policy(architecture), **cut), Stopping(TOKENIZER, eos_ids), batch_size)
 
 
 def uniforms(tokens=12):
@@ -32,7 +27,7 @@ def uniforms(tokens=12):
 @pytest.mark.parametrize("architecture", [*ARCHITECTURES, "bloom", "opt"])
 def test_what_sampling_records_is_what_the_model_gives_each_row_alone(architecture):
     sampler = make_sampler(architecture, top_k=20, batch_size=3)
-    policy, completions = sampler.policy, sampler.sample(PROMPTS, uniforms())
+    policy, completions = sampler.decoder.policy, sampler.sample(prompts_of(PROMPTS, uniforms()))
     assert len({len(ids) for ids in completions.ids()}) > 1 and completions.trunk is not None
 
     for row, (prompt, ids) in enumerate(zip(PROMPTS, completions.ids(), strict=True)):
@@ -47,39 +42,51 @@ def test_what_sampling_records_is_what_the_model_gives_each_row_alone(architectu
         ]:
             torch.testing.assert_close(found[row, : len(ids)], expected, atol=1e-4, rtol=0)
             assert not found[row, len(ids) :].any()
-    torch.testing.assert_close(logprobs_of(policy, completions, 2), completions.logprobs, atol=1e-4, rtol=0)
+    torch.testing.assert_close(policy.logprobs(completions), completions.logprobs, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_p2_a_prompt_gets_the_same_completion_padded_alone_or_without_a_cache(architecture):
     sampler = make_sampler(architecture)
-    together = sampler.sample(PROMPTS, uniforms()).ids()
-    assert [sampler.sample([prompt], uniforms()[[i]]).ids()[0] for i, prompt in enumerate(PROMPTS)] == together
-    sampler.policy.use_cache = False
-    assert sampler.sample(PROMPTS, uniforms()).ids() == together
+    together = sampler.sample(prompts_of(PROMPTS, uniforms())).ids()
+    assert [
+        sampler.sample(prompts_of([prompt], uniforms()[[i]])).ids()[0] for i, prompt in enumerate(PROMPTS)
+    ] == together
+    sampler.decoder.policy.use_cache = False
+    assert sampler.sample(prompts_of(PROMPTS, uniforms())).ids() == together
 
 
 def test_p2_the_models_generation_config_has_no_say():
     sampler = make_sampler()
-    expected = sampler.sample(PROMPTS, uniforms()).ids()
-    sampler.policy.model.generation_config.update(do_sample=True, top_k=1, repetition_penalty=9.0, temperature=0.1)
-    assert sampler.sample(PROMPTS, uniforms()).ids() == expected
+    expected = sampler.sample(prompts_of(PROMPTS, uniforms())).ids()
+    sampler.decoder.policy.model.generation_config.update(
+        do_sample=True, top_k=1, repetition_penalty=9.0, temperature=0.1
+    )
+    assert sampler.sample(prompts_of(PROMPTS, uniforms())).ids() == expected
 
 
 def test_top_k_of_one_is_transformers_greedy_search():
     sampler = make_sampler("llama", eos_ids=[0], top_k=1)
-    for prompt, ids in zip(PROMPTS, sampler.sample(PROMPTS, uniforms()).ids(), strict=True):
-        greedy = sampler.policy.model.generate(torch.tensor(prompt)[None], do_sample=False, max_new_tokens=12)
+    for prompt, ids in zip(PROMPTS, sampler.sample(prompts_of(PROMPTS, uniforms())).ids(), strict=True):
+        greedy = sampler.decoder.policy.model.generate(torch.tensor(prompt)[None], do_sample=False, max_new_tokens=12)
         assert ids == greedy[0, len(prompt) :].tolist()
 
 
 def test_p3_a_completion_ends_with_its_first_eos_of_several_or_at_the_limit():
-    endless = make_sampler(eos_ids=[]).sample(PROMPTS, uniforms()).ids()
+    endless = make_sampler(eos_ids=[]).sample(prompts_of(PROMPTS, uniforms())).ids()
     assert all(len(ids) == 12 for ids in endless)
     eos_ids = [endless[0][0], endless[1][4]]
     expected = [ids[: next((i + 1 for i, token in enumerate(ids) if token in eos_ids), 12)] for ids in endless]
     assert len(expected[0]) == 1
-    assert make_sampler(eos_ids=eos_ids).sample(PROMPTS, uniforms()).ids() == expected
+    episodes = make_sampler(eos_ids=eos_ids).sample(prompts_of(PROMPTS, uniforms()))
+    assert episodes.ids() == expected
+    assert episodes.finished.tolist() == [ids[-1] in eos_ids for ids in expected] != [True] * 5
+
+
+def test_an_eos_as_the_very_last_token_is_a_finish():
+    endless = make_sampler(eos_ids=[]).sample(prompts_of(PROMPTS, uniforms())).ids()
+    ids = next(ids for ids in endless if ids[-1] not in ids[:-1])
+    assert make_sampler(eos_ids=ids[-1:]).sample(prompts_of(PROMPTS, uniforms())).finished[endless.index(ids)]
 
 
 def test_p3_eos_ids_come_from_the_tokenizer_and_the_generation_config():
@@ -109,18 +116,33 @@ def test_p3_a_stop_string_ends_on_the_token_that_completes_it(smol_tokenizer, un
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @torch.no_grad()
 def test_the_steps_that_a_cuda_graph_records_decode_like_the_plain_ones(architecture):
-    policy, ids = make_sampler(architecture).policy, torch.tensor([[0, 0, 5, 6], [7, 8, 9, 10]])
+    policy, ids = tiny_policy(architecture), torch.tensor([[0, 0, 5, 6], [7, 8, 9, 10]])
     assert policy.use_graphs
-    plain, fixed = Decoder(policy, 0, 1.0, ids, ids.sign()), GraphDecoder(policy, 0, 1.0, ids, ids.sign(), 6, [])
+    plain, fixed = Decoder(policy), GraphDecoder(policy)
+    plain.start(ids, ids.sign())
+    fixed.start(ids, ids.sign())
+    fixed._make_static()
     for index, draws in enumerate(uniforms(6)[:2].T):
         fixed.uniforms.copy_(draws)
         found, expected = fixed._next_token() if index else fixed.step(draws), plain.step(draws)
-        torch.testing.assert_close(found[:4], expected[:4], atol=1e-4, rtol=0)
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
 def test_a_trunk_too_large_to_keep_is_computed_again(monkeypatch):
-    monkeypatch.setattr(sampler_module, "_MOST_TRUNK_BYTES", 100)
+    monkeypatch.setattr(decoding, "_MOST_TRUNK_BYTES", 100)
     sampler = make_sampler()
-    completions = sampler.sample(PROMPTS, uniforms())
+    completions = sampler.sample(prompts_of(PROMPTS, uniforms()))
     assert completions.trunk is None
-    torch.testing.assert_close(logprobs_of(sampler.policy, completions, 8), completions.logprobs, atol=1e-4, rtol=0)
+    torch.testing.assert_close(sampler.decoder.policy.logprobs(completions), completions.logprobs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_plain_policy_samples_what_the_fast_one_does_and_fills_in_what_another_sampler_left_out(architecture):
+    sampler, prompts = make_sampler(architecture), prompts_of(PROMPTS, uniforms())
+    fast = sampler.sample(prompts)
+    policy = Policy(sampler.decoder.policy.model, 0.7, 12, batch_size=2, value_head=sampler.decoder.policy.value_head)
+    bare = Episodes.from_ids(prompts, fast.ids(), fast.finished.tolist(), policy.device)
+    for found in (LocalSampler(Decoder(policy), sampler.stopping).sample(prompts), policy.fill(bare)):
+        assert found.ids() == fast.ids()
+        for name in ("logprobs", "values", "entropy", "loss_mask", "finished"):
+            torch.testing.assert_close(getattr(found, name), getattr(fast, name), atol=1e-4, rtol=0)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from hf_rlhf_ext.models import products
+from hf_rlhf_ext.models.fast import onednn
 from tests.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
 from tests.tiny_ppo import assert_same_weights, make_trainer, weights
 
@@ -14,7 +14,7 @@ IDS = torch.arange(1, 22).view(3, 7)
 
 @pytest.fixture(autouse=True)
 def on_any_cpu(monkeypatch):
-    monkeypatch.setattr(products, "_onednn_is_faster", lambda: True)
+    monkeypatch.setattr(onednn, "_onednn_is_faster", lambda: True)
 
 
 def uses_onednn(call):
@@ -44,8 +44,8 @@ def test_products_are_those_of_float64_for_any_shape_and_layout():
         rows, inner, columns = rng.choices([0, 1, 2, 17, 64], k=3)
         left, right, into = matrix(rng, rows, inner), matrix(rng, inner, columns), torch.ones(rows, columns)
         expected = (left.double() @ right.double()).float()
-        products.add_product(into, left, right)
-        torch.testing.assert_close(products.product(left, right), expected, atol=1e-4, rtol=0)
+        onednn.add_product(into, left, right)
+        torch.testing.assert_close(onednn.product(left, right), expected, atol=1e-4, rtol=0)
         torch.testing.assert_close(into, expected + 1, atol=1e-4, rtol=0)
 
 
@@ -61,7 +61,7 @@ def test_a_model_gives_its_own_logits_and_gradients_and_is_left_as_it_was(archit
         logits = model(IDS).logits
         return logits, torch.autograd.grad(logits.square().mean(), trained)
 
-    with products.faster_linear_layers(model):
+    with onednn.faster_linear_layers(model):
         found = results()
         assert uses_onednn(results)
     torch.testing.assert_close(found, results(), atol=2e-5, rtol=1e-4)
@@ -70,7 +70,7 @@ def test_a_model_gives_its_own_logits_and_gradients_and_is_left_as_it_was(archit
 
 def test_torchs_own_switch_and_autocast_are_obeyed(monkeypatch):
     model = tiny_model("gpt2", byte_tokenizer())
-    with products.faster_linear_layers(model):
+    with onednn.faster_linear_layers(model):
         with torch.autocast("cpu"):
             assert model(IDS).logits.dtype == torch.bfloat16
         monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
