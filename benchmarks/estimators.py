@@ -36,7 +36,8 @@ _GAE = {"lam": [0.95, 0.7, 0.4], "critic_learning_rate": [3e-3, 1e-3, 1e-2], "cl
 SIDES: dict[str, dict[str, list[Any]]] = {  # the values that are tried, starting from the first of each
     "head": _RATES | _GAE,
     "value_model": _RATES | _GAE,
-    "grpo": _RATES | {"advantage_estimator": ["grpo"], "num_generations": [8, 4, 16], "scale_rewards": ["group", "none"]},
+    "grpo": _RATES
+    | {"advantage_estimator": ["grpo"], "num_generations": [8, 4, 16], "scale_rewards": ["group", "none"]},
 }
 _DENSE = {"stop_credit_at_spans": [True, False], "gamma": [1.0, 0.8]}
 
@@ -46,7 +47,9 @@ def dense(prompts: list[str], completion_texts: list[str]) -> list[list[Span]]:
     for prompt, text in zip(prompts, completion_texts, strict=True):
         right = "".join(str(_CIPHERS[0][int(digit)]) for digit in prompt)
         ends = range(_WORD, len(text) + 1, _WORD)
-        rewards.append([Span(end - _WORD, end, float(text[end - _WORD : end] == right[end - _WORD : end])) for end in ends])
+        rewards.append(
+            [Span(end - _WORD, end, float(text[end - _WORD : end] == right[end - _WORD : end])) for end in ends]
+        )
     return rewards
 
 
