@@ -1,6 +1,5 @@
 """What all collators share: tokenising once, counting what is cut or dropped, and naming a bad row."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,8 +15,9 @@ from ..data.padding import Padder, pad_id_of
 from ..data.storage import write_tables
 from ..data.truncation import Window, choose_window
 from ..records import Marked, Row, Tokens
+from ..terminal import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 IDS = datasets.List(datasets.Value("int32"))
 BATCH_ROWS = 256

@@ -1,7 +1,6 @@
 """verl's prompt dataset and collate function, over our readers and encoder. docs/migrating.md lists what differs."""
 
 import hashlib
-import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -20,10 +19,11 @@ from ..data.padding import Padder, pad_id_of
 from ..data.sources import Source, open_source
 from ..data.storage import RowStore
 from ..records import Marked, Message, Row
+from ..terminal import get_logger
 
 __all__ = ["RLHFDataset", "collate_fn"]
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _TRUNCATIONS = ("error", "left", "right", "middle")
 

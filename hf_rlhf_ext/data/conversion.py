@@ -1,12 +1,12 @@
 """One source's records through their formats into the store, with a count of all that is left out."""
 
-import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
 from ..records import Row
+from ..terminal import get_logger
 from .columns import Overrides
 from .detection import Detector
 from .errors import DataError, Dropped, RowError, counted
@@ -17,7 +17,7 @@ from .kinds import other_columns, rows_of
 from .storage import RowStore
 from .unread import unread_columns
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _SAMPLE_RECORDS = 200
 _UNREAD = "%s is read as %s, which leaves %s out of the text. columns= can name a question, context, input or answer."

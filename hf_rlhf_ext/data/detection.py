@@ -1,17 +1,17 @@
 """Finding the format of a file from its first records, and of each record within it."""
 
-import logging
 import re
 from functools import lru_cache
 from typing import Any
 
 from ..records import Row
+from ..terminal import get_logger
 from .columns import Naming, Overrides, column_key, is_index
 from .errors import DataError, RowError
 from .formats.catalogue import formats_of
 from .formats.example import Format
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _EXPECTED = {
     "sft": "text; messages; prompt + completion; question + answer; instruction + output; chosen + rejected",

@@ -1,6 +1,5 @@
 """The one encoder: a row becomes one text with marked ranges, which is tokenised whole and once."""
 
-import logging
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
@@ -8,12 +7,13 @@ from operator import itemgetter
 from typing import Any
 
 from ..records import Content, Marked, Message, Tokens
+from ..terminal import get_logger
 from .errors import DataError, RowError
 from .messages import as_content, as_tools, as_turns
 from .plain import plain_chat, plain_prompt, tools_as_text
 from .templates import ChatTemplate
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 class Encoder:

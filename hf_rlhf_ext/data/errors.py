@@ -1,14 +1,18 @@
 """What can be wrong with data, and how it is told."""
 
-import logging
 from collections import Counter
 from typing import Any
 
-logger = logging.getLogger(__name__)
+from ..terminal import get_logger, printable, without_secrets
+
+logger = get_logger(__name__)
 
 
 class DataError(ValueError):
     """Data that cannot be used. The message says where, what, and the way out."""
+
+    def __str__(self) -> str:
+        return printable(without_secrets(super().__str__()))
 
 
 class RowError(DataError):

@@ -1,12 +1,12 @@
 """`load_rows`: any mix of sources as one dataset."""
 
-import logging
 from functools import partial
 from typing import Any
 
 import numpy as np
 from datasets import Dataset
 
+from ..terminal import get_logger
 from .columns import KNOWN, Overrides, column_key, own_names
 from .conversion import Converter, SourceReport
 from .errors import DataError
@@ -16,7 +16,7 @@ from .mixing import take_ratio
 from .sources import open_source, parse_sources, split_slice
 from .storage import RowStore
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 def load_rows(

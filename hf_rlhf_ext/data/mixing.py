@@ -1,7 +1,6 @@
 """Choosing rows: ratios, splits, and balancing by difficulty. Each is seeded, and leaves global random state alone."""
 
 import hashlib
-import logging
 from collections.abc import Iterable, Sequence
 from numbers import Real
 from typing import Any
@@ -9,10 +8,11 @@ from typing import Any
 import numpy as np
 from datasets import Dataset, DatasetDict
 
+from ..terminal import get_logger
 from .errors import DataError, RowError, counted
 from .values import as_number
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 Ranges = Sequence[tuple[tuple[float, float], int]]
 

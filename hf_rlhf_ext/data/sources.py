@@ -1,7 +1,6 @@
 """What a source names: files, a Hub dataset or rows in memory, and how much of it."""
 
 import json
-import logging
 import math
 import os
 import re
@@ -12,13 +11,14 @@ from typing import Any
 import datasets
 import fsspec
 
+from ..terminal import get_logger
 from .columns import Overrides
 from .errors import DataError, counted
 from .files.reading import SUFFIXES, arrow_records, read_file
 from .files.streams import File, Record
 from .hub import load_from_hub
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SPLIT = re.compile(r"([\w.-]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")

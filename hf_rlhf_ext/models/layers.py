@@ -58,8 +58,26 @@ def switch_dropout_off(model: nn.Module) -> None:
         if getattr(module, "gradient_checkpointing", False):
             module.training = True
             for name, rate in vars(module).items():
-                if "drop" in name and isinstance(rate, float):
+                if _is_dropout_rate(name, rate):
                     setattr(module, name, 0.0)
+
+
+@contextmanager
+def dropout_restored(model: nn.Module) -> Iterator[None]:
+    """Undoes, on leaving, any `switch_dropout_off` inside."""
+    earlier = [
+        (module, {name: x for name, x in vars(module).items() if name == "training" or _is_dropout_rate(name, x)})
+        for module in model.modules()
+    ]
+    try:
+        yield
+    finally:
+        for module, settings in earlier:
+            vars(module).update(settings)
+
+
+def _is_dropout_rate(name: str, value: object) -> bool:
+    return "drop" in name and isinstance(value, float)
 
 
 @contextmanager

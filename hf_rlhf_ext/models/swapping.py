@@ -43,3 +43,16 @@ def weights_cast_once(model: Any, device_type: str) -> Iterator[None]:
     finally:
         for layer, name, parameter in own:
             setattr(layer, name, parameter)
+
+
+@contextmanager
+def swapped_attributes(owner: object, **values: object) -> Iterator[None]:
+    """A value may stand in for a method, too."""
+    earlier = {name: vars(owner)[name] for name in values if name in vars(owner)}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del vars(owner)[name]
+        vars(owner).update(earlier)

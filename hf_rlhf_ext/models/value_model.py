@@ -17,7 +17,7 @@ from ..algorithms.statistics import AllReduce, moments
 from ..episodes import Episodes, Rollout
 from ..versions import check_version
 from .critic import Critic
-from .layers import causal_lm, is_exact, model_inputs, switch_dropout_off, takes_positions
+from .layers import causal_lm, dropout_restored, is_exact, model_inputs, switch_dropout_off, takes_positions
 from .value_head import ValueHead
 from .value_settings import save_beside_adapter
 
@@ -37,7 +37,7 @@ class ValueModel(Critic):
     def __init__(
         self, model: Any, args: TrainingArguments, *, horizon: int, head_learning_rate: float, cliprange: float
     ) -> None:
-        self.model, self.args, self.horizon, self.cliprange = model, args, horizon, cliprange
+        self.model, self.args, self.horizon, self.cliprange = model.eval(), args, horizon, cliprange
         whole = causal_lm(model)
         self.body, self.takes_positions = whole.base_model, takes_positions(whole.base_model)
         outputs = [module for name, module in whole.named_children() if name in ("score", "classifier")]
@@ -69,13 +69,15 @@ class ValueModel(Critic):
         losses = []
         for batch in batches:
             old, returns = batch.values[batch.loss_mask], batch.returns[batch.loss_mask]
-            loss = value_loss(self._values(batch), old, returns, self.cliprange).sum()
-            (loss / tokens).backward()
+            with dropout_restored(self.model):
+                switch_dropout_off(self.model)
+                loss = value_loss(self._values(batch), old, returns, self.cliprange).sum()
+                (loss / tokens).backward()
             losses.append(loss.detach())
         for weight in self.trained.values():  # an expert may have had no token on this process
             weight.grad = all_reduce(torch.zeros_like(weight) if weight.grad is None else weight.grad)
-        if self.args.max_grad_norm:
-            torch.nn.utils.clip_grad_norm_(self.trained.values(), self.args.max_grad_norm)
+        if not torch.nn.utils.clip_grad_norm_(self.trained.values(), self.args.max_grad_norm or torch.inf).isfinite():
+            raise FloatingPointError("The value model's gradient is NaN or infinite. Lower its learning rates.")
         for group, full_rate in zip(self.optimizer.param_groups, self.rates, strict=True):
             group["lr"] = rate * full_rate
         self.optimizer.step()
@@ -137,7 +139,6 @@ class ValueModel(Critic):
         return self._hidden(*episodes.context())[:, -episodes.loss_mask.shape[1] :][episodes.loss_mask]
 
     def _hidden(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        switch_dropout_off(self.model)
         # Never float16, whose gradients would need a scaler.
         with torch.autocast(input_ids.device.type, torch.bfloat16, enabled=bool(self.args.bf16)):
             inputs = model_inputs(input_ids, attention_mask, self.takes_positions)

@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import re
 import sys
 from collections.abc import Iterator
 from itertools import groupby
@@ -19,6 +18,7 @@ from ..data.formats.catalogue import KINDS
 from ..data.loading import load_and_report
 from ..data.plain import calls_as_text
 from ..records import Row
+from ..terminal import UNSAFE, printable, without_secrets
 
 Piece = tuple[str, bool]
 """Some text, and whether it is trained on."""
@@ -26,8 +26,6 @@ Piece = tuple[str, bool]
 _COLLATORS = {"sft": "SFT", "preference": "DPO", "prompt": "Prompt", "value": "Value", "stepwise": "Step"}
 _ANSWERS = ("text", "completion", "chosen", "rejected")
 _TEXTS = ("prompt", "messages", "segments", "completions", *_ANSWERS)
-# Control characters and direction overrides, with which data could repaint the terminal.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _SHOWN_CHARACTERS = 600
 
 
@@ -42,7 +40,7 @@ def main(argv: list[str] | None = None) -> None:
     except BrokenPipeError:  # `| head` has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (ValueError, OSError) as error:
-        sys.exit(f"error: {_safe(str(error))}")
+        sys.exit(f"error: {printable(without_secrets(str(error)))}")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -80,17 +78,17 @@ def _count(text: str) -> int:
 def _json_lines(rows: Dataset, limit: int | None) -> Iterator[str]:
     for row in rows if limit is None else rows.take(min(limit, len(rows))):
         present = {key: value for key, value in row.items() if value is not None}
-        yield _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(present, ensure_ascii=False, default=str))
+        yield UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(present, ensure_ascii=False, default=str))
 
 
 def _report(rows: Dataset, reports: list[SourceReport], args: argparse.Namespace) -> Iterator[str]:
     for report in reports:
         formats = ", ".join(f"{name} ({counted(count, 'record')})" for name, count in report.formats.items())
-        yield _safe(f"{report.name}: {formats} -> {counted(report.rows)}")
-        yield from (f"  {count:,} dropped: {reason}" for reason, count in report.dropped.items())
+        yield printable(f"{without_secrets(report.name)}: {formats} -> {counted(report.rows)}")
+        yield from (printable(f"  {count:,} dropped: {reason}") for reason, count in report.dropped.items())
         if report.skipped:
-            yield _safe(f"  {report.skipped:,} skipped; the first: {report.first_fault}")
-    yield _safe(f"{counted(len(rows), args.kind + ' row')}, with the columns {', '.join(rows.column_names)}")
+            yield printable(f"  {report.skipped:,} skipped; the first: {report.first_fault}")
+    yield printable(f"{counted(len(rows), args.kind + ' row')}, with the columns {', '.join(rows.column_names)}")
 
     sample = rows
     if 0 < args.sample < len(rows):
@@ -105,7 +103,7 @@ def _report(rows: Dataset, reports: list[SourceReport], args: argparse.Namespace
     for index in np.linspace(0, len(rows) - 1, count).astype(int).tolist():  # spread out, to reach every source
         yield f"\n--- row {index} ---"
         for title, pieces in view.parts(rows[index]):
-            yield f"{_safe(title)}: {_highlighted(pieces, colour)}"
+            yield f"{printable(title)}: {_highlighted(pieces, colour)}"
 
 
 class _TextView:
@@ -194,8 +192,4 @@ def _highlighted(pieces: list[Piece], colour: bool) -> str:
 def _shortened(text: str) -> str:
     half = _SHOWN_CHARACTERS // 2
     hidden = len(text) - 2 * half
-    return _safe(f"{text[:half]} ... {hidden:,} more characters ... {text[-half:]}" if hidden > 40 else text)
-
-
-def _safe(text: str) -> str:
-    return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    return printable(f"{text[:half]} ... {hidden:,} more characters ... {text[-half:]}" if hidden > 40 else text)

@@ -1,7 +1,6 @@
 """Running a sequence-classification model on many texts."""
 
 import copy
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,9 +15,10 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from ..engines import unsharded_loading
 from ..models.fast.onednn import faster_linear_layers
 from ..models.value_settings import is_value_model, longest_input
+from ..terminal import get_logger
 from .protocol import prompt_text, texts_of
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _TOKENS_IN_A_BATCH = {"cpu": 256, "other": 16384}
 _LOADED: WeakValueDictionary[str, Any] = WeakValueDictionary()

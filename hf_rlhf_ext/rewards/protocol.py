@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from ..records import Message, Span
+from ..terminal import printable
 
 Reward = float | Sequence[float] | Sequence[Span] | None
 """For one completion: a score for all of it, one for each token, scores for spans, or None for "does not apply"."""
@@ -26,6 +27,9 @@ ARGUMENTS = (
 
 class RewardError(ValueError):
     """A reward function raised, or returned something that cannot be placed on tokens."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 def texts_of(completions: Sequence[str | list[Message]] | None, completion_texts: Sequence[str] | None) -> list[str]:

@@ -6,6 +6,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Awaitable, Collection, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -93,14 +94,14 @@ class Scorer:
                 own["completion_ids"] = [list(ids) for ids in own["completion_ids"]]
                 result = call_by_keyword(function, own | self._loggers(name, scores))
                 results.append(self._start(result) if inspect.isawaitable(result) else result)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 raise self._blame(function, error, arguments, rows) from error
 
         for index, (function, name) in enumerate(zip(self.functions, self.names, strict=True)):
             try:
                 result = results[index].result() if isinstance(results[index], Future) else results[index]
                 results[index] = result = list(result) if inspect.isgenerator(result) else result
-            except Exception as error:
+            except (Exception, SystemExit, asyncio.CancelledError) as error:
                 raise self._blame(function, error, arguments, rows) from error
             is_list = isinstance(result, list | tuple) or getattr(result, "ndim", 0) > 0
             if not is_list or len(result) != len(rows):
@@ -114,7 +115,7 @@ class Scorer:
         return results
 
     def _blame(
-        self, function: RewardFunction, error: Exception, arguments: dict[str, Any], rows: Sequence[int]
+        self, function: RewardFunction, error: BaseException, arguments: dict[str, Any], rows: Sequence[int]
     ) -> RewardError:
         """An exception does not say which row caused it, so try them one at a time."""
         texts = arguments["completion_texts"]
@@ -125,7 +126,7 @@ class Scorer:
             try:
                 if inspect.isawaitable(result := call_by_keyword(function, one | silent)):
                     self._start(result).result()
-            except Exception as again:
+            except (Exception, SystemExit) as again:
                 if type(again) is type(error):
                     where = f"on {_where(rows[row], texts[row])}"
                     break
@@ -136,12 +137,24 @@ class Scorer:
         # and a notebook's main thread already runs one.
         if self._loop is None:
             self._loop = asyncio.new_event_loop()
-            threading.Thread(target=self._loop.run_forever, daemon=True).start()
+            threading.Thread(target=_run_forever, args=[self._loop], daemon=True).start()
 
-        async def wait() -> Any:
-            return await awaitable
+        outcome: Future[Any] = Future()
 
-        return asyncio.run_coroutine_threadsafe(wait(), self._loop)
+        async def wait() -> None:
+            try:
+                outcome.set_result(await awaitable)
+            except BaseException as error:  # left to asyncio, a SystemExit would end the loop, and nobody be told
+                outcome.set_exception(error)
+
+        asyncio.run_coroutine_threadsafe(wait(), self._loop)
+        return outcome
+
+
+def _run_forever(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        with suppress(SystemExit):  # from a task that a reward made. Whoever awaits the task gets it too.
+            loop.run_forever()
 
 
 def _where(row: int, text: str) -> str:

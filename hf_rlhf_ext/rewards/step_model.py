@@ -1,6 +1,5 @@
 """A value model as a reward at the end of each step."""
 
-import logging
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -20,12 +19,14 @@ from ..data.truncation import fit_steps, fit_whole
 from ..engines import unsharded_loading
 from ..models.layers import causal_lm
 from ..models.loading import load_model
+from ..models.swapping import swapped_attributes
 from ..models.value_settings import load_config, longest_input, saved_separator, task_of
 from ..records import Span
+from ..terminal import get_logger
 from .classifier import move_to_accelerator
 from .protocol import DenseReward, texts_of
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _REDUCTIONS: dict[str, Callable[[float, float], float]] = {"min": min, "product": operator.mul}
 
@@ -77,7 +78,7 @@ class StepModel(DenseReward):
         self._per_step = task == "token_classification"
         self._encoder, self._padder = Encoder(tokenizer), Padder(pad_id_of(tokenizer), "right", None)
         self._cut: Counter[str] = Counter()
-        model.config.get_text_config().pad_token_id = pad_id_of(tokenizer)
+        self._pad_id = pad_id_of(tokenizer)
 
     def __call__(
         self,
@@ -154,7 +155,9 @@ class StepModel(DenseReward):
         """The expected class, with class 0 as 0 and the last as 1: for two classes, the chance of being right."""
         move_to_accelerator(self._model)
         inputs = {name: x.to(self._model.device) for name, x in self._padder.inputs(list(ids), positions=False).items()}
-        logits = self._model(**inputs).logits.float().cpu()
+        # A decoder's head finds a row's last token by this id.
+        with swapped_attributes(self._model.config.get_text_config(), pad_token_id=self._pad_id):
+            logits = self._model(**inputs).logits.float().cpu()
         if logits.shape[-1] == 1:
             return logits[..., 0].sigmoid() if self._per_step else logits[..., 0].clamp(0, 1)
         return (logits.softmax(-1) * torch.linspace(0, 1, logits.shape[-1])).sum(-1).clamp(max=1)

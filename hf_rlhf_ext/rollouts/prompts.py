@@ -1,7 +1,6 @@
 """A dataset's rows as prompts to sample."""
 
 import hashlib
-import logging
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any
@@ -14,8 +13,9 @@ from ..data.errors import RowError
 from ..data.messages import as_content
 from ..episodes import Prompts
 from ..records import Row
+from ..terminal import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 class PromptEncoder:

@@ -13,6 +13,7 @@ from ..episodes import Episodes, Prompts
 from ..records import Content, Row
 from ..rewards.placing import decode
 from ..rewards.scoring import Scorer, Scores
+from ..runtime.signals import interruptible
 from .prompts import columns_of
 
 logger = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ class Rewards:
     def score(self, prompts: Prompts, episodes: Episodes) -> Scores:
         """On the episodes' device. The penalty for not finishing counts as one more function."""
         arguments, device = self.arguments(prompts.rows, self.about(prompts, episodes)), episodes.input_ids.device
-        with torch.autocast(device.type, enabled=False):  # a judge keeps its own precision
+        with interruptible(), torch.autocast(device.type, enabled=False):  # a judge keeps its own precision
             scores = self.scorer.score(arguments, episodes.loss_mask.shape[1], prompts.places)
         if not scores.scored.all() and not self._told_of_none:
             self._told_of_none = True

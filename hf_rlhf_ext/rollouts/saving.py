@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 
 from ..algorithms.shaping import RunningStd
 from ..episodes import Rollout
+from ..runtime.resuming import check_unchanged
 from ..versions import check_version
 
 _STATE = "ppo_state.json"
@@ -20,35 +21,28 @@ _IMPLIED_BY_FORMAT_1 = {"num_generations": 1, "advantage_estimator": "gae", "val
 
 @dataclass
 class SavedState:
-    fixed: dict[str, Any]
-    """What must be the same in a run that resumes this one, by the name that a user knows it by."""
     reference_signature: list[float]
     kl_coef: float
     running_std: RunningStd
     metrics: dict[str, float]
     """The last rollout's, for the logs."""
+    first_kl_coef: float | None = None
+    """The setting that `kl_coef` has been steered from."""
 
     def save(self, folder: Path) -> None:
         (folder / _STATE).write_text(json.dumps({"format_version": _FORMAT, **asdict(self)}, indent=1))
 
     @classmethod
-    def load(cls, folder: Path) -> "SavedState":
+    def load(cls, folder: Path, fixed: dict[str, Any]) -> "SavedState":
+        """Format 1 holds what is `fixed` on resuming here, and not in the checkpoint's marker."""
         if not (folder / _STATE).is_file():
             raise ValueError(f"{folder} is not a PPO checkpoint: it has no {_STATE}.")
         saved = json.loads((folder / _STATE).read_text())
         check_version(version := saved.pop("format_version"), _FORMAT, folder / _STATE)
         if version == 1:
-            saved["fixed"] |= _IMPLIED_BY_FORMAT_1
+            check_unchanged(saved.pop("fixed") | _IMPLIED_BY_FORMAT_1, fixed, folder)
             saved["running_std"], saved["metrics"] = saved.pop("spread"), saved.pop("figures")
         return cls(**saved | {"running_std": RunningStd(**saved["running_std"])})
-
-    def check_fixed(self, fixed: dict[str, Any], folder: Path) -> None:
-        changed = [f"{name} was {was} and is {fixed[name]}" for name, was in self.fixed.items() if fixed[name] != was]
-        if changed:
-            raise ValueError(
-                f"Cannot resume {folder}: {'; '.join(changed)}. Put that back, or start a new run with this "
-                "checkpoint as its model."
-            )
 
     def check_reference(self, signature: list[float], exact: bool) -> None:
         distance = (torch.tensor(signature) - torch.tensor(self.reference_signature)).abs().mean()

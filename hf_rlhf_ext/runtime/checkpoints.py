@@ -1,4 +1,4 @@
-"""Checkpoint folders that count only once they are whole.
+"""Checkpoint folders that count only once they are whole, in an output folder that one run holds.
 
 `Trainer` writes a checkpoint in place, so a killed save leaves a folder that looks like any other. Ours gets a
 marker last, which lists its files; a folder without one, or with a file missing, is never resumed.
@@ -9,21 +9,58 @@ import os
 import re
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
 
 from ..versions import check_version
 
 MARKER = "checkpoint.json"
-_FORMAT = 1
+FORMAT = 2
+_LOCK = "_run.lock"  # `Trainer` pushes no file to the Hub whose name starts so
 _RESULTS = ("model*.safetensors", "adapter_model.safetensors", "pytorch_model*.bin", "summary.json")
 
 
-def mark_whole(folder: Path, processes: int, only_model: bool) -> None:
+@contextmanager
+def locked(output_dir: Path) -> Iterator[None]:
+    """The operating system holds the lock, so it ends with the process, however that ends."""
+    try:
+        lock = FileLock(output_dir / _LOCK, timeout=0.5).acquire()
+    except Timeout:
+        raise FileExistsError(f"Another run is using {output_dir}. Stop it, or choose another output_dir.") from None
+    with lock:
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                (output_dir / _LOCK).unlink()
+
+
+@contextmanager
+def saving_into(folder: Path) -> Iterator[None]:
+    """If the block fails, the files that it began are removed, and the error names the folder and the cause."""
+    earlier = set(folder.iterdir()) if folder.is_dir() else None
+    try:
+        yield
+    except Exception as error:  # each library has an error of its own for a write that fails
+        free = shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
+        for path in {folder} if earlier is None else set(folder.iterdir()) - earlier:
+            if path.is_file():
+                path.unlink(missing_ok=True)
+            shutil.rmtree(path, ignore_errors=True)
+        cause = "the disk is full" if free < 2**20 or "No space left" in str(error) else type(error).__name__
+        raise OSError(f"Could not save in {folder}: {cause} ({error}). Earlier checkpoints are kept.") from error
+
+
+def mark_whole(folder: Path, run: dict[str, Any]) -> None:
+    """`run` is what a run that resumes this one must know of it."""
     files = sorted(path for path in folder.rglob("*") if path.is_file() and not path.name.startswith(MARKER))
     sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
     draft = folder / f"{MARKER}.draft"
-    marker = {"format_version": _FORMAT, "processes": processes, "only_model": only_model, "files": sizes}
-    draft.write_text(json.dumps(marker, indent=1))
+    draft.write_text(json.dumps({"format_version": FORMAT, **run, "files": sizes}, indent=1))
     for path in [*files, draft]:  # so that after a power cut the marker is not there without them
         with path.open("r+b") as file:
             os.fsync(file.fileno())
@@ -34,33 +71,44 @@ def unmark(folder: Path) -> None:
     (folder / MARKER).unlink(missing_ok=True)
 
 
-def is_whole(folder: Path) -> bool:
-    try:
-        marker = json.loads((folder / MARKER).read_text())
-    except (OSError, ValueError):
-        return False
-    check_version(marker["format_version"], _FORMAT, folder)
-    # Never read, and a pickle, which people rightly leave out when they pass a checkpoint on.
-    needed = {folder / name: size for name, size in marker["files"].items() if name != "training_args.bin"}
-    return all(
-        path.is_file() and (path.suffix in (".json", ".md") or path.stat().st_size == size)
-        for path, size in needed.items()
-    )
-
-
-def check_resumable(folder: Path, processes: int) -> None:
+def read_marker(folder: Path) -> dict[str, Any]:
     marker = json.loads((folder / MARKER).read_text())
-    way_out = "start a new run with this checkpoint as its model"
-    if marker["only_model"]:
-        raise ValueError(f"Cannot resume {folder}: with save_only_model it has no optimiser. You can {way_out}.")
-    if marker["processes"] != processes:
-        change = f"the number of processes was {marker['processes']} and is {processes}"
-        raise ValueError(f"Cannot resume {folder}: {change}. Launch as before, or {way_out}.")
+    check_version(marker["format_version"], FORMAT, folder)
+    return {"began_in_format": 1, "fixed": {}, "origin": [], "learning_rate": None} | marker
+
+
+def fault_of(folder: Path) -> str | None:
+    """Why it is not a whole checkpoint."""
+    if fault := _fault_of_file(folder / MARKER, 0):
+        return fault
+    # Never read, and a pickle, which people rightly leave out when they pass a checkpoint on.
+    files = {name: size for name, size in read_marker(folder)["files"].items() if name != "training_args.bin"}
+    return next(filter(None, (_fault_of_file(folder / name, size) for name, size in files.items())), None)
+
+
+def _fault_of_file(path: Path, size: int) -> str | None:
+    if not path.is_file():
+        return f"{path} is missing"
+    if path.suffix == ".md" or path.stat().st_size == size > 0:
+        return None
+    if path.suffix != ".json":
+        return f"{path} has {path.stat().st_size:,} bytes, not {size:,}" if path.stat().st_size != size else None
+    try:  # it may have been edited
+        json.loads(path.read_bytes())
+    except ValueError:
+        return f"{path} is cut off or is not JSON"
+    return None
+
+
+def is_whole(folder: Path) -> bool:
+    return fault_of(folder) is None
 
 
 def set_aside_from(output_dir: Path, step: int) -> Path | None:
-    """Move the whole checkpoints of `step` and later out of the way, and say where to: they are another run's now."""
-    if not (later := [path for path in checkpoints_in(output_dir) if step_of(path) >= step and is_whole(path)]):
+    """Move the checkpoints of `step` and later out of the way, and say where to: they are another run's now."""
+    finished = (MARKER, "trainer_state.json")  # which `Trainer` writes last
+    later = [path for path in checkpoints_in(output_dir) if step_of(path) >= step]
+    if not (later := [path for path in later if any((path / name).exists() for name in finished)]):
         return None
     aside = Path(tempfile.mkdtemp(prefix="set-aside-", dir=output_dir))
     for path in reversed(later):
@@ -101,8 +149,8 @@ def starting_point(output_dir: str | Path, resume: str | Path | bool | None) -> 
     has_results = any(any(output_dir.glob(pattern)) for pattern in _RESULTS)
 
     if resume and resume is not True:
-        if not is_whole(folder := Path(resume)):
-            cause = f"its {MARKER} or a file listed there is missing or cut" if folder.is_dir() else "no such folder"
+        if fault := fault_of(folder := Path(resume)):
+            cause = fault if folder.is_dir() else "no such folder"
             raise ValueError(
                 f"{folder} is not a whole checkpoint: {cause}. resume_from_checkpoint=True finds the last."
             )
@@ -111,6 +159,11 @@ def starting_point(output_dir: str | Path, resume: str | Path | bool | None) -> 
     elif resume:
         if whole := next((path for path in reversed(saved) if is_whole(path)), None):
             return whole
+        if damaged := [path for path in saved if (path / MARKER).exists()]:
+            raise ValueError(
+                f"Cannot resume: {fault_of(damaged[-1])}, and there is no whole checkpoint before it. Put that file "
+                "back, or start a new run in another output_dir."
+            )
         # One broken folder is a first save that was cut short. Several are somebody else's run.
         if not has_results and len(saved) <= 1:
             return None

@@ -7,6 +7,7 @@ from accelerate.utils import gather_object, reduce
 from torch import Tensor
 
 from ..rewards.protocol import RewardError
+from .signals import Stopped
 
 
 def all_reduce_sum(tensor: Tensor) -> Tensor:
@@ -28,9 +29,18 @@ def failing_together() -> Iterator[None]:
     """If the block raises on one process, it raises on all, so that none waits for ever at the next exchange."""
     try:
         yield
-    except Exception as error:
-        gather_object([(isinstance(error, RewardError), f"{type(error).__name__}: {error}")])
+    except (Exception, Stopped) as error:
+        gather_object([_as_shared(error)])
         raise
     if failures := [failure for failure in gather_object([None]) if failure is not None]:
-        kind = RewardError if all(is_reward for is_reward, _ in failures) else RuntimeError
-        raise kind(f"Another process failed with {failures[0][1]}")
+        # One that leaves the run unable to save comes first.
+        raise next((failure for failure in failures if not isinstance(failure, RewardError | Stopped)), failures[0])
+
+
+def _as_shared(error: BaseException) -> BaseException:
+    """What the other processes raise."""
+    if isinstance(error, Stopped):
+        return Stopped(*error.args)
+    kinds = (RewardError, FloatingPointError, ValueError, OSError)
+    kind = next((kind for kind in kinds if isinstance(error, kind)), RuntimeError)
+    return kind(f"Another process failed with {type(error).__name__}: {error}")

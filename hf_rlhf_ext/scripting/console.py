@@ -5,6 +5,8 @@ from typing import Any
 from transformers import PrinterCallback, ProgressCallback
 from transformers.utils.logging import get_logger, set_tqdm_hook
 
+from ..terminal import printable
+
 _FIRST = ("episodes", "reward")
 _DETAILS = {"loss", "grad_norm", "learning_rate", "epoch", "policy_loss", "value_loss", "approx_kl", "kl_coef"}
 _DETAILS |= {"reward_std"}
@@ -45,4 +47,5 @@ def _line(logs: dict[str, float]) -> str:
         and "/" not in name
         and not name.endswith(("_per_second", "_flos"))
     ]
-    return "  ".join(f"{name} {logs[name]:{',' if isinstance(logs[name], int) else '.2f'}}" for name in names)
+    parts = (f"{name} {logs[name]:{',' if isinstance(logs[name], int) else '.2f'}}" for name in names)
+    return printable("  ".join(parts))

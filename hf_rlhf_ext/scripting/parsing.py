@@ -6,7 +6,7 @@ import difflib
 import json
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import fields
 from functools import wraps
 from itertools import count, takewhile
@@ -19,8 +19,9 @@ from trl import TrlParser
 from yaml import YAMLError
 
 from ..compat import trlx
-from ..runtime.checkpoints import starting_point
+from ..runtime.checkpoints import locked, starting_point
 from ..runtime.devices import check_launch, fill_in_device
+from ..runtime.processes import failing_together
 
 Script = TypeVar("Script")
 
@@ -55,7 +56,10 @@ def parse_arguments(
         resuming = str(config.resume_from_checkpoint).lower() == "true"
         chosen = _default_folder(name, resuming) if config.process_index == 0 else None
         config.output_dir = broadcast_object_list([chosen])[0]
-    starting_point(config.output_dir, config.resume_from_checkpoint)
+    with failing_together():
+        is_there = config.process_index == 0 and Path(config.output_dir).is_dir()
+        with locked(Path(config.output_dir)) if is_there else nullcontext():
+            starting_point(config.output_dir, config.resume_from_checkpoint)
     set_seed(config.seed)
     return script, config
 

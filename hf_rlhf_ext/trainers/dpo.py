@@ -1,8 +1,7 @@
 """TRL's DPO, on our rows, with numbers for each pair and a shared prompt."""
 
 import copy
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +15,7 @@ from ..collators.preference import DPOCollator
 from ..data.pairs import PAIR_NUMBERS
 from ..models.fast.shared_prompt import right_padded
 from ..models.loading import keep_4bit_trainable, tokenizer_of
+from ..models.swapping import swapped_attributes
 from ..runtime.guarding import Guarded
 from .dpo_config import DPOConfig
 from .dpo_rows import check_columns, check_honoured, has_images, in_one_file, prepared_stream
@@ -131,7 +131,8 @@ class DPOTrainer(Guarded, trl.DPOTrainer):
 
         trl_weights = [0.0 if name in own_terms else weight for name, weight in terms]
         trl_batch = batch | dict(zip(_REFERENCE, reference, strict=True))
-        with self._passes.running(model, batch), _set(self, precompute_ref_logps=True, loss_weights=trl_weights):
+        as_given = swapped_attributes(self, precompute_ref_logps=True, loss_weights=trl_weights)
+        with self._passes.running(model, batch), as_given:
             result = super()._compute_loss(policy, trl_batch, return_outputs)
 
         loss = result[0] if return_outputs else result
@@ -159,13 +160,3 @@ def _needs_a_copy(model: Any, args: trl.DPOConfig) -> bool:
     """TRL loads the reference again by the model's name, which misses whatever was done to the model since."""
     sharded = args.fsdp or getattr(args.deepspeed_plugin, "zero_stage", 0) == 3
     return not (isinstance(model, str) or is_peft_model(model) or args.precompute_ref_log_probs or sharded)
-
-
-@contextmanager
-def _set(owner: Any, **values: Any) -> Iterator[None]:
-    earlier = {name: getattr(owner, name) for name in values}
-    vars(owner).update(values)
-    try:
-        yield
-    finally:
-        vars(owner).update(earlier)

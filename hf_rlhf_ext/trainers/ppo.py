@@ -16,15 +16,18 @@ from transformers.trainer_utils import speed_metrics
 
 from ..algorithms.statistics import explained_variance
 from ..episodes import Rollout
-from ..models.layers import causal_lm, is_exact, switch_dropout_off
+from ..models.layers import causal_lm, dropout_restored, is_exact, switch_dropout_off
 from ..models.sharding import is_sharded, whole_weights
+from ..models.swapping import swapped_attributes
 from ..rollouts.evaluation import Evaluation, evaluate
 from ..rollouts.loss import PPOLoss
 from ..rollouts.metrics import Logs, rollout_metrics
 from ..rollouts.prompts import PromptEncoder, check_has_prompts
 from ..rollouts.saving import SavedState, load_rollout, save_rollout
+from ..runtime.checkpoints import read_marker
 from ..runtime.guarding import Guarded
 from ..runtime.processes import all_reduce_sum
+from ..runtime.resuming import description_of_model, description_of_trained
 from . import ppo_models, ppo_setup
 from .ppo_config import PPOConfig
 
@@ -87,7 +90,7 @@ class PPOTrainer(Guarded, Trainer):
         value_model = value_model and ppo_models.value_model_for(value_model, model, tokenizer, args)
         ref_model = ref_model and ppo_models.ref_model_for(ref_model, model, tokenizer, args)
         self._fixed = {
-            name: companion and ppo_models.description_of_companion(companion)
+            name: companion and description_of_model(companion)
             for name, companion in (("value_model", value_model), ("ref_model", ref_model))
         }
 
@@ -120,16 +123,19 @@ class PPOTrainer(Guarded, Trainer):
             self._collector = ppo_setup.collector_of(self._policy, tokenizer, functions, value_model, ref_model, args)
         if args.critic_warmup_steps:
             self.add_callback(_CriticWarmup(self._policy.value_head))
+        self._generation_config = ppo_models.generation_config_of(model, tokenizer, args)
         self._logs = Logs()
         self._rollout: Rollout | None = None
         self._resumed: SavedState | None = None
         self._signature: list[float] = []
-        self._steps_taken = 0
+        self._steps_taken, self._clips_head_apart = 0, args.detach_critic
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         self._steps_taken, self._rollout, self._resumed = 0, None, None
+        self._clips_head_apart = self.args.detach_critic
         self._take_dataset()
-        output = super().train(resume_from_checkpoint, *args, **kwargs)
+        with dropout_restored(self._policy.model), self._sampling_settings():
+            output = super().train(resume_from_checkpoint, *args, **kwargs)
         if self.args.load_best_model_at_end and self.state.best_model_checkpoint and not is_sharded(self.accelerator):
             self._collector.critic.load(Path(self.state.best_model_checkpoint))
         return output
@@ -144,9 +150,12 @@ class PPOTrainer(Guarded, Trainer):
         self._fixed |= {
             **{name: getattr(args, name) for name in _FIXED_ON_RESUME},
             "the minibatch size": self._schedule.minibatch_size,
-            "what is trained": ppo_models.description_of_trained(self._policy.model, self._collector.reference.weights),
+            "what is trained": description_of_trained(self._policy.model, self._collector.reference.weights),
             "train_dataset": f"{len(dataset)} prompts with hash {fingerprint[:12]}",
         }
+
+    def _fixed_on_resume(self) -> dict[str, Any]:
+        return self._fixed
 
     def _steps_through(self, dataset: Any, args: PPOConfig) -> int:
         episodes = args.total_episodes or args.num_train_epochs * len(dataset) * args.num_generations
@@ -220,6 +229,16 @@ class PPOTrainer(Guarded, Trainer):
         # The engines average over processes, and expect a gradient for every trained weight, be it 0.
         return ((actor * 0 if is_warmup else actor) + critic) * args.world_size / tokens
 
+    def _clip_grad_norm(self, model: Any) -> Any:
+        """Clipped together with a detached value head's, the policy's gradient would shrink as that one grew."""
+        head, limit = self._policy.value_head, self.args.max_grad_norm
+        if head is None or not self._clips_head_apart or self.is_deepspeed_enabled:
+            return super()._clip_grad_norm(model)
+        own = set(head.parameters())
+        norm = self.accelerator.clip_grad_norm_([weight for weight in model.parameters() if weight not in own], limit)
+        torch.nn.utils.clip_grad_norm_(head.parameters(), limit)
+        return norm
+
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
@@ -254,22 +273,22 @@ class PPOTrainer(Guarded, Trainer):
         with self._whole_weights():
             if args.should_save:
                 self._collector.critic.save(folder, is_checkpoint=is_checkpoint)
-                causal_lm(self._policy.model).generation_config.save_pretrained(folder)
+                self._generation_config.save_pretrained(folder)
         if is_checkpoint and args.should_save:
-            SavedState(self._fixed, self._signature, shaping.kl_coef, shaping.running_std, self._logs.latest).save(
-                folder
-            )
+            state = SavedState(self._signature, shaping.kl_coef, shaping.running_std, self._logs.latest, args.kl_coef)
+            state.save(folder)
         if is_checkpoint and self._rollout is not None and self.state.global_step % self._schedule.steps_per_rollout:
             save_rollout(self._rollout, folder, args.process_index)
-        super().save_model(output_dir, _internal_call)
+        with self._sampling_settings():
+            super().save_model(output_dir, _internal_call)
 
     def _restore(self, folder: Path) -> None:
-        self._resumed = saved = SavedState.load(folder)
-        saved.check_fixed(self._fixed, folder)
+        self._resumed = saved = SavedState.load(folder, self._fixed)
+        self._clips_head_apart &= read_marker(folder)["began_in_format"] > 1  # such a run goes on as it began
         self._collector.critic.load(folder)
         self._rollout = load_rollout(folder, self.args.process_index, self.args.device)
         self._collector.shaping.running_std, self._logs.latest = saved.running_std, saved.metrics
-        if self.args.kl_target is not None:
+        if self.args.kl_target is not None and saved.first_kl_coef in (None, self.args.kl_coef):
             self._collector.shaping.kl_coef = saved.kl_coef
 
     def _check_models(self) -> None:
@@ -296,6 +315,10 @@ class PPOTrainer(Guarded, Trainer):
         if given is None and self.eval_dataset is None:
             raise ValueError("Evaluation needs an eval_dataset.")
         return self.eval_dataset if given is None else given
+
+    def _sampling_settings(self) -> AbstractContextManager[None]:
+        """The model is saved with them, and otherwise keeps its own."""
+        return swapped_attributes(causal_lm(self._policy.model), generation_config=self._generation_config)
 
     def _whole_weights(self) -> AbstractContextManager[None]:
         fsdp = getattr(self.accelerator.state, "fsdp_plugin", None)

@@ -1,10 +1,8 @@
 """The models that a user gives `PPOTrainer`, loaded, checked and made ready to train."""
 
 import copy
-import hashlib
 import logging
 import os
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -31,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 
 def model_and_tokenizer(model: Any, tokenizer: Any, peft_config: Any, args: PPOConfig) -> tuple[Any, Any]:
-    """The model with its adapter, frozen layers and sampling settings."""
+    """The model with its adapter and frozen layers."""
     set_seed(args.seed)  # an adapter starts from random numbers
     tokenizer = tokenizer or tokenizer_of(model)
     if isinstance(model, str | Path):
@@ -50,8 +48,12 @@ def model_and_tokenizer(model: Any, tokenizer: Any, peft_config: Any, args: PPOC
         raise ValueError("Prompt and prefix tuning do not work with PPO, as they shift the positions. Use LoRA.")
     has_float32_copy = args.deepspeed_plugin is not None or args.fsdp or os.environ.get("ACCELERATE_USE_FSDP")
     _choose_trained_weights(model, args, bool(has_float32_copy))
+    return model, tokenizer
 
-    lm.generation_config = GenerationConfig(
+
+def generation_config_of(model: Any, tokenizer: Any, args: PPOConfig) -> GenerationConfig:
+    """The run's sampling settings, to save with the model."""
+    return GenerationConfig(
         do_sample=True,
         temperature=float(args.temperature),
         top_k=args.top_k,
@@ -59,11 +61,10 @@ def model_and_tokenizer(model: Any, tokenizer: Any, peft_config: Any, args: PPOC
         max_new_tokens=args.max_completion_length,
         stop_strings=args.stop_strings,
         bos_token_id=tokenizer.bos_token_id,
-        eos_token_id=eos_ids_of(lm, tokenizer) or None,
+        eos_token_id=eos_ids_of(causal_lm(model), tokenizer) or None,
         pad_token_id=tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
         use_cache=True,
     )
-    return model, tokenizer
 
 
 def value_model_for(model: Any, policy: Any, tokenizer: Any, args: PPOConfig) -> Any:
@@ -137,27 +138,6 @@ def _choose_trained_weights(model: Any, args: PPOConfig, has_float32_copy: bool)
     frozen = sum(not any(parameter.requires_grad for parameter in layer.parameters()) for layer in asked_for)
     if frozen and model is causal_lm(model):
         logger.warning(f"{frozen} of the {len(asked_for)} blocks to train were frozen before, and stay so.")
-
-
-def description_of_trained(model: Any, weights: Mapping[str, torch.Tensor]) -> str:
-    """Differs between two runs if one cannot take over the other's weights and optimiser state."""
-    shapes = ";".join(f"{name}{list(weight.shape)}" for name, weight in weights.items())
-    text = f"{len(weights)} weights with hash {hashlib.sha256(shapes.encode()).hexdigest()[:8]}"
-    if model is causal_lm(model):
-        return text
-    scales = {name: getattr(model.active_peft_config, name, None) for name in ("r", "lora_alpha", "use_rslora")}
-    return f"an adapter ({', '.join(f'{name}={value}' for name, value in scales.items())}) of {text}"
-
-
-def description_of_companion(model: Any) -> str:
-    """Tells a value model or a reference from any other, by the start of each weight. Call it before training."""
-    digest = hashlib.sha256()
-    for name, weight in model.named_parameters():
-        digest.update(f"{name}{list(weight.shape)}".encode())
-        if "lora_" not in name or not weight.requires_grad:  # a new adapter is random, and a checkpoint replaces it
-            digest.update(weight.detach().flatten()[:64].float().cpu().numpy().tobytes())
-    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    return f"a model with hash {digest.hexdigest()[:8]} ({description_of_trained(model, trained)} to train)"
 
 
 def prompt_limit(models: list[Any], args: PPOConfig) -> int | None:

@@ -1,5 +1,6 @@
 """Wiring the RL loop together from what a user gives `PPOTrainer`. Only here are the fast paths chosen."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import fields
 from itertools import filterfalse
@@ -29,6 +30,8 @@ from ..rollouts.shaping import Shaping
 from ..sampling.local import LocalSampler
 from ..sampling.stopping import Stopping, eos_ids_of
 from .ppo_config import PPOConfig
+
+logger = logging.getLogger(__name__)
 
 Part = TypeVar("Part")
 
@@ -72,6 +75,11 @@ def policy_of(model: Any, args: PPOConfig, *, with_head: bool, sharded: bool) ->
         head = value_head.attach_value_head(model)
         if head is not earlier:
             _take_over_saved_head(head, model)
+        if args.deepspeed_plugin is not None and args.detach_critic and args.max_grad_norm and args.should_log:
+            logger.warning(
+                "DeepSpeed clips the value head's gradient together with the policy's, so a large value loss shrinks "
+                "the policy's step. A value_model, or max_grad_norm=0, keeps them apart."
+            )
     elif isinstance(earlier, value_head.ValueHead):
         earlier.requires_grad_(False)
     return FastPolicy(

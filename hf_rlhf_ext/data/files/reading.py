@@ -1,7 +1,6 @@
 """Choosing a file's reader, by its content first and its name second."""
 
 import json
-import logging
 import lzma
 import zlib
 from collections.abc import Collection, Iterable, Iterator
@@ -10,13 +9,14 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ...terminal import get_logger
 from ..columns import column_key
 from ..errors import DataError
 from .json_rows import is_json_object, read_json
 from .streams import File, Record, numbered_lines
 from .tables import read_table
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _JSON = ("json", "jsonl", "ndjson")
 _TABLES = ("csv", "tsv", "tab")

@@ -3,7 +3,6 @@
 import codecs
 import io
 import json
-import logging
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,9 +13,10 @@ from urllib.parse import urlsplit
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
+from ...terminal import get_logger
 from ..errors import DataError, RowError
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 MAX_LINE = 64 * 2**20
 MAX_NESTING = 200

@@ -1,18 +1,18 @@
 """CSV and TSV as spreadsheets save them. Every cell stays text: `NA` is a word, and `007` is not 7."""
 
 import csv
-import logging
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
+from ...terminal import get_logger
 from ..columns import column_key
 from ..errors import DataError, RowError, counted
 from .streams import MAX_LINE, File, Record, fatal, numbered_lines
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _SAMPLE_ROWS = 50
 _MAX_TITLE_ROWS = 10
@@ -32,7 +32,6 @@ class _Layout(NamedTuple):
 
 def read_table(file: File, known: Collection[str]) -> Iterator[Record]:
     """`known` holds the column names that tell a header from a title."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     encoding = file.spreadsheet_encoding()
     delimiters = "\t,;|" if file.suffix != "csv" else ",;\t|"
     layouts = [_layout(file, encoding, delimiter, known) for delimiter in delimiters]
@@ -75,12 +74,21 @@ def _rows(file: File, encoding: str, **dialect: Any) -> Iterator[tuple[int, list
         reader = csv.reader((checked(*item) for item in numbered_lines(stream)), **dialect)
         line = 1
         try:
-            for cells in reader:
+            while (cells := _next_row(reader)) is not None:
                 if any(cell.strip() for cell in cells) and not (len(cells) == 1 and _FENCE.fullmatch(cells[0])):
                     yield line, cells
                 line = reader.line_num + 1
         except csv.Error as error:
             raise fatal(file, line, f"a quote is not closed, or one inside a cell is not doubled ({error})") from None
+
+
+def _next_row(reader: Iterator[list[str]]) -> list[str] | None:
+    """The limit on a cell's size is the whole program's, so it is ours for one row at a time."""
+    theirs = csv.field_size_limit(MAX_LINE)
+    try:
+        return next(reader, None)
+    finally:
+        csv.field_size_limit(theirs)
 
 
 def _layout(file: File, encoding: str, delimiter: str, known: Collection[str]) -> _Layout:
