@@ -9,7 +9,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from .. import rewards
+from ..rewards import __all__ as BUILT_IN
+from ..rewards import from_verl
 from ..rewards.protocol import ARGUMENTS, RewardFunction
 
 
@@ -26,10 +27,10 @@ def load_rewards(places: Sequence[str]) -> list[RewardFunction]:
             if not callable(found := run_once(Path(path)).get(name)):
                 raise ValueError(f"{path} has no function {name}; name a reward as file.py:name.")
         else:
-            found = getattr(rewards, place) if place in rewards.__all__ else _imported(place)
+            found = _imported(f"hf_rlhf_ext.rewards:{place}" if place in BUILT_IN else place)
         if inspect.isclass(found):
             found = _made(found, place)
-        functions.append(rewards.from_verl(found) if _is_verls(found) else found)
+        functions.append(from_verl(found) if _is_verls(found) else found)
     return functions
 
 

@@ -211,7 +211,7 @@ def test_p11_a_completion_is_text_in_the_report(tmp_path, capsys):
         {"lam": float("nan")},
         {"kl_coef": "much"},
         {"num_layers_unfrozen": 0},
-        {"scale_rewards": "batch"},
+        {"scale_rewards": "epoch"},
         {"stop_strings": [""]},
         {"neftune_noise_alpha": 5},
         {"ddp_find_unused_parameters": True},

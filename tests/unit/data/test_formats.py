@@ -146,8 +146,9 @@ def test_a_wrong_columns_argument_is_refused(load, columns, cause):
     "record, row",
     [
         ({"prompt": "Q", "topic": "t"}, {"prompt": "Q", "topic": "t"}),
-        ({"question": "Q", "answer": "4"}, {"prompt": [user("Q")], "ground_truth": "4"}),
-        ({"question": "Q", "gold_answer": 4, "pass_rate": 1}, {"prompt": CHAT[:1], "ground_truth": 4, "pass_rate": 1}),
+        ({"question": "Q", "answer": "4"}, {"prompt": [user("Q")], "answer": "4", "ground_truth": "4"}),
+        ({"question": "Q", "gold_answer": 4}, {"prompt": CHAT[:1], "gold_answer": 4, "ground_truth": 4}),
+        ({"question": "Q", "pass_rate": 1}, {"prompt": CHAT[:1], "pass_rate": 1}),
         ({"messages": CHAT * 2}, {"prompt": [*CHAT, user("Q")]}),
         (PAIR, {"prompt": [user("Q")]}),
         ({"problem": "Q", "solution": "4"}, {"prompt": CHAT[:1], "solution": "4", "ground_truth": "4"}),
