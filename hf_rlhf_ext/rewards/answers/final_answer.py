@@ -15,8 +15,8 @@ _TAG = re.compile(r"[<\[]answer[>\]]((?:(?![<\[]answer[>\]]).){0,1000}?)[<\[]/an
 _OPEN_TAG = re.compile(r"(?i)[<\[]answer[>\]](?!.{0,1000}?[<\[]/answer[>\]])", re.S)
 _LAYOUT = re.compile(r"\\(?:left|right|displaystyle|[,;! ()\[\]])|[\s${}]")
 _TASK = re.compile(
-    r"(?i)[?？]\W*$|(?:^\W*|[,:] |then )(?:find|compute|calculate|evaluate|simplify|solve|determine|express|expand|factor"
-    r"|convert|write|give|enter|round|what|how)\b|(?:\bnot|n't) (?:know|sure)"
+    r"(?i)[?？]\W*$|(?:^\W*|[,:] |then )(?:find|compute|calculate|evaluate|simplify|solve|determine|express|expand"
+    r"|factor|convert|write|give|enter|round|what|how)\b|(?:\bnot|n't) (?:know|sure)"
 )
 _HEDGE = re.compile(r"(?i)\b(?:or|maybe|perhaps|possibly|guess\w*|could be|might be)\b")
 _HASHES = re.compile(r"(?<!#)####(?!#)")
@@ -53,10 +53,11 @@ _COUNTS = {word: count for count, word in enumerate(f"{_UNITS} seventeen eightee
 _COUNTS |= {word: 10 * count for count, word in enumerate(_TENS.split(), 2)}
 
 
-def final_answer(text: str, question: str = "", *, require_marked: bool = False) -> str | None:
+def final_answer(text: str, question: str = "", *, require_marked: bool = False, cut_off: bool = False) -> str | None:
     """The last marked answer in `text`, or else the value in its closing sentence.
 
-    `question` tells the result in that sentence from the numbers that it only repeats.
+    `question` tells the result in that sentence from the numbers that it only repeats. Of a text that was `cut_off`,
+    only a mark that had ended counts.
     """
     opened = "<think>" if question.rstrip().endswith("<think>") else ""
     text = (opened + text).rpartition("</think>")[2].partition("<think>")[0]
@@ -66,7 +67,11 @@ def final_answer(text: str, question: str = "", *, require_marked: bool = False)
     # A base model goes on to make up a next question, and answers that too.
     if (concluded := _CONCLUSION.search(text)) and (next_question := _NEXT_QUESTION.search(text, concluded.end())):
         text = text[: next_question.start()]
-    if (cut := _unclosed_mark(text)) is not None:
+    if cut_off:  # "#### 12" may have been on its way to 125.
+        ends = [end.end() for end in re.finditer(r"\n|[.!?]\s|/answer[>\]]", text)]
+        ends += [end for _, end, content in _boxes(text) if content and text[end - 1] == "}"]
+        text = text[: max(ends, default=0)]
+    if (cut := _unclosed_mark(text)) is not None or cut_off:
         return marked_answer(text[:cut], question)
     return marked_answer(text, question) or (None if require_marked else _closing(text, question))
 
@@ -80,7 +85,7 @@ def is_copied(part: str, question: str) -> bool:
 def marked_answer(text: str, question: str = "") -> str | None:
     """The last answer that `text` marks as such: in a box or tags, after `####`, or after "the answer is"."""
     text = text[-_SEARCHED:]
-    sure = list(_boxes(text))
+    sure: list[tuple[int, str | None]] = [(start, content) for start, _, content in _boxes(text)]
     for tag in _TAG.finditer(text):
         value, at_once = _stated(tag[1], question)
         sure.append((tag.start(), value if at_once else _closing(tag[1], question) or value))
@@ -138,8 +143,8 @@ def _closing(text: str, question: str) -> str | None:
     return _in_words(sentences[-1]) if sentences and not is_copied(sentences[-1], question) else None
 
 
-def _boxes(text: str) -> Iterator[tuple[int, str | None]]:
-    """The start and content of each box. Boxes joined by a comma, "and" or "or" are one answer: a list."""
+def _boxes(text: str) -> Iterator[tuple[int, int, str]]:
+    """The start, end and content of each box. Boxes joined by a comma, "and" or "or" are one answer: a list."""
     listed: list[str] = []
     previous_end = 0
     for box in [*_BOX.finditer(text)][-50:]:
@@ -150,7 +155,7 @@ def _boxes(text: str) -> Iterator[tuple[int, str | None]]:
         if content and content not in listed:
             listed.append(content)
         previous_end = box.end() + length
-        yield box.start(), ", ".join(listed)
+        yield box.start(), previous_end, ", ".join(listed)
 
 
 def _argument(text: str) -> tuple[str, int]:

@@ -92,7 +92,7 @@ class MathAnswer:
         for row, (text, question, truth) in enumerate(zip(texts, questions, ground_truth, strict=True)):
             golds = [reading for gold in _golds(truth, row) for reading in _readings(gold, question)]
             cut_off = finished is not None and finished[row] is False
-            answer = final_answer(text, question, require_marked=self.require_marked or cut_off)
+            answer = final_answer(text, question, require_marked=self.require_marked, cut_off=cut_off)
             verdicts = [self._equal(gold, each, question) for gold in golds for each in _readings(answer, question)]
             scores.append(float(any(verdicts)) if golds else None)
             timeouts += None in verdicts

@@ -323,6 +323,16 @@ def test_a_completion_that_hit_the_token_limit_needs_a_mark(reward):
     assert score(reward, r"\boxed{12}. To check, we", "12", finished=[False]) == 1.0
 
 
+@pytest.mark.parametrize("text", ["#### 12", "The answer is 12", "The answer is 12.", "So \\boxed 12", "#### 12 or"])
+def test_a_mark_that_the_token_limit_cut_short_is_no_answer(reward, text):
+    assert score(reward, text, "12", finished=[False]) == 0.0
+
+
+@pytest.mark.parametrize("text", ["#### 12\nTo", "The answer is 12. To", r"So \boxed{12}", "<answer>12</answer>"])
+def test_a_mark_that_ended_before_the_token_limit_counts(reward, text):
+    assert score(reward, text, "12", finished=[False]) == 1.0
+
+
 @pytest.mark.parametrize("finished", [True, None, 0, "", "no", [False]])
 def test_other_values_in_a_column_named_finished_change_nothing(reward, finished):
     assert score(reward, "6 + 6 = 12", "12", finished=[finished]) == 1.0
