@@ -44,7 +44,7 @@ _NOT_ONE_FORMULA = re.compile(r"(?<![\\{a-zA-Z])[^\W\d_π]{2}|\d\s\(|\$|\\[(\[]|
 _REASON = re.compile(r"\s(?:because|since)\s")
 _BOLD = re.compile(r"(?<![\d)])\*\*([^*\n]+)\*\*")
 _TOKEN = re.compile(r"\n|(?:\\(?:text|mbox|mathrm)\w*\{[^{}]*\}|[^\s\0\u3000-\u9fff，：])+|\0|[\u3000-\u9fff，：]+")
-_SCALE = re.compile(rf"(?:{'|'.join(SCALES)})s?\W*")
+_SCALE = re.compile(rf"(?:{'|'.join(SCALES)})s?\W*|(?i:[ap]\.?m)\W*")
 _OPERATOR = re.compile(r"[-+*/^=<>×÷−≤≥≈±·]+")
 _NUMBER = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?")
 _UNITS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"

@@ -15,14 +15,10 @@ import subprocess
 import sys
 import threading
 import weakref
-from dataclasses import replace
 from typing import Any
+from unittest.mock import patch
 
 _MEMORY_LIMIT = 4 * 2**30
-# math-verify would drop the end of 3t or 2ab as a unit.
-_ENDS_ON_A_VARIABLE = re.compile(r"(?:^|[\d})=]|[-+] ?)(?!(?:[ckm]m|[km]g|ml|ft|lb|oz)$)[a-z]{1,2}(?:\^\{?\d\}?)?$")
-# In a completion, these are taken for a unit or an ordinal.
-_ENDS_ON_A_UNIT = re.compile(r"[\d}] ?(?:[cdkm]?[glm]|[hs]|hr|yr|ft|lb|oz|cc|[ap]m|st|rd|th)(?:\^\{?\d\}?)?$")
 
 
 class MathWorker:
@@ -89,30 +85,49 @@ def _forbid_evaluation() -> None:
     sympy_parser.parse_expr = atoms_only
 
 
-def _has_variable(gold: str, answer: str) -> bool:
-    """Whether either ends on letters that are part of its value."""
-    if _ENDS_ON_A_VARIABLE.search(gold):
-        return True
-    return bool(_ENDS_ON_A_VARIABLE.search(answer.replace(" ", ""))) and not _ENDS_ON_A_UNIT.search(answer)
+def _nearly_equal(gold: Any, answer: Any, *_: int) -> bool:
+    """Allows for a float's last digits. math-verify's own test is to six places, so all small numbers are equal."""
+    from sympy import Float
+
+    is_float = all(value.is_number for value in (gold, answer)) and (gold - answer).has(Float)
+    return bool(is_float and abs(gold - answer).doit() <= abs(gold).doit() / 10**12)
 
 
-def _small_and_unequal(gold: Any, answer: Any) -> bool:
-    """math-verify compares to a fixed number of places, so that all very small numbers are equal."""
-    try:
-        expected, given = float(gold), float(answer)
-    except (TypeError, ValueError, OverflowError):
-        return False
-    return 0 < abs(expected) < 1e-3 and abs(expected - given) > abs(expected) / 10**5
+def _same_relation(gold: Any, answer: Any, *_: int) -> bool:
+    """One is a multiple of the other. math-verify's own test compares solutions, which both may lack."""
+    from sympy import And, simplify
+
+    if isinstance(gold, And):  # 1 < x < 2
+        return len(gold.args) == len(answer.args) and all(
+            any(_same_relation(one, other) for other in answer.args) for one in gold.args
+        )
+    answer = answer if answer.rel_op == gold.rel_op else answer.reversed
+    if answer.rel_op != gold.rel_op or any(side.is_Symbol and side not in answer.args for side in gold.args):
+        return False  # 2x > 4 has yet to be solved.
+    if not gold.free_symbols:
+        return answer == gold or answer.reversed == gold  # Otherwise 1 = 1 would do for any true equation.
+    ratio = simplify((gold.lhs - gold.rhs) / (answer.lhs - answer.rhs))
+    return bool(ratio.is_number and (ratio.is_positive or (ratio.is_negative and gold.rel_op in ("==", "!="))))
 
 
-def _is_unevaluated(gold: Any, answer: Any) -> bool:
-    """Whether `answer` is longer than `gold` and has work left in it, as 3(x + 2) - x has for 2x + 6."""
-    from sympy import Expr, preorder_traversal
+def _equal(*answers: str) -> bool:
+    from latex2sympy2_extended.latex2sympy2 import ConversionConfig, NormalizationConfig, latex2sympy
+    from math_verify import verify
+    from sympy import Add, Eq, FiniteSet, Interval, Tuple, preorder_traversal, sympify
 
     def size(expression: Any) -> int:
         return sum(part.is_Atom and part != -1 for part in preorder_traversal(expression))
 
-    return isinstance(gold, Expr) and isinstance(answer, Expr) and size(answer) > max(size(gold), size(answer.doit()))
+    # math-verify's parser, but not its `parse`, which drops what may be a unit and what precedes a "=" it cannot read.
+    configs = NormalizationConfig(malformed_operators=True, nits=True), ConversionConfig(lowercase_symbols=False)
+    gold, answer = (sympify(latex2sympy(text, None, None, False, *configs)) for text in answers)
+    if isinstance(gold, Eq) and isinstance(gold.lhs, Add) and not answer.has(Eq):
+        return False  # 5 is not x + y = 5.
+    names = {equation.lhs for equation in gold.atoms(Eq)}
+    if isinstance(gold, FiniteSet) and not answer.has(Eq) and (len(names) > 1 or isinstance(answer, Tuple | Interval)):
+        gold = Tuple(*gold._unsorted_args)  # 2, 1 is not x = 1, y = 2.
+    # An answer that is longer than the gold one and has work left in it, as 3(x + 2) - x has, is not finished.
+    return verify(gold, answer, timeout_seconds=None) and size(answer) <= max(size(gold), size(answer.doit()))
 
 
 def _serve(timeout: float) -> None:
@@ -121,22 +136,10 @@ def _serve(timeout: float) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     replies, sys.stdout = sys.stdout, sys.stderr
     logging.disable(logging.WARNING)
-    from math_verify import LatexExtractionConfig, parse, verify
-
-    def equal(*answers: str) -> bool:
-        config = LatexExtractionConfig(boxed_match_priority=0)
-        if _has_variable(*answers):
-            config = replace(config, normalization_config=replace(config.normalization_config, units=False))
-        gold, answer = (
-            parse(f"$\\boxed{{{text}}}$", [config], extraction_mode="first_match", parsing_timeout=None)
-            for text in answers
-        )
-        if not verify(gold, answer, timeout_seconds=None):
-            return False
-        return not _small_and_unequal(gold[0], answer[0]) and not _is_unevaluated(gold[0], answer[0])
-
+    patch("math_verify.grader.sympy_numeric_eq", _nearly_equal).start()
+    patch("math_verify.grader.sympy_compare_relational", _same_relation).start()
     _forbid_evaluation()
-    equal(r"\frac{(x + 1)^2}{2}", r"\sqrt{x} + 1")  # SymPy's slow first use is not charged to an answer.
+    _equal(r"\frac{(x + 1)^2}{2}", r"\sqrt{x} + 1")  # SymPy's slow first use is not charged to an answer.
     with contextlib.suppress(ImportError, ValueError, OSError):
         import resource
 
@@ -146,7 +149,10 @@ def _serve(timeout: float) -> None:
         for line in sys.stdin:
             # This watchdog needs no interpreter lock, and works even if the trainer has been killed.
             faulthandler.dump_traceback_later(timeout, exit=True, file=nowhere)
-            result = equal(*json.loads(line))
+            try:
+                result = _equal(*json.loads(line))
+            except Exception:  # The parser's own errors are of no narrower class.
+                result = False
             faulthandler.cancel_dump_traceback_later()
             print(json.dumps(bool(result)), file=replies, flush=True)
 

@@ -207,6 +207,131 @@ def test_near_misses_are_wrong(reward, answer, gold):
     assert score(reward, f"\\boxed{{{answer}}}", gold) == 0.0
 
 
+def boxed_score(reward, answer, gold, **columns):
+    return score(reward, f"\\boxed{{{answer}}}", gold, **columns)
+
+
+# Each row is a gold answer, answers that equal it, and answers that do not.
+UNITS = [
+    (r"3+4\mathrm{i}", ["3+4i", r"4\text{i} + 3"], ["7", "3", "3+4"]),
+    (r"2\mathrm{e}", ["2e"], ["2", r"2\mathrm{i}"]),
+    (r"5\mathbf{j}", ["5j"], ["5", r"5\mathbf{k}"]),
+    ("7", ["7 in", "7 apples", "7 (apples)", r"7\,\mathrm{m/s}", r"7 \text{ kJ}"], [r"3+4\mathrm{i}", r"7\mathrm{e}"]),
+    ("7", [r"7 \text{ square feet}"], ["7 hundred", "7 tenths", "7 squared", "7 or more", "7 is wrong", "7 xyz", "7 pi"]),
+    ("9 (apples)", ["9", "9 apples", "9.0"], ["8", "90", "9 pears", "apples"]),
+    ("3/4 (cup)", ["0.75", r"\frac34 \text{ cups}"], ["3", "4"]),
+    ("12 (square feet)", ["12", "12 ft^2", "12 sq ft"], ["144"]),
+    ("24 (cm2)", ["24", r"24\text{ cm}^2"], ["242", "24 km"]),
+    ("60 (km/h)", ["60", "60 km/h"], ["6"]),
+    ("5 (quarters)", ["5", "5 quarters"], ["1.25"]),
+    ("2 (dozen)", ["2"], ["3"]),
+    ("30 (%)", ["30", r"30\%"], ["3"]),
+    ("5 (cats); 3 (dogs)", ["5, 3", "5 cats and 3 dogs"], ["5", "5, 4", "3 cats, 5 dogs"]),
+    ("40.5m²", ["40.5", "40.5 m^2", r"40.5 \text{ square metres}"], ["40", "40.5 cm²"]),
+    (r"5 \mathrm{~m}", ["5", "5m", "5 metres"], ["5 km"]),
+    (r"2\sqrt{3} \text{ cm}", [r"\sqrt{12}", r"2\sqrt3 cm"], ["2"]),
+    (r"12\pi", [r"12\pi \text{ cm}^{2}"], [r"12 \text{ cm}"]),
+    ("5 hours", ["5", "5 h", "5 hrs"], ["5 minutes"]),
+    ("5 m^{2}", ["5m^2", r"m^2 \cdot 5"], ["5", "5m"]),
+    (r"\frac{1}{2}mg", [r"\frac{mg}{2}"], ["0.5"]),
+    (r"\pi r^2", [r"r^2\pi"], [r"\pi r^2 h"]),
+]
+TIMES = [
+    ("4:30", ["4:30", r"4:30 \text{ p.m.}", "4 : 30"], ["2:15", "8:60", r"\frac{2}{15}", "4", "30", "4.30"]),
+    ("4:30 (p.m.)", ["4:30", "4:30 PM"], ["4:30 am", "2:15 pm"]),
+    ("1:05:00", ["1:05:00"], ["2:10:00"]),
+    ("2", ["2"], ["4:2"]),
+]
+RELATIONS = [
+    ("x^2+4x+20=0", ["x^2+4x=-20", "0=20+4x+x^2", "2x^2+8x+40=0"], ["x^2+4x+21=0", "x^2+1=0", "0=0", "0", "0=1"]),
+    ("x^2-2x+1=0", ["(x-1)^2=0"], ["x-1=0", "x=1"]),
+    ("x^2+y^2=-1", ["y^2+x^2+1=0"], ["x^2+y^2=-2"]),
+    ("x+y=5", ["y=5-x"], ["5", "x-y=5"]),
+    ("x=2", ["2", "x = 2.0", "2 = x"], ["y=2", "2x=4", "x=1+1", "x=2, x=3"]),
+    ("x>2", ["2<x", r"(2,\infty)"], [r"x\geq 2", "x<2", "2x>4", "x>3"]),
+    ("x^2+1>0", ["0<1+x^2"], ["x^2+2>0", "x^2+1<0"]),
+    (r"1<x\leq 2", [r"2\geq x>1", "(1,2]"], ["1<x<2", r"0<x\leq 2", "1<x"]),
+    (r"\log_{2}(16)=4", [r"\log_2 16 = 4", r"4=\log_2(16)"], [r"\log_{2}(16)=5", r"\log_3(81)=4", "2^4=16", "4=4"]),
+    ("y'=2x", ["2x", r"y' = x \cdot 2"], ["y=2x", "y''=2x"]),
+    ("y=2x+2=2(x+1)", ["y=2+2x=2(x+1)", "2(x+1)"], ["y=3x+2=2(x+1)"]),
+    (r"\sqrt{2} \approx 1.41", ["1.41", r"\sqrt2 ≈ 1.41"], [r"\sqrt{3} \approx 1.41", r"\sqrt{2} \approx 1.42"]),
+]
+LISTS = [
+    (r"20 \mathrm{km}, 30 \mathrm{km}", ["20, 30", "20 km and 30 km"], [r"20 \mathrm{km}, 35 \mathrm{km}", "20"]),
+    (r"2 \text{ or } 3", ["3, 2"], ["2", r"2 \text{ or } 4", "6"]),
+    ("x=1, y=2", ["y=2, x=1", "(1, 2)", "1, 2"], ["x=2, y=1", "(2, 1)", "2, 1", "2", "x=3, y=2"]),
+    ("$x=0$ or $x=2$", ["0, 2", "x=2, x=0", "x = 0, 2"], ["2", "x=1, x=2"]),
+    (r"\max 2 \text{ at } x=3", [r"\max 2 \text{ at } x = 3"], [r"\max 4 \text{ at } x=3", "3"]),
+    (r"1, 2, \ldots, 9", [r"1, 2, \ldots , 9"], ["1, 2, 9"]),
+]
+SMALL_NUMBERS = [
+    ("2^{-2010}", [r"\frac{1}{2^{2010}}"], ["2^{-2011}", "0", "0.0"]),
+    ("1+2^{-2010}", ["2^{-2010}+1"], ["1+2^{-2011}", "1", "1.0"]),
+    (r"1.6 \times 10^{-19}", ["1.6e-19", r"16\cdot10^{-20} \text{ C}"], [r"1.7 \times 10^{-19}", "0"]),
+    ("(0.0000001, 5, 2)", ["(10^{-7}, 5, 2)"], ["(0.0000002, 5, 2)", "(0, 5, 2)"]),
+    ("10^{-30} x", [r"\frac{x}{10^{30}}"], ["10^{-31} x"]),
+    (r"\frac13", ["1/3", "0.3333333333333333"], ["0.3333334", "0.33"]),
+    (r"e^{-100}", [r"\exp(-100)"], ["e^{-101}", "0"]),
+]
+DECIMAL_COMMAS = [
+    ("0,125", ["0.125", r"\frac18", "0,125"], ["125", "0"]),
+    ("2,74", ["2.74", "2,74", "2{,}74"], ["274", "74", "2", "2,75"]),
+    ("-3,1416 m", ["-3.1416"], ["-31416"]),
+    ("125", ["125"], ["0,125"]),
+    ("1,250", ["1250"], ["1.25"]),
+    ("-2,1", ["1, -2"], ["-2.1"]),
+    ("2{,}5", ["2.5"], ["25"]),
+]
+COLUMN = r"\left[\begin{array}{r} %s \\ %s \end{array}\right]"
+FORMULAS = [
+    (
+        r"$y=e^{-2 t}\left(3 \cos 4 t-\frac{1}{2} \sin 4 t\right)+\frac{t e^{t}}{5}$",
+        [r"y(t) = \frac{te^t}{5} + 3e^{-2t}\cos(4t) - \frac{e^{-2t}\sin(4t)}{2}"],
+        [r"y=e^{-2 t}(3 \cos 4 t+\frac{1}{2} \sin 4 t)+\frac{t e^{t}}{5}", r"y=e^{-2 t}(3 \cos 4 t-\frac{1}{2} \sin 4 t)"],
+    ),
+    (r"2 \sin 3 t", [r"2\sin(3t)"], [r"2 \sin 3", r"2 \sin 3 s"]),
+    (r"\mathrm{e}^{2x} \cos x + \mathrm{e}^{x}", [r"e^x + \cos(x)e^{2x}"], [r"\mathrm{e}^{2x} \cos x + \mathrm{e}^{3x}"]),
+    (r"-\frac{\cos x}{\sin ^{2} x}", [r"-\csc x \cot x"], [r"\csc x \cot x", r"-\frac{\cos x}{\sin ^{3} x}"]),
+    (r"e^{x} \sin y+x^{2}=c", [r"x^2 + e^x\sin(y) = c"], [r"e^{x} \sin y+x^{3}=c", "c"]),
+    (
+        rf"\mathbf{{y}}=c_{{1}}{COLUMN % (1, -2)} e^{{3 t}}+c_{{2}}{COLUMN % (4, 1)} e^{{-t}}",
+        [rf"c_2 e^{{-t}}{COLUMN % (4, 1)} + c_1 e^{{3t}}{COLUMN % (1, -2)}"],
+        [rf"\mathbf{{y}}=c_{{1}}{COLUMN % (1, 2)} e^{{3 t}}+c_{{2}}{COLUMN % (4, 1)} e^{{-t}}"],
+    ),
+    (COLUMN % ("1 / 2", 3), [r"\begin{pmatrix}0.5\\3\end{pmatrix}"], [COLUMN % (3, "1/2"), COLUMN % ("0.5000001", 3)]),
+    ("3R^2", ["R^2 * 3"], ["3r^2"]),
+    (r"\sqrt{5}", [r"\sqrt 5"], [r"\sqrt{2(3)}", r"\sqrt5 \) 4"]),
+]
+
+
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"), UNITS + TIMES + RELATIONS + LISTS + SMALL_NUMBERS + DECIMAL_COMMAS + FORMULAS
+)
+def test_only_answers_with_the_gold_answers_value_are_paid(reward, gold, right, wrong):
+    assert [answer for answer in right + wrong if boxed_score(reward, answer, gold)] == right
+
+
+@pytest.mark.parametrize(
+    ("text", "gold", "expected"),
+    [
+        ("#### 9", "9 (apples)", 1.0),
+        ("So she has 9 apples.", "9 (apples)", 1.0),
+        ("#### 125", "0,125", 0.0),
+        ("#### 2.74", "2,74", 1.0),
+        ("The answer is 2,74.", "2.74", 1.0),
+        ("The answer is 4:30 p.m.", "4:30 pm", 1.0),
+        ("The answer is 4:30 a.m.", "4:30 pm", 0.0),
+    ],
+)
+def test_units_commas_and_times_are_read_outside_a_box_too(reward, text, gold, expected):
+    assert score(reward, text, gold) == expected
+
+
+def test_one_digit_after_a_comma_is_a_decimal_where_the_question_writes_them_so(reward):
+    assert boxed_score(reward, "2.5", "2,5", prompts=["A rope of 7,5 m is cut in three. How long is a piece?"]) == 1.0
+    assert boxed_score(reward, "2.5", "2,5", prompts=["Which primes divide 10?"]) == 0.0
+
+
 @pytest.mark.parametrize("text", ["No one knows the rest.", "He can buy one of the bags."])
 def test_the_pronoun_one_is_not_a_number(reward, text):
     assert score(reward, text, "1") == 0.0
@@ -260,6 +385,9 @@ def test_restating_the_task_is_no_answer(reward, prompt, question, text, gold):
     ("question", "text", "gold"),
     [
         ("Factor $x^2+2x+1$.", r"\boxed{x^2 + 2x + 1}", "(x+1)^2"),
+        ("Multiply out $(3x-2)(5x+1)$.", r"\boxed{(1+5x)(3x-2)}", "15x^2-7x-2"),
+        ("Solve $3x = 0$.", r"\boxed{3x = 0}", "0"),
+        (r"Write out $3 \times 10^2$.", r"\boxed{3 \times 10^2}", "300"),
         (r"Simplify $\sqrt{12}$.", r"\boxed{\sqrt{12}}", r"2\sqrt3"),
         (r"Reduce $\dfrac{6}{8}$.", r"\boxed{\frac{6}{8}}", r"\frac34"),
         ("Ann has 10 pens and loses 5. How many are left?", "Ann has 10 pens and loses 5.", "10"),
