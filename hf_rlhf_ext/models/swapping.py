@@ -1,4 +1,4 @@
-"""Lending a model other weights for a while."""
+"""Lending a model other weights, or any object other attributes, for a while."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,6 @@
 """Episodes as the arguments of reward functions, and the scores that come back."""
 
 import copy
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,9 +13,10 @@ from ..records import Content, Row
 from ..rewards.placing import decode
 from ..rewards.scoring import Scorer, Scores
 from ..runtime.signals import interruptible
+from ..terminal import get_logger
 from .prompts import columns_of
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _COLUMN_WINS = ("prompt_ids", "logprobs", "finished")
 

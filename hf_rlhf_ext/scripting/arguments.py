@@ -1,6 +1,5 @@
 """The flags that all recipes share."""
 
-import logging
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
@@ -8,8 +7,9 @@ from transformers import AutoTokenizer
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
 from ..models.loading import QUANTISED_WITHOUT_ADAPTER, Task, load_model, quantization
+from ..terminal import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 @dataclass

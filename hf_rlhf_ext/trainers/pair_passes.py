@@ -1,6 +1,5 @@
 """Chooses the layout of each batch of pairs, and checks the shared prompt against the plain forward pass."""
 
-import logging
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -10,8 +9,9 @@ from torch import Tensor, nn
 
 from ..models.fast.shared_prompt import Layout, Pairs, laid_out, widest_joined_row
 from ..models.layers import causal_lm
+from ..terminal import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 TOKENS = ("attention_mask", "input_ids", "completion_mask")
 

@@ -1,6 +1,5 @@
 """PPO's settings."""
 
-import logging
 import math
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -8,8 +7,9 @@ from typing import Any
 from transformers import TrainingArguments
 
 from ..runtime.devices import check_launch, fill_in_device
+from ..terminal import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 def _setting(default: Any, help: str, **limits: Any) -> Any:

@@ -1,7 +1,6 @@
 """The models that a user gives `PPOTrainer`, loaded, checked and made ready to train."""
 
 import copy
-import logging
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -23,9 +22,10 @@ from ..models.loading import (
     with_adapter,
 )
 from ..sampling.stopping import eos_ids_of
+from ..terminal import get_logger
 from .ppo_config import PPOConfig
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 def model_and_tokenizer(model: Any, tokenizer: Any, peft_config: Any, args: PPOConfig) -> tuple[Any, Any]:

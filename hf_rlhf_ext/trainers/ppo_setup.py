@@ -1,6 +1,5 @@
 """Wiring the RL loop together from what a user gives `PPOTrainer`. Only here are the fast paths chosen."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import fields
 from itertools import filterfalse
@@ -29,9 +28,10 @@ from ..rollouts.schedule import Schedule
 from ..rollouts.shaping import Shaping
 from ..sampling.local import LocalSampler
 from ..sampling.stopping import Stopping, eos_ids_of
+from ..terminal import get_logger
 from .ppo_config import PPOConfig
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 Part = TypeVar("Part")
 

@@ -1,6 +1,5 @@
 """The policy with its speed-ups, and the check of each against the model's plain forward pass."""
 
-import logging
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -9,13 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from ...episodes import Episodes
+from ...terminal import get_logger
 from ..layers import causal_lm, is_exact, replaced_forward
 from ..policy import Policy, Prediction, TokenLoss
 from .chunked_head import logits_of, summed_token_loss, token_logprobs
 from .onednn import faster_linear_layers
 from .trunk import FrozenTrunk
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _CHECKED_ROWS = 2
 _TOLERANCE = {"float32": 1e-3, "coarser": 0.1}

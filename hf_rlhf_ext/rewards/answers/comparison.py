@@ -9,7 +9,10 @@ from .math_worker import MathWorker
 
 _SPELLINGS = [
     # A letter that is set upright, or has a raised figure, is a unit and not a variable.
-    (r"\\(?:text|mbox|mathrm) ?\{[ ~]?([glmhs])\}|(?<=\d) ?(m)[²³]|(?<=\d) ?\\(?:text|mathrm)\{[ ~]?(k?[A-Z])\}", r" (\1\2\3)"),
+    (
+        r"\\(?:text|mbox|mathrm) ?\{[ ~]?([glmhs])\}|(?<=\d) ?(m)[²³]|(?<=\d) ?\\(?:text|mathrm)\{[ ~]?(k?[A-Z])\}",
+        r" (\1\2\3)",
+    ),
     (r"\\(?:text(?:bf|it|rm|normal)?|mbox|math(?:rm|bf|it)) ?\{([^{}]*)\}", r" \1 "),
     (r"^\\[(\[](.*)\\[)\]]$", r"\1"),
     (r"(?:US)?\\?[$€£¥₹¢]|\\! ?|\*\*(?! ?[\d(])|^\*\*|\\(?:left|right|displaystyle)\b", ""),

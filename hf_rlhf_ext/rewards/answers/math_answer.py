@@ -1,7 +1,6 @@
 """A reward for reaching the gold answer of a maths problem."""
 
 import json
-import logging
 import re
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
@@ -14,8 +13,9 @@ from .math_worker import MathWorker
 
 if TYPE_CHECKING:
     from datasets import Dataset
+from ...terminal import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _LISTED = re.compile(r'\[(?:"(?:[^"\\\x00-\x1f]|\\["\\])*"(?:, ?(?=")|(?=\])))+\]')  # ["7"], not the interval [1, 7]
 
@@ -60,7 +60,9 @@ class MathAnswer:
             golds = [reading for gold in _golds(truth, row) for reading in readings(gold, question)]
             cut_off = finished is not None and finished[row] is False
             answer = final_answer(text, question, require_marked=self.require_marked, cut_off=cut_off)
-            verdicts = [equal(gold, each, question, self._worker) for gold in golds for each in readings(answer, question)]
+            verdicts = [
+                equal(gold, each, question, self._worker) for gold in golds for each in readings(answer, question)
+            ]
             scores.append(float(any(verdicts)) if golds else None)
             timeouts += None in verdicts
             unanswered += not answer

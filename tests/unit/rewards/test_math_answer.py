@@ -217,7 +217,11 @@ UNITS = [
     (r"2\mathrm{e}", ["2e"], ["2", r"2\mathrm{i}"]),
     (r"5\mathbf{j}", ["5j"], ["5", r"5\mathbf{k}"]),
     ("7", ["7 in", "7 apples", "7 (apples)", r"7\,\mathrm{m/s}", r"7 \text{ kJ}"], [r"3+4\mathrm{i}", r"7\mathrm{e}"]),
-    ("7", [r"7 \text{ square feet}"], ["7 hundred", "7 tenths", "7 squared", "7 or more", "7 is wrong", "7 xyz", "7 pi"]),
+    (
+        "7",
+        [r"7 \text{ square feet}"],
+        ["7 hundred", "7 tenths", "7 squared", "7 or more", "7 is wrong", "7 xyz", "7 pi"],
+    ),
     ("9 (apples)", ["9", "9 apples", "9.0"], ["8", "90", "9 pears", "apples"]),
     ("3/4 (cup)", ["0.75", r"\frac34 \text{ cups}"], ["3", "4"]),
     ("12 (square feet)", ["12", "12 ft^2", "12 sq ft"], ["144"]),
@@ -287,10 +291,17 @@ FORMULAS = [
     (
         r"$y=e^{-2 t}\left(3 \cos 4 t-\frac{1}{2} \sin 4 t\right)+\frac{t e^{t}}{5}$",
         [r"y(t) = \frac{te^t}{5} + 3e^{-2t}\cos(4t) - \frac{e^{-2t}\sin(4t)}{2}"],
-        [r"y=e^{-2 t}(3 \cos 4 t+\frac{1}{2} \sin 4 t)+\frac{t e^{t}}{5}", r"y=e^{-2 t}(3 \cos 4 t-\frac{1}{2} \sin 4 t)"],
+        [
+            r"y=e^{-2 t}(3 \cos 4 t+\frac{1}{2} \sin 4 t)+\frac{t e^{t}}{5}",
+            r"y=e^{-2 t}(3 \cos 4 t-\frac{1}{2} \sin 4 t)",
+        ],
     ),
     (r"2 \sin 3 t", [r"2\sin(3t)"], [r"2 \sin 3", r"2 \sin 3 s"]),
-    (r"\mathrm{e}^{2x} \cos x + \mathrm{e}^{x}", [r"e^x + \cos(x)e^{2x}"], [r"\mathrm{e}^{2x} \cos x + \mathrm{e}^{3x}"]),
+    (
+        r"\mathrm{e}^{2x} \cos x + \mathrm{e}^{x}",
+        [r"e^x + \cos(x)e^{2x}"],
+        [r"\mathrm{e}^{2x} \cos x + \mathrm{e}^{3x}"],
+    ),
     (r"-\frac{\cos x}{\sin ^{2} x}", [r"-\csc x \cot x"], [r"\csc x \cot x", r"-\frac{\cos x}{\sin ^{3} x}"]),
     (r"e^{x} \sin y+x^{2}=c", [r"x^2 + e^x\sin(y) = c"], [r"e^{x} \sin y+x^{3}=c", "c"]),
     (
