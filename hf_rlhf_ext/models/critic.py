@@ -22,6 +22,7 @@ class Critic(Protocol):
 
     def calibrate(self, episodes: Episodes, all_reduce: AllReduce) -> None:
         """See the episodes of a rollout before its updates. No value changes."""
+        return
 
     def update(self, batches: Sequence[Rollout], tokens: Tensor, rate: float, all_reduce: AllReduce) -> Tensor | None:
         """Learn from a minibatch, unless the policy's update does that, and give the value loss summed over tokens.
@@ -30,10 +31,12 @@ class Critic(Protocol):
         """
         return None
 
-    def save(self, folder: Path, *, is_checkpoint: bool) -> None: ...
+    def save(self, folder: Path, *, is_checkpoint: bool) -> None:
+        return
 
     def load(self, folder: Path) -> None:
         """From a checkpoint."""
+        return
 
 
 class NoCritic(Critic):

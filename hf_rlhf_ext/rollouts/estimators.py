@@ -1,7 +1,7 @@
 """From rewards to the advantages and returns that an update aims at."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -41,7 +41,8 @@ class _Estimator:
         if self.mask_truncated_completions:  # only now: as under TRL, they have counted in their group's baseline
             mask = mask & episodes.finished[:, None]
         advantages = whiten(advantages, mask, all_reduce) if self.whiten_advantages else advantages.where(mask, 0)
-        return Rollout(**episodes.tensors() | {"loss_mask": mask}, advantages=advantages, returns=returns)
+        tensors: dict[str, Any] = episodes.tensors() | {"loss_mask": mask}
+        return Rollout(**tensors, advantages=advantages, returns=returns)
 
 
 @dataclass

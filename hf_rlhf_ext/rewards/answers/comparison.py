@@ -10,7 +10,7 @@ from .math_worker import MathWorker
 _SPELLINGS = [
     # A letter that is set upright, or has a raised figure, is a unit and not a variable.
     (
-        r"\\(?:text|mbox|mathrm) ?\{[ ~]?([glmhs])\}|(?<=\d) ?(m)[²³]|(?<=\d) ?\\(?:text|mathrm)\{[ ~]?(k?[A-Z])\}",
+        r"\\(?:text|mbox|mathrm) ?\{[ ~]?([glmhs])\}|(?<=\d) ?(m)[²³]|(?<=[\d}]) ?\\(?:text|mathrm)\{[ ~]?(k?[A-Z])\}",
         r" (\1\2\3)",
     ),
     (r"\\(?:text(?:bf|it|rm|normal)?|mbox|math(?:rm|bf|it)) ?\{([^{}]*)\}", r" \1 "),
@@ -40,12 +40,14 @@ _NUMBER = re.compile(rf"(?:{_NUMERAL.pattern}(?:/\d+)?|-?\d*\\frac(?:\{{-?\d+\}}
 _SCALED = re.compile(rf"({_NUMERAL.pattern}) ?({'|'.join(SCALES)})s?\b[a-z ]*$")
 _REPEATING = re.compile(r"(?<![\d.])(\d{0,20})\.(\d{0,20})\\(?:overline|bar)\{(\d{1,20})\}")
 _ABOUT = re.compile(r"\\approx|≈")
+_BETWEEN_ITEMS = re.compile(r"[,;](?!\d{3})|\b(?:and|or)\b")
 _LABEL = re.compile(r"((?:[a-zA-Z]|\\[a-z]+)(?:_\{?\w+\}?)?(?:'+|\^\{-1\})?)(?:\([a-z]\))? ?=")
 _UNIT = r"[cdkm]m|[km]g|m[lL]|[gLlmhs]|ft|in|yd|mi|lbs?|oz|hrs?|yrs?|[ap]m|[AP]M|mph|sq|of|st|nd|rd|th"
 _NOUN = r"(?:(?<=[ /])|(?=[a-z]{4}))(?!and\b|abc|xyz)(?=[a-z]*[aeiouy])[a-zA-Z][a-z]{2,}"
 _IN_BRACKETS = r"(?<= )\((?![a-fi-kn-rt-z]\)|xy)[a-zA-Z%][a-zA-Z./' -]*(?:(?<=m|t)\^?[23²³])?\)"
 _UNITS = re.compile(
-    rf"(?:(?<=[\d}}])|(?<=\\pi))((?: ?/? ?(?:{_UNIT}|{_NOUN}|{_IN_BRACKETS})(?![a-zA-Z])(?: ?\^\{{?[23]\}}?|[²³])?){{1,6}})"
+    r"(?:(?<=[\d}])|(?<=\\pi))"
+    rf"((?: ?/? ?(?:{_UNIT}|{_NOUN}|{_IN_BRACKETS})(?![a-zA-Z])(?: ?\^\{{?[23]\}}?|[²³])?){{1,6}})"
     r"(?= ?$| ?[,;]| (?:and|or) )"
 )
 _NOT_A_UNIT = re.compile(
@@ -80,8 +82,9 @@ def equal(gold: str, answer: str, question: str, worker: MathWorker) -> bool | N
     if re.search(r"[=^]", answer) and is_copied(answer, question) and not is_copied(answer, gold):
         return False
     links = [re.split(r"=|≈|\\approx", text) for text in (gold, answer)]
-    if len(links[0]) == len(links[1]) and (len(links[0]) > 2 and "," not in gold or _ABOUT.search(gold)):
-        verdicts = (equal(*pair, question, worker) for pair in zip(*links, strict=True))
+    is_chain = len(links[0]) > 2 and not _BETWEEN_ITEMS.search(gold) or _ABOUT.search(gold)
+    if is_chain and len(links[0]) == len(links[1]):
+        verdicts = (equal(one, other, question, worker) for one, other in zip(*links, strict=True))
         return next((verdict for verdict in verdicts if not verdict), True)
     gold = _respelled(_ABOUT.split(gold)[-1])
     # Of an exact value and its rounding, the one that is of the gold answer's kind.
@@ -89,11 +92,13 @@ def equal(gold: str, answer: str, question: str, worker: MathWorker) -> bool | N
     label, given = _LABEL.match(gold), _LABEL.match(answer)
     if label and gold.count("=") == 1 and ("=" not in answer or (given and given[1] == label[1])):
         gold, answer = gold[label.end() :], answer[given.end() :] if given and answer.count("=") == 1 else answer
-    if "=" not in gold and not re.search(r"[,;](?!\d{3})|\b(?:and|or)\b|[<>!]=", answer):
+    if "=" not in gold and not (_BETWEEN_ITEMS.search(answer) or re.search("[<>!]=", answer)):
         answer = answer.rpartition("=")[2]  # The end of a calculation, whose start may be words.
     (gold, gold_units), (answer, units) = _without_units(gold, gold), _without_units(answer, gold)
     if not answer or not all(map(_same_unit, gold_units, units)):
         return False
+    if len(set(gold_units)) > 1:  # 5 cats and 3 dogs: the order tells which is which.
+        gold, answer = (f"({_BETWEEN_ITEMS.sub(',', text)})" for text in (gold, answer))
     if _NUMERAL.fullmatch(gold) and _NUMERAL.fullmatch(answer := re.sub(r"^\([A-E]\) ?(?=[-\d])", "", answer)):
         # The slack is for a gold answer that was once a float.
         expected, found = (Fraction(text.replace(",", "")) for text in (gold, answer))

@@ -116,7 +116,9 @@ def _equal(*answers: str) -> bool:
     from sympy import Add, Eq, FiniteSet, Interval, Tuple, preorder_traversal, sympify
 
     def size(expression: Any) -> int:
-        return sum(part.is_Atom and part != -1 for part in preorder_traversal(expression))
+        """Its numbers and names, but not a minus sign or the 1 above a fraction's line."""
+        parts = list(preorder_traversal(expression))
+        return sum(part.is_Atom and part != -1 for part in parts) - sum(x.is_Mul and x.args[0] == 1 for x in parts)
 
     # math-verify's parser, but not its `parse`, which drops what may be a unit and what precedes a "=" it cannot read.
     configs = NormalizationConfig(malformed_operators=True, nits=True), ConversionConfig(lowercase_symbols=False)

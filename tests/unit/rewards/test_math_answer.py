@@ -3,12 +3,16 @@ import os
 import pickle
 import random
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from datasets import Dataset
 
 from hf_rlhf_ext.rewards import MathAnswer
+from hf_rlhf_ext.rewards.answers import math_worker
 
 
 @pytest.fixture(scope="module")
@@ -272,7 +276,7 @@ SMALL_NUMBERS = [
     ("2^{-2010}", [r"\frac{1}{2^{2010}}"], ["2^{-2011}", "0", "0.0"]),
     ("1+2^{-2010}", ["2^{-2010}+1"], ["1+2^{-2011}", "1", "1.0"]),
     (r"1.6 \times 10^{-19}", ["1.6e-19", r"16\cdot10^{-20} \text{ C}"], [r"1.7 \times 10^{-19}", "0"]),
-    ("(0.0000001, 5, 2)", ["(10^{-7}, 5, 2)"], ["(0.0000002, 5, 2)", "(0, 5, 2)"]),
+    ("(0.0000001, 5, 2)", [r"(\frac{1}{10000000}, 5, 2)"], ["(0.0000002, 5, 2)", "(0, 5, 2)"]),
     ("10^{-30} x", [r"\frac{x}{10^{30}}"], ["10^{-31} x"]),
     (r"\frac13", ["1/3", "0.3333333333333333"], ["0.3333334", "0.33"]),
     (r"e^{-100}", [r"\exp(-100)"], ["e^{-101}", "0"]),
@@ -514,19 +518,27 @@ def test_a_pickled_copy_scores_alike(reward):
     assert score(pickle.loads(pickle.dumps(reward)), "#### 2/4", "0.5") == 1.0
 
 
-def test_code_in_an_answer_is_not_run(reward, tmp_path):
-    code = f"__import__('pathlib').Path('{tmp_path}/ran').touch()"
-    for text in (f"#### {code}", f"\\boxed{{{code}}}", f"\\boxed{{\\text{{{code}}}, 1}}", f"The answer is 1 + {code}"):
-        assert score(reward, text, "x + 1") == 0.0
-    assert not (tmp_path / "ran").exists()
+def test_code_in_an_answer_is_not_run(tmp_path):
+    """No answer is known to reach `sympify` as text, so this worker is made to hand it one."""
+    script = """if True:
+        import sympy, math_worker
+        math_worker._equal = lambda gold, answer: gold == "1" and sympy.sympify(answer)
+        math_worker._serve(20)"""
+    pairs = [["1", "12"], ["1", f"open({str(tmp_path / 'ran')!r}, 'w')"]]
+    options = {"cwd": Path(math_worker.__file__).parent, "text": True, "capture_output": True}
+    served = subprocess.run([sys.executable, "-c", script], input="\n".join(map(json.dumps, pairs)), **options)
+    assert served.stdout.split() == ["ready", "true", "false"] and not (tmp_path / "ran").exists()
 
 
-def test_any_text_gets_a_score(reward):
+def test_any_text_gets_a_score(reward, monkeypatch):
+    asked, equal = [], reward._worker.equal
+    monkeypatch.setattr(reward._worker, "equal", lambda *pair: asked.append(pair) or equal(*pair))
     pieces = [*"$*{}()=,.\n\\\0 7x", "\\boxed", "\\boxed{", "####", "answer is", "<answer>", "\\[", "\\]", " or ", "**"]
     generator = random.Random(0)
     texts = ["".join(generator.choices(pieces, k=generator.randrange(30))) for _ in range(500)]
     texts += [piece * 50_000 for piece in pieces]
-    assert reward(completions=texts, ground_truth=["Evelyn"] * len(texts)) == [0.0] * len(texts)
+    assert reward(completions=texts, ground_truth=["y^2 + 1"] * len(texts)) == [0.0] * len(texts)
+    assert len(asked) > 100
 
 
 def test_a_row_without_a_gold_answer_is_skipped_and_counted(reward, caplog):
