@@ -82,10 +82,10 @@ def test_p6_a_full_disk_during_a_save_leaves_the_last_whole_checkpoint(tmp_path,
         raise OSError(errno.ENOSPC, "No space left on device")
 
     fill = AtStep(6, lambda _: monkeypatch.setattr(torch, "save", full))
-    with pytest.raises(OSError):
+    with pytest.raises(OSError, match="checkpoint-6: the disk is full"):
         run(tmp_path, save_steps=3, save_total_limit=1, trainer={"callbacks": [fill]})
     monkeypatch.undo()
-    assert whole(tmp_path) == ["checkpoint-3"] and (tmp_path / "checkpoint-6").is_dir()
+    assert whole(tmp_path) == [path.name for path in tmp_path.iterdir()] == ["checkpoint-3"]
     with pytest.raises(ValueError, match="not a whole checkpoint"):
         run(tmp_path, str(tmp_path / "checkpoint-6"))
 
