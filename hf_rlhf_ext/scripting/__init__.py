@@ -5,6 +5,7 @@ from .arguments import RecipeArguments
 from .parsing import parse_arguments
 from .reward_files import load_rewards
 from .running import run, train_and_save, write_summary
+from .warming import warm_up
 
 __all__ = [
     "RecipeArguments",
@@ -12,6 +13,7 @@ __all__ = [
     "parse_arguments",
     "run",
     "train_and_save",
+    "warm_up",
     "write_report",
     "write_summary",
 ]

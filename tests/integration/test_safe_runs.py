@@ -67,7 +67,9 @@ def whole(folder):
 
 
 def test_s1_a_run_that_diverges_stops_and_keeps_its_good_checkpoint(refused, tmp_path):
-    message = refused("--learning_rate", 1e6, "--max_steps", 60, "--save_steps", 1, "--save_total_limit", 1)
+    message = refused(
+        *"--learning_rate 1e6 --weight_decay 0.1 --max_steps 60 --save_steps 1 --save_total_limit 1".split()
+    )
     assert "diverged" in message and not (tmp_path / "run/model.safetensors").exists()
     (kept,) = whole(tmp_path / "run")
     assert all(x.isfinite().all() for x in load_file(tmp_path / "run" / kept / "model.safetensors").values())
@@ -110,9 +112,16 @@ def test_s3_a_resume_with_another_start_is_refused_by_name(recipe, train, refuse
 
 
 def test_s4_a_second_run_in_the_folder_is_refused_while_the_first_lasts(train, refused, tmp_path):
-    messages = []
-    train(callback=AtStep(3, lambda _: messages.append(refused(*RESUME))))
-    assert "Another run is using" in messages[0] and whole(tmp_path / "run") == ["checkpoint-2", "checkpoint-4"]
+    def try_the_lock(_):
+        with pytest.raises(FileExistsError) as error, locked(tmp_path / "run"):
+            pass
+        errors.append(error)
+
+    errors = []
+    train(callback=AtStep(3, try_the_lock))
+    assert errors and whole(tmp_path / "run") == ["checkpoint-2", "checkpoint-4"]
+    with locked(tmp_path / "run"):
+        assert "Another run is using" in refused(*RESUME)
 
 
 def test_s4_a_killed_run_holds_no_lock(tmp_path):
@@ -158,7 +167,7 @@ def test_s9_a_token_is_in_no_message_and_no_file(recipe, train, tmp_path, capsys
     token = "hf_" + "s3cret" * 5
     monkeypatch.setattr("psutil.Process.cmdline", lambda _: [recipe, "--hub_token", token, f"--hub_token={token}"])
     with pytest.raises(SystemExit, match="130"):
-        train("--hub_token", token, callback=AtStep(3, lambda _: os.kill(os.getpid(), signal.SIGINT)))
+        train("--hub_token", token, callback=AtStep(2, lambda _: os.kill(os.getpid(), signal.SIGINT)))
     train("--hub_token", token, *RESUME)
     shown = "".join(capsys.readouterr()) + caplog.text
     assert "To resume: " in shown and token not in shown
@@ -182,7 +191,7 @@ def test_a_stopped_run_resumes_to_the_unbroken_runs_weights(train, tmp_path):
     unbroken = {name: x.clone() for name, x in load_file(tmp_path / "run/model.safetensors").items()}
     shutil.rmtree(tmp_path / "run")
     with pytest.raises(SystemExit, match="143"):
-        train(callback=AtStep(3, lambda _: os.kill(os.getpid(), signal.SIGTERM)))
+        train(callback=AtStep(2, lambda _: os.kill(os.getpid(), signal.SIGTERM)))
     assert whole(tmp_path / "run") == ["checkpoint-2", "checkpoint-3"]
     train(*RESUME)
     assert_same_weights(load_file(tmp_path / "run/model.safetensors"), unbroken)
