@@ -20,19 +20,25 @@ from tests.tiny_ppo import assert_same_weights
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def start(tmp_path_factory):
+KINDS = {
+    "head": "--advantage_estimator gae --num_generations 1",
+    "groups": "--advantage_estimator grpo --num_generations 4",
+    "value_model": "--advantage_estimator gae --num_generations 2 --value_model_name_or_path {}/judge",
+}
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def start(tmp_path_factory, request):
     folder, tokenizer = tmp_path_factory.mktemp("models"), byte_tokenizer()
-    judge = tiny_model(
-        "gpt2", tokenizer, auto=AutoModelForSequenceClassification, id2label={0: "negative", 1: "positive"}
-    )
+    judge = tiny_model("gpt2", tokenizer, auto=AutoModelForSequenceClassification, num_labels=1)
     for name, model in [("policy", tiny_model("gpt2", tokenizer)), ("judge", judge)]:
         model.save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)
-    flags = f"""--model_name_or_path {folder}/policy --reward_model {folder}/judge --max_steps 120 --save_steps 3
-        --dataset {ROOT}/recipes/samples/review_openings.txt --num_rollouts 8 --per_device_train_batch_size 4
-        --num_ppo_epochs 2 --num_layers_unfrozen 2 --kl_target 0.1 --eval_episodes 4 --disable_tqdm true"""
-    command = [sys.executable, str(ROOT / "recipes/ppo_imdb.py"), *flags.split()]
+    flags = f"""--model_name_or_path {folder}/policy --reward_model_name_or_path {folder}/judge --max_steps 120
+        --save_steps 3 --save_total_limit 1 --num_rollouts 8 --per_device_train_batch_size 4 --num_ppo_epochs 2
+        --num_layers_unfrozen 2 --kl_target 0.1 --max_completion_length 8 --eval_size 4 --disable_tqdm true
+        {KINDS[request.param].format(folder)}"""
+    command = [sys.executable, str(ROOT / "recipes/ppo.py"), *flags.split()]
     pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
     return lambda *more, words=command, cwd=None: subprocess.Popen(
         [*words, *map(str, more)], env=environment(), cwd=cwd, **pipes
@@ -42,7 +48,9 @@ def start(tmp_path_factory):
 def finish(process, folder):
     errors = process.communicate()[1]
     assert process.returncode == 0, errors
-    return load_file(folder / "model.safetensors") | load_file(folder / "value_head.safetensors")
+    saved = [path for path in folder.rglob("*.safetensors") if not path.parent.name.startswith(("checkpoint", "set-"))]
+    assert folder / "model.safetensors" in saved
+    return {str(path.relative_to(folder)): load_file(path) for path in saved}
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +81,7 @@ def test_p6_ten_kills_each_followed_by_a_resume_end_on_the_unbroken_runs_weights
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_the_command_that_a_stopped_run_prints_resumes_it(start, unbroken, tmp_path, number):
-    process, folder = start(cwd=tmp_path), tmp_path / "runs/ppo_imdb"
+    process, folder = start(cwd=tmp_path), tmp_path / "runs/ppo"
     wait_for_a_new_save(process, folder)
     os.kill(process.pid, number)
     errors = process.communicate()[1]
