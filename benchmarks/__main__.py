@@ -10,7 +10,7 @@ import transformers
 from .harness import ON_GPU
 
 DEFAULT = ["ppo", "dpo", "sft"]
-OTHERS = ["phases", "growth", "learning", "dense", "estimators", "sums"]
+OTHERS = ["phases", "growth", "learning", "dense", "estimators", "sums", "reviews"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", default=DEFAULT, help=f"of {', '.join(DEFAULT + OTHERS)}; ppo:top picks a case")

@@ -121,6 +121,7 @@ def _pretrained() -> Any:
     torch.manual_seed(0)
     sizes = {"vocab_size": 11, "n_positions": 32, "n_embd": 64, "n_layer": 3, "n_head": 4}
     model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=10, eos_token_id=10)).eval()
+    model.loss_type = "ForCausalLM"
     optimizer = torch.optim.AdamW(model.parameters(), 2e-3)
     for _ in range(500):
         prompts = torch.randint(10, (64, _DIGITS))

@@ -8,7 +8,7 @@ from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
 from hf_rlhf_ext import PPOConfig, PPOTrainer, balance_difficulty, load_rows, split_rows
-from hf_rlhf_ext.rewards import MathAnswer, StepModel
+from hf_rlhf_ext.rewards import StepModel
 from hf_rlhf_ext.scripting import (
     RecipeArguments,
     load_rewards,
@@ -85,7 +85,7 @@ def main(argv: list[str] | None = None) -> None:
         Arguments, lambda script: CONFIGS[script.algorithm], argv, name="rl_math", defaults_for=defaults_for
     )
     rows = load_rows(script.dataset, kind="prompt", seed=config.seed) if script.dataset else counting_rows()
-    rewards = load_rewards(script.reward_func or []) or [MathAnswer() if script.dataset else same_number]
+    rewards = load_rewards(script.reward_func or (["MathAnswer"] if script.dataset else [])) or [same_number]
     if hasattr(answer := rewards[0], "check_dataset"):
         answer.check_dataset(rows)
     held_out = max(min(script.eval_size, len(rows) // 5), 1)

@@ -49,7 +49,8 @@ class Reference:
     @torch.no_grad()
     def signature(self) -> list[float]:
         """The first weights' log-probs for a fixed sequence, by which a resumed run knows that they are the same."""
-        ids = torch.arange(1, 18, device=self.policy.device)[None]
+        vocabulary = self.policy.model.config.get_text_config().vocab_size
+        ids = torch.arange(1, 18, device=self.policy.device)[None] % vocabulary
         context = ids[:, :-1].contiguous()
         with self.first_weights():
             logits = self.policy.model(**self.policy.inputs(context, torch.ones_like(context)), use_cache=False).logits

@@ -19,7 +19,7 @@ from trl import TrlParser
 from yaml import YAMLError
 
 from ..compat import trlx
-from ..runtime.checkpoints import locked, starting_point
+from ..runtime.checkpoints import locked, read_marker, starting_point
 from ..runtime.devices import check_launch, fill_in_device
 from ..runtime.processes import failing_together
 
@@ -40,14 +40,19 @@ def parse_arguments(
     """The recipe's own arguments and its `TrainingArguments`, all checked before anything is downloaded.
 
     `config_class` may be a function that picks the class by the recipe's own arguments. `defaults` replace those of
-    either class; `defaults_for` is given all settings as attributes, and returns defaults that depend on them. Device
-    and precision are found, the seed is set, and with no `--output_dir` each run gets its own: runs/`name`,
-    runs/`name`-2, and so on.
+    either class; `defaults_for` is given all settings as attributes, and returns defaults that depend on them. Among
+    them is `began_in_format`: the checkpoint format in which the run to be resumed began, or None. Device and precision
+    are found, the seed is set, and with no `--output_dir` each run gets its own: runs/`name`, runs/`name`-2, and so on.
     """
     argv = list(sys.argv[1:] if argv is None else argv)
     if not isinstance(config_class, type):
         config_class = config_class(_Parser([script_class], defaults, partial=True).read(argv)[0])
-    script, config = _Parser([script_class, config_class], defaults, defaults_for).read(argv)
+
+    def own_defaults(given: Any) -> Mapping[str, Any]:
+        began = _began_in_format(name, given.output_dir, given.resume_from_checkpoint)
+        return defaults_for(argparse.Namespace(**vars(given), began_in_format=began)) if defaults_for else {}
+
+    script, config = _Parser([script_class, config_class], defaults, own_defaults).read(argv)
 
     check_launch(config)
     if "tensorboard" in config.report_to and not is_tensorboard_available():
@@ -149,6 +154,15 @@ class _Extend(argparse.Action):
 def _nearest(word: str, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.3)
     return f" The nearest is {nearest[0]}." if nearest else " --help lists them."
+
+
+def _began_in_format(name: str, output_dir: str, resume: str | bool | None) -> int | None:
+    """A recipe whose defaults have changed needs this to resume a run as it began."""
+    if str(resume).lower() in ("none", "false"):
+        return None
+    folder = _default_folder(name, resuming=True) if output_dir == _UNCHOSEN else output_dir
+    checkpoint = starting_point(folder, resume)
+    return checkpoint and read_marker(checkpoint)["began_in_format"]
 
 
 def _default_folder(name: str, resuming: bool) -> str:

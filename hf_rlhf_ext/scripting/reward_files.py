@@ -9,15 +9,16 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ..rewards import MathAnswer, from_verl
 from ..rewards import __all__ as BUILT_IN
-from ..rewards import from_verl
 from ..rewards.protocol import ARGUMENTS, RewardFunction
 
 
 def load_rewards(places: Sequence[str]) -> list[RewardFunction]:
     """Each of `places` is `file.py:name`, `module:name`, or a built-in reward such as `MathAnswer`.
 
-    A class is called with no arguments. A function in verl's style goes through `from_verl`.
+    A class is called with no arguments, but `MathAnswer` requires a mark where the prompt asks for one. A function in
+    verl's style goes through `from_verl`.
     """
     run_once = cache(_run_file)
     functions = []
@@ -56,7 +57,7 @@ def _made(kind: type, place: str) -> Any:
         inspect.signature(kind).bind()
     except TypeError as error:
         raise ValueError(f"{place} is {error}. Make it in a file of your own, and name it as file.py:name.") from None
-    return kind()
+    return MathAnswer(require_marked="if_asked") if kind is MathAnswer else kind()
 
 
 def _is_verls(function: RewardFunction) -> bool:

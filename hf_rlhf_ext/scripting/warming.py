@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from datasets import Dataset
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 from transformers import TrainingArguments, get_linear_schedule_with_warmup, set_seed
+from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from ..collators.supervised import SFTCollator
 from ..engines import unsharded_loading
@@ -23,7 +25,7 @@ from ..runtime.resuming import check_unchanged
 from ..versions import check_version
 from .arguments import RecipeArguments
 
-_FOLDER, _RECORD, _FORMAT, _BATCH_SIZE = "warm_up", "warm_up.json", 1, 16
+_FOLDER, _RECORD, _FORMAT, _BATCH_SIZE = "warm_up", "warm_up.json", 1, 8
 
 
 def warm_up(
@@ -77,7 +79,10 @@ def _trained(
         model = load_model(script.model_name_or_path, revision=script.model_revision).to(config.device)
     tokenizer = script.load_tokenizer()
     model.get_input_embeddings().requires_grad_(False)
-    batches = DataLoader(rows, _BATCH_SIZE, shuffle=True, collate_fn=SFTCollator(tokenizer))
+    collator = SFTCollator(tokenizer, skip_unused_logits=True, model=model)
+    prepared = collator.prepare(Dataset.from_list(list(rows)))
+    order = LengthGroupedSampler(_BATCH_SIZE, prepared)
+    batches = DataLoader(prepared, _BATCH_SIZE, sampler=order, collate_fn=collator)
     steps, optimizer = epochs * len(batches), torch.optim.AdamW(model.parameters(), learning_rate, fused=True)
     schedule = get_linear_schedule_with_warmup(optimizer, steps // 16, steps)
     with tqdm(desc="Warm-up", total=steps, disable=config.disable_tqdm) as bar:

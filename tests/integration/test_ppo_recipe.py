@@ -120,3 +120,10 @@ def test_the_examples_reward_pays_only_a_finished_completion_that_ends_on_the_su
 def test_with_no_arguments_held_out_sums_get_better(tmp_path):
     summary = summary_of(ppo, tmp_path)
     assert summary["after"]["reward"] > summary["before"]["reward"] + 0.25
+
+
+def test_lora_task_type_says_that_it_has_no_effect(caplog):
+    ppo.Arguments()
+    assert not caplog.text
+    ppo.Arguments(lora_task_type="SEQ_CLS")
+    assert "lora_task_type has no effect" in caplog.text

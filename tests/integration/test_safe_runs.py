@@ -68,7 +68,18 @@ def whole(folder):
 
 def test_s1_a_run_that_diverges_stops_and_keeps_its_good_checkpoint(refused, tmp_path):
     message = refused(
-        *"--learning_rate 1e6 --weight_decay 0.1 --max_steps 60 --save_steps 1 --save_total_limit 1".split()
+        *[
+            "--learning_rate",
+            "1e6",
+            "--weight_decay",
+            "0.1",
+            "--max_steps",
+            "60",
+            "--save_steps",
+            "1",
+            "--save_total_limit",
+            "1",
+        ]
     )
     assert "diverged" in message and not (tmp_path / "run/model.safetensors").exists()
     (kept,) = whole(tmp_path / "run")

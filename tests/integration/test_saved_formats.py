@@ -36,3 +36,21 @@ def test_a_model_of_format_1_comes_back_with_its_critic(tmp_path):
     folder = SAVED / "whole" / "checkpoint-5"
     head = make_trainer(tmp_path, load_model(folder)).model.value_head
     assert torch.equal(head.weight, load_file(folder / "value_head.safetensors")["weight"]) and head.weight.any()
+
+
+KINDS_OF_FORMAT_2 = {
+    "groups": {"advantage_estimator": "grpo", "num_generations": 4, "scale_rewards": "group"},
+    "value_model": {"trainer": {"value_model": str(SAVED / "base"), "peft_config": LoraConfig(r=2)}},
+}
+
+
+def trainer_of_format_2(folder, kind, **settings):
+    fixed = {"max_steps": 12, "num_layers_unfrozen": 1, "train_attention_only": kind == "groups", "adam_epsilon": 1e-3}
+    return make_trainer(folder, load_model(SAVED / "base"), **fixed | KINDS_OF_FORMAT_2[kind] | settings)
+
+
+@pytest.mark.parametrize("kind", KINDS_OF_FORMAT_2)
+def test_a_checkpoint_of_format_2_resumes_to_the_weights_that_were_then_reached(tmp_path, kind):
+    trainer, saved = trainer_of_format_2(tmp_path, kind), SAVED.with_name("format_2") / kind
+    trainer.train(str(saved / "checkpoint-5"))
+    assert_same_weights(trained_weights(trainer), load_file(saved / "final.safetensors"), atol=1e-5)

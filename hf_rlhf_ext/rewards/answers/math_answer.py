@@ -4,8 +4,9 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
+from ...terminal import get_logger
 from ..protocol import prompt_text, texts_of
 from .comparison import equal, readings
 from .final_answer import final_answer, marked_answer
@@ -13,10 +14,10 @@ from .math_worker import MathWorker
 
 if TYPE_CHECKING:
     from datasets import Dataset
-from ...terminal import get_logger
 
 logger = get_logger(__name__)
 
+_MARK = re.compile(r"\\boxed|####(?!#)|[<\[]answer[>\]]", re.IGNORECASE)
 _LISTED = re.compile(r'\[(?:"(?:[^"\\\x00-\x1f]|\\["\\])*"(?:, ?(?=")|(?=\])))+\]')  # ["7"], not the interval [1, 7]
 
 
@@ -24,16 +25,19 @@ class MathAnswer:
     """1.0 where a completion's final answer equals its row's `ground_truth`, else 0.0; None for a row without one.
 
     Args:
-        require_marked: Accept only an answer that is marked as one, as in a box or after `####`.
+        require_marked: Accept only an answer that is marked as one, as in a box or after `####`. With
+            `"if_asked"`, that holds where the prompt shows a box, `####` or answer tags.
         timeout: Seconds for one symbolic comparison. An answer that takes longer is wrong, and is counted in the
             metric `math_answer/timeouts`.
     """
 
-    def __init__(self, *, require_marked: bool = False, timeout: float = 5.0) -> None:
+    def __init__(self, *, require_marked: bool | Literal["if_asked"] = False, timeout: float = 5.0) -> None:
         if find_spec("math_verify") is None:
             raise ImportError('MathAnswer needs the extra "math": pip install "math-verify>=0.9,<1".')
         if not timeout > 0:
             raise ValueError(f"timeout is {timeout}; expected a positive number of seconds.")
+        if require_marked not in (True, False, "if_asked"):
+            raise ValueError(f'require_marked is {require_marked!r}; expected True, False or "if_asked".')
         self.require_marked = require_marked
         self._worker = MathWorker(timeout)
 
@@ -59,7 +63,8 @@ class MathAnswer:
         for row, (text, question, truth) in enumerate(zip(texts, questions, ground_truth, strict=True)):
             golds = [reading for gold in _golds(truth, row) for reading in readings(gold, question)]
             cut_off = finished is not None and finished[row] is False
-            answer = final_answer(text, question, require_marked=self.require_marked, cut_off=cut_off)
+            marked = _MARK.search(question) if self.require_marked == "if_asked" else self.require_marked
+            answer = final_answer(text, question, require_marked=bool(marked), cut_off=cut_off)
             verdicts = [
                 equal(gold, each, question, self._worker) for gold in golds for each in readings(answer, question)
             ]

@@ -13,6 +13,7 @@ from datasets import Dataset
 
 from hf_rlhf_ext.rewards import MathAnswer
 from hf_rlhf_ext.rewards.answers import math_worker
+from hf_rlhf_ext.scripting import load_rewards
 
 
 @pytest.fixture(scope="module")
@@ -484,6 +485,13 @@ def test_other_values_in_a_column_named_finished_change_nothing(reward, finished
 def test_require_marked_accepts_only_a_marked_answer():
     texts = [r"\boxed{12}", "#### 12", "<answer>12</answer>", "The answer is 12.", "12", "6 + 6 = 12", "So **12**."]
     assert MathAnswer(require_marked=True)(completions=texts, ground_truth=["12"] * 7) == [1, 1, 1, 1, 0, 0, 0]
+
+
+def test_on_the_command_line_a_mark_is_required_where_the_prompt_asks_for_one():
+    prompts = [f"How many? {more}" for more in ("", r"Put it in \boxed{}.", 'Give it after "####".', "Use <answer>.")]
+    (reward,) = load_rewards(["MathAnswer"])
+    assert reward(prompts=prompts, completions=["So 12."] * 4, ground_truth=["12"] * 4) == [1, 0, 0, 0]
+    assert reward(prompts=prompts, completions=["#### 12"] * 4, ground_truth=["12"] * 4) == [1, 1, 1, 1]
 
 
 @pytest.mark.parametrize(("content", "expected"), [("It is 13.", 0.0), ("", 0.0), (None, 0.0), ("It is 12.", 1.0)])
