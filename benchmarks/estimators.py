@@ -8,11 +8,19 @@ import copy
 import random
 import statistics
 import tempfile
+from functools import cache
 from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models
-from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
+from transformers import (
+    GPT2Config,
+    GPT2ForSequenceClassification,
+    GPT2LMHeadModel,
+    PreTrainedTokenizerFast,
+    PrinterCallback,
+    TrainerCallback,
+)
 
 from hf_rlhf_ext import PPOConfig, PPOTrainer
 from hf_rlhf_ext.rewards import Span
@@ -35,7 +43,8 @@ _RATES = {"learning_rate": [1e-3, 3e-4, 3e-3]}
 _GAE = {"lam": [0.95, 0.7, 0.4], "critic_learning_rate": [3e-3, 1e-3, 1e-2], "cliprange_value": [10.0, 0.2]}
 SIDES: dict[str, dict[str, list[Any]]] = {  # the values that are tried, starting from the first of each
     "head": _RATES | _GAE,
-    "value_model": _RATES | _GAE,
+    "value_model": _RATES | _GAE,  # a copy of the policy
+    "reward_model": _RATES | _GAE,  # a value_model that has learned to score whole completions
     "grpo": _RATES
     | {"advantage_estimator": ["grpo"], "num_generations": [8, 4, 16], "scale_rewards": ["group", "none"]},
 }
@@ -77,7 +86,7 @@ def main(laps: int, only: list[str]) -> None:
             settings = _tuned(model, side, reward)
             counts, explained = zip(*(_run(model, side, reward, settings, seed) for seed in range(laps)), strict=True)
             critic = "" if side == "grpo" else f", explained variance {statistics.fmean(explained):.2f}"
-            print(f"  {side:12}{reward.__name__:7}{statistics.median(counts):6.0f} {counts}{critic}", flush=True)
+            print(f"  {side:13}{reward.__name__:7}{statistics.median(counts):6.0f} {counts}{critic}", flush=True)
             print(f"    {settings}", flush=True)
 
 
@@ -98,7 +107,7 @@ def _run(
     """The episodes needed, and the critic's mean explained variance over the run."""
     rng, stop = random.Random(seed), _UntilTheTarget()
     rows = [{"prompt": "".join(rng.choices("0123456789", k=_DIGITS))} for _ in range(int(min(most, _MOST_EPISODES)))]
-    critic = copy.deepcopy(model) if side == "value_model" else None
+    critic = copy.deepcopy(_reward_model(model) if side == "reward_model" else model) if "model" in side else None
     with tempfile.TemporaryDirectory() as folder:
         config = PPOConfig(folder, seed=seed, total_episodes=len(rows), **_SHARED | settings)
         trainer = PPOTrainer(
@@ -124,11 +133,32 @@ def _pretrained() -> Any:
     model.loss_type = "ForCausalLM"
     optimizer = torch.optim.AdamW(model.parameters(), 2e-3)
     for _ in range(500):
-        prompts = torch.randint(10, (64, _DIGITS))
-        cipher = torch.tensor([0, 0, 1, 2, 3])[torch.randint(5, prompts.shape)]
-        encoded = torch.tensor(_CIPHERS)[cipher, prompts]
+        prompts, encoded = _examples(0.4)
         labels = torch.cat([torch.full_like(prompts, -100), encoded], 1)
         model(torch.cat([prompts, encoded], 1), labels=labels).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
     return model
+
+
+@cache
+def _reward_model(policy: Any) -> Any:
+    """Trained on labelled completions of every quality, as a reward model is. Those are not counted as episodes."""
+    torch.manual_seed(0)
+    config = GPT2Config.from_dict(policy.config.to_dict(), num_labels=1, pad_token_id=10, problem_type="regression")
+    model = GPT2ForSequenceClassification(config).eval()
+    model.transformer.load_state_dict(policy.transformer.state_dict())
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+    for _ in range(1000):
+        prompts, encoded = _examples(0.4 + 0.6 * torch.rand(64, 1))
+        right = (encoded == torch.tensor(_CIPHERS[0])[prompts]).view(64, -1, _WORD)
+        model(torch.cat([prompts, encoded], 1), labels=right.all(2).sum(1).float()).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+def _examples(share_right: float | torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    prompts = torch.randint(10, (64, _DIGITS))
+    cipher = torch.randint(1, len(_CIPHERS), prompts.shape) * (torch.rand(prompts.shape) > share_right)
+    return prompts, torch.tensor(_CIPHERS)[cipher, prompts]

@@ -19,9 +19,11 @@ from hf_rlhf_ext.rewards import Sentiment
 from hf_rlhf_ext.rewards.parts import cut_into_parts
 from recipes import ppo_imdb
 
+from .harness import DATA
+
 _JUDGE, _COUNT = "facebook/bart-large-mnli", 128
 _LIKES, _ABOUT_A_FILM = "The writer likes it.", "This is about a film."
-_REAL_REVIEWS = Path(__file__).parents[2] / "shared" / "data" / "imdb_reviews.csv"
+_REAL_REVIEWS = DATA / "imdb_reviews.csv"
 
 
 def main(laps: int, only: list[str]) -> None:
