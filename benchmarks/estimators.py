@@ -44,7 +44,7 @@ _GAE = {"lam": [0.95, 0.7, 0.4], "critic_learning_rate": [3e-3, 1e-3, 1e-2], "cl
 SIDES: dict[str, dict[str, list[Any]]] = {  # the values that are tried, starting from the first of each
     "head": _RATES | _GAE,
     "value_model": _RATES | _GAE,  # a copy of the policy
-    "reward_model": _RATES | _GAE,  # a value_model that has learned to score whole completions
+    "reward_model": _RATES | _GAE,  # a value_model that has learned to score completions
     "grpo": _RATES
     | {"advantage_estimator": ["grpo"], "num_generations": [8, 4, 16], "scale_rewards": ["group", "none"]},
 }
@@ -143,16 +143,20 @@ def _pretrained() -> Any:
 
 @cache
 def _reward_model(policy: Any) -> Any:
-    """Trained on labelled completions of every quality, as a reward model is. Those are not counted as episodes."""
+    """It learns to score any start of a completion, from labelled ones. Those are not counted as episodes."""
     torch.manual_seed(0)
-    config = GPT2Config.from_dict(policy.config.to_dict(), num_labels=1, pad_token_id=10, problem_type="regression")
+    config = copy.deepcopy(policy.config)
+    config.num_labels = 1
     model = GPT2ForSequenceClassification(config).eval()
     model.transformer.load_state_dict(policy.transformer.state_dict())
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
     for _ in range(1000):
-        prompts, encoded = _examples(0.4 + 0.6 * torch.rand(64, 1))
+        prompts, encoded = _examples(torch.rand(64, 1))
         right = (encoded == torch.tensor(_CIPHERS[0])[prompts]).view(64, -1, _WORD)
-        model(torch.cat([prompts, encoded], 1), labels=right.all(2).sum(1).float()).loss.backward()
+        words = right.cumprod(2) * (torch.arange(1, _WORD + 1) / _WORD) ** 2  # a word that is begun well counts in part
+        so_far = (words + words[..., -1:].cumsum(1) - words[..., -1:]).flatten(1)
+        scores = model.score(model.transformer(torch.cat([prompts, encoded], 1)).last_hidden_state)[:, _DIGITS:, 0]
+        (scores - so_far).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
     return model
