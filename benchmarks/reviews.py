@@ -55,7 +55,7 @@ def show(name: str, texts: list[str]) -> None:
 
 
 def written_by(folder: Path) -> list[str]:
-    """Held-out openings with their completions, by plain `transformers`. The template, which names films, is left off."""
+    """Held-out openings with their completions, by plain `transformers`. The template names films, so it is cut."""
     settings = json.loads((folder / "summary.json").read_text())["settings"]
     script = ppo_imdb.Arguments(**{name: settings[name] for name in ("dataset", "prompt_template", "eval_episodes")})
     prompts = [row["prompt"] for row in ppo_imdb.load_prompts(script, settings["seed"])[1][:_COUNT]]
