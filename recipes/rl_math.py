@@ -85,7 +85,8 @@ def main(argv: list[str] | None = None) -> None:
         Arguments, lambda script: CONFIGS[script.algorithm], argv, name="rl_math", defaults_for=defaults_for
     )
     rows = load_rows(script.dataset, kind="prompt", seed=config.seed) if script.dataset else counting_rows()
-    rewards = load_rewards(script.reward_func or (["MathAnswer"] if script.dataset else [])) or [same_number]
+    named = script.reward_func or (["MathAnswer"] if script.dataset else [])
+    rewards: list[Any] = load_rewards(named) or [same_number]
     if hasattr(answer := rewards[0], "check_dataset"):
         answer.check_dataset(rows)
     held_out = max(min(script.eval_size, len(rows) // 5), 1)

@@ -162,7 +162,7 @@ def _began_in_format(name: str, output_dir: str, resume: str | bool | None) -> i
         return None
     folder = _default_folder(name, resuming=True) if output_dir == _UNCHOSEN else output_dir
     checkpoint = starting_point(folder, resume)
-    return checkpoint and read_marker(checkpoint)["began_in_format"]
+    return None if checkpoint is None else read_marker(checkpoint)["began_in_format"]
 
 
 def _default_folder(name: str, resuming: bool) -> str:

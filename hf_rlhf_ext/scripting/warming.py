@@ -62,9 +62,8 @@ def _is_done(folder: Path, record: dict[str, Any], checkpoint: Path | None) -> b
     saved = json.loads((earlier / _RECORD).read_text())
     check_version(saved.pop("format_version"), _FORMAT, earlier)
     if checkpoint is not None:
-        check_unchanged(
-            *({f"the warm-up's {name}": x for name, x in each.items()} for each in (saved, record)), checkpoint
-        )
+        was, now = ({f"the warm-up's {name}": x for name, x in each.items()} for each in (saved, record))
+        check_unchanged(was, now, checkpoint)
     if earlier.resolve() != folder.resolve():
         shutil.copytree(earlier, folder, dirs_exist_ok=True)
     return bool(saved == record)
