@@ -8,19 +8,11 @@ import copy
 import random
 import statistics
 import tempfile
-from functools import cache
 from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models
-from transformers import (
-    GPT2Config,
-    GPT2ForSequenceClassification,
-    GPT2LMHeadModel,
-    PreTrainedTokenizerFast,
-    PrinterCallback,
-    TrainerCallback,
-)
+from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
 
 from hf_rlhf_ext import PPOConfig, PPOTrainer
 from hf_rlhf_ext.rewards import Span
@@ -44,11 +36,14 @@ _GAE = {"lam": [0.95, 0.7, 0.4], "critic_learning_rate": [3e-3, 1e-3, 1e-2], "cl
 SIDES: dict[str, dict[str, list[Any]]] = {  # the values that are tried, starting from the first of each
     "head": _RATES | _GAE,
     "value_model": _RATES | _GAE,  # a copy of the policy
-    "reward_model": _RATES | _GAE,  # a value_model that has learned to score completions
     "grpo": _RATES
     | {"advantage_estimator": ["grpo"], "num_generations": [8, 4, 16], "scale_rewards": ["group", "none"]},
 }
-_DENSE = {"stop_credit_at_spans": [True, False], "gamma": [1.0, 0.8]}
+_FORMS: dict[str, dict[str, list[Any]]] = {
+    "dense, credit stops": {"stop_credit_at_spans": [True], "gamma": [1.0, 0.8]},
+    "dense": {"gamma": [1.0, 0.8]},
+    "summed": {},
+}
 
 
 def dense(prompts: list[str], completion_texts: list[str]) -> list[list[Span]]:
@@ -82,16 +77,16 @@ def main(laps: int, only: list[str]) -> None:
     print(f"\nEpisodes until {_TARGET:.0%} of the words are right; inf is over {_MOST_EPISODES:,}")
     model = _pretrained()
     for side in only or SIDES:
-        for reward in (dense, summed):
-            settings = _tuned(model, side, reward)
+        for form, choices in _FORMS.items():
+            reward = summed if form == "summed" else dense
+            settings = _tuned(model, side, reward, SIDES[side] | choices)
             counts, explained = zip(*(_run(model, side, reward, settings, seed) for seed in range(laps)), strict=True)
             critic = "" if side == "grpo" else f", explained variance {statistics.fmean(explained):.2f}"
-            print(f"  {side:13}{reward.__name__:7}{statistics.median(counts):6.0f} {counts}{critic}", flush=True)
+            print(f"  {side:13}{form:20}{statistics.median(counts):6.0f} {counts}{critic}", flush=True)
             print(f"    {settings}", flush=True)
 
 
-def _tuned(model: Any, side: str, reward: Any) -> dict[str, Any]:
-    choices = SIDES[side] | (_DENSE if reward is dense else {})
+def _tuned(model: Any, side: str, reward: Any, choices: dict[str, list[Any]]) -> dict[str, Any]:
     settings = {name: values[0] for name, values in choices.items()}
     best = _run(model, side, reward, settings, _TUNING_SEED)[0]
     for name, values in choices.items():
@@ -107,7 +102,7 @@ def _run(
     """The episodes needed, and the critic's mean explained variance over the run."""
     rng, stop = random.Random(seed), _UntilTheTarget()
     rows = [{"prompt": "".join(rng.choices("0123456789", k=_DIGITS))} for _ in range(int(min(most, _MOST_EPISODES)))]
-    critic = copy.deepcopy(_reward_model(model) if side == "reward_model" else model) if "model" in side else None
+    critic = copy.deepcopy(model) if side == "value_model" else None
     with tempfile.TemporaryDirectory() as folder:
         config = PPOConfig(folder, seed=seed, total_episodes=len(rows), **_SHARED | settings)
         trainer = PPOTrainer(
@@ -141,28 +136,7 @@ def _pretrained() -> Any:
     return model
 
 
-@cache
-def _reward_model(policy: Any) -> Any:
-    """It learns to score any start of a completion, from labelled ones. Those are not counted as episodes."""
-    torch.manual_seed(0)
-    config = copy.deepcopy(policy.config)
-    config.num_labels = 1
-    model = GPT2ForSequenceClassification(config).eval()
-    model.transformer.load_state_dict(policy.transformer.state_dict())
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
-    for _ in range(1000):
-        prompts, encoded = _examples(torch.rand(64, 1))
-        right = (encoded == torch.tensor(_CIPHERS[0])[prompts]).view(64, -1, _WORD)
-        words = right.cumprod(2) * (torch.arange(1, _WORD + 1) / _WORD) ** 2  # a word that is begun well counts in part
-        so_far = (words + words[..., -1:].cumsum(1) - words[..., -1:]).flatten(1)
-        scores = model.score(model.transformer(torch.cat([prompts, encoded], 1)).last_hidden_state)[:, _DIGITS:, 0]
-        (scores - so_far).square().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return model
-
-
-def _examples(share_right: float | torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _examples(share_right: float) -> tuple[torch.Tensor, torch.Tensor]:
     prompts = torch.randint(10, (64, _DIGITS))
     cipher = torch.randint(1, len(_CIPHERS), prompts.shape) * (torch.rand(prompts.shape) > share_right)
     return prompts, torch.tensor(_CIPHERS)[cipher, prompts]
