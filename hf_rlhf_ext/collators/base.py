@@ -9,11 +9,11 @@ from typing import Any
 import datasets
 import pyarrow as pa
 
-from ..data.encoding import Encoder
 from ..data.errors import DataError, Dropped, RowError, add_and_tell, counted
-from ..data.padding import Padder, pad_id_of
 from ..data.storage import write_tables
-from ..data.truncation import Window, choose_window
+from ..data.tokens.encoding import Encoder
+from ..data.tokens.padding import Padder, pad_id_of
+from ..data.tokens.truncation import Window, choose_window
 from ..records import Marked, Row, Tokens
 from ..terminal import get_logger
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from ..data.errors import Dropped, add_and_tell
 from ..data.messages import as_content
-from ..data.padding import IGNORE
-from ..data.truncation import Window, fit_steps
+from ..data.tokens.padding import IGNORE
+from ..data.tokens.truncation import Window, fit_steps
 from ..data.values import as_list, as_step_labels, as_text
 from ..records import Marked, Row, Tokens
 from .base import Collator

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..data.errors import DataError, Dropped, RowError
 from ..data.messages import as_content, as_messages, as_turns
-from ..data.padding import IGNORE, labels_of
+from ..data.tokens.padding import IGNORE, labels_of
 from ..data.values import as_segments, as_text
 from ..records import Marked, Message, Row, Tokens
 from .base import Collator

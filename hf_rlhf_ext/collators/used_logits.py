@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..data.errors import DataError
-from ..data.padding import IGNORE
+from ..data.tokens.padding import IGNORE
 from .isolation import probing
 
 

@@ -8,7 +8,7 @@ import torch
 
 from ..data.errors import DataError, Dropped, RowError
 from ..data.messages import as_content
-from ..data.truncation import fit_whole
+from ..data.tokens.truncation import fit_whole
 from ..data.values import as_number
 from ..records import Marked, Row, Tokens
 from .base import IDS, Collator

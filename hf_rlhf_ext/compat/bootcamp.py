@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from ..data.encoding import encode_prompts
 from ..data.errors import DataError
 from ..data.loading import load_rows
 from ..data.mixing import Ranges, balanced_indices
-from ..data.padding import Padder
+from ..data.tokens.encoding import encode_prompts
+from ..data.tokens.padding import Padder
 from ..records import Row
 
 __all__ = [

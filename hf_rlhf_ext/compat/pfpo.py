@@ -12,10 +12,10 @@ from transformers import BatchEncoding
 
 from ..collators import preference
 from ..collators.base import add_and_tell
-from ..data.encoding import Encoder
 from ..data.errors import DataError
-from ..data.padding import IGNORE, Padder, labels_of, pad_id_of
-from ..data.truncation import choose_window
+from ..data.tokens.encoding import Encoder
+from ..data.tokens.padding import IGNORE, Padder, labels_of, pad_id_of
+from ..data.tokens.truncation import choose_window
 from ..records import Marked, Row
 from .pfpo_masks import folded, iterative_mask
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from transformers import BatchEncoding
 
-from ..data.encoding import token_range
 from ..data.errors import DataError
+from ..data.tokens.encoding import token_range
 from ..records import Marked
 
 

@@ -12,12 +12,12 @@ import fsspec
 import numpy as np
 import torch
 
-from ..data.encoding import Encoder
 from ..data.errors import DataError, RowError, counted
+from ..data.files.sources import Source, open_source
 from ..data.messages import as_content, as_turns
-from ..data.padding import Padder, pad_id_of
-from ..data.sources import Source, open_source
 from ..data.storage import RowStore
+from ..data.tokens.encoding import Encoder
+from ..data.tokens.padding import Padder, pad_id_of
 from ..records import Marked, Message, Row
 from ..terminal import get_logger
 

@@ -8,14 +8,14 @@ from itertools import chain, islice
 from ..records import Row
 from ..terminal import get_logger
 from .columns import Overrides
-from .detection import Detector
 from .errors import DataError, Dropped, RowError, counted
 from .files.streams import Record
 from .formats.catalogue import gathered
+from .formats.detection import Detector
 from .formats.trees import Forest
+from .formats.unread import unread_columns
 from .kinds import other_columns, rows_of
 from .storage import RowStore
-from .unread import unread_columns
 
 logger = get_logger(__name__)
 

@@ -10,10 +10,10 @@ from ..terminal import get_logger
 from .columns import KNOWN, Overrides, column_key, own_names
 from .conversion import Converter, SourceReport
 from .errors import DataError
+from .files.sources import open_source, parse_sources, split_slice
 from .formats.catalogue import KINDS
 from .kinds import NUMERIC_COLUMNS, as_conversational
 from .mixing import take_ratio
-from .sources import open_source, parse_sources, split_slice
 from .storage import RowStore
 
 logger = get_logger(__name__)

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from ..data.encoding import Encoder
 from ..data.errors import add_and_tell
 from ..data.messages import as_content
-from ..data.padding import Padder, pad_id_of
-from ..data.truncation import fit_steps, fit_whole
+from ..data.tokens.encoding import Encoder
+from ..data.tokens.padding import Padder, pad_id_of
+from ..data.tokens.truncation import fit_steps, fit_whole
 from ..engines import unsharded_loading
 from ..models.layers import causal_lm
 from ..models.loading import load_model

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..data.encoding import Encoder
 from ..data.errors import RowError
 from ..data.messages import as_content
+from ..data.tokens.encoding import Encoder
 from ..episodes import Prompts
 from ..records import Row
 from ..terminal import get_logger

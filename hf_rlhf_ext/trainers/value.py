@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from transformers import EvalPrediction, Trainer, TrainingArguments
 
 from ..algorithms.first_error import first_error_scores, first_errors
-from ..data.padding import IGNORE, pad_id_of
+from ..data.tokens.padding import IGNORE, pad_id_of
 from ..models.loading import load_model, tokenizer_of, with_adapter
 from ..models.value_settings import longest_input, record_settings, save_beside_adapter
 from ..runtime.guarding import Guarded

@@ -7,7 +7,7 @@ from datasets import Dataset
 from tokenizers import processors
 
 from hf_rlhf_ext import DPOCollator, PromptCollator, SFTCollator, load_rows
-from hf_rlhf_ext.data.encoding import encode_prompts
+from hf_rlhf_ext.data.tokens.encoding import encode_prompts
 from tests.rows import assistant, system, target_runs, targets, user
 
 CHAT = [user("Hi"), assistant("Hello"), user("Bye"), assistant("See you")]

@@ -3,9 +3,9 @@
 from collections.abc import Container
 from typing import Any
 
-from ..records import Row
-from .columns import column_key
-from .formats.example import Example
+from ...records import Row
+from ..columns import column_key
+from .example import Example
 
 _ASKING = {"prompt", "question", "instruction", "query", "problem", "context", "passage", "body", "post", "article"}
 _ASKING |= {"document", "choices", "options", "image", "images", "audio", "audios", "video", "videos"}

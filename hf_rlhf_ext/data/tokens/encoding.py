@@ -6,11 +6,11 @@ from functools import cached_property, lru_cache
 from operator import itemgetter
 from typing import Any
 
-from ..records import Content, Marked, Message, Tokens
-from ..terminal import get_logger
-from .errors import DataError, RowError
-from .messages import as_content, as_tools, as_turns
-from .plain import plain_chat, plain_prompt, tools_as_text
+from ...records import Content, Marked, Message, Tokens
+from ...terminal import get_logger
+from ..errors import DataError, RowError
+from ..messages import as_content, as_tools, as_turns
+from ..plain import plain_chat, plain_prompt, tools_as_text
 from .templates import ChatTemplate
 
 logger = get_logger(__name__)

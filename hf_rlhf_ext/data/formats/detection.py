@@ -4,12 +4,12 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from ..records import Row
-from ..terminal import get_logger
-from .columns import Naming, Overrides, column_key, is_index
-from .errors import DataError, RowError
-from .formats.catalogue import formats_of
-from .formats.example import Format
+from ...records import Row
+from ...terminal import get_logger
+from ..columns import Naming, Overrides, column_key, is_index
+from ..errors import DataError, RowError
+from .catalogue import formats_of
+from .example import Format
 
 logger = get_logger(__name__)
 

@@ -4,7 +4,7 @@ import datasets
 from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError
 
-from .errors import DataError
+from ..errors import DataError
 
 _TIMEOUT_SECONDS = 5
 

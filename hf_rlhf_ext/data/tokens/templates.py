@@ -12,10 +12,10 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from ..records import Marked, Message
-from .errors import RowError
-from .messages import turn
-from .plain import GAP, calls_as_text, tools_as_text
+from ...records import Marked, Message
+from ..errors import RowError
+from ..messages import turn
+from ..plain import GAP, calls_as_text, tools_as_text
 
 _MARKER = "ZQX7MARK7XQZ"
 _END_TOKEN = re.compile(r"\s*<[^<>\s]+>")

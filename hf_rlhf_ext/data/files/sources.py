@@ -11,12 +11,12 @@ from typing import Any
 import datasets
 import fsspec
 
-from ..terminal import get_logger
-from .columns import Overrides
-from .errors import DataError, counted
-from .files.reading import SUFFIXES, arrow_records, read_file
-from .files.streams import File, Record
+from ...terminal import get_logger
+from ..columns import Overrides
+from ..errors import DataError, counted
 from .hub import load_from_hub
+from .reading import SUFFIXES, arrow_records, read_file
+from .streams import File, Record
 
 logger = get_logger(__name__)
 

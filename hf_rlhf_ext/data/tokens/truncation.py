@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ..records import Tokens
+from ...records import Tokens
 
 T = TypeVar("T")
 
