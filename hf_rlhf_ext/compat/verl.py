@@ -116,7 +116,10 @@ def collate_fn(items: Sequence[Row]) -> dict[str, Any]:
 
 
 def _local_copy(url: str, cache: Path) -> str:
-    """A remote file's copy in `cache`, fetched again where the file has changed."""
+    """A remote file's copy in `cache`, fetched again where the file has changed.
+
+    fsspec's own cache would not do: it takes a file on the web never to change.
+    """
     if "://" not in url or url.startswith("file://"):
         return url
     filesystem, path = fsspec.url_to_fs(url)

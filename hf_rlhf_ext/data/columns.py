@@ -21,6 +21,14 @@ _ALIASES = {
     "completions": ("steps",),
     "ground_truth": ("gold_answer", "answer"),
 }
+# Two answers, and the column that says which is the better.
+VERDICTS = (
+    ("response_0", "response_1", "better_response_id"),
+    ("response1", "response2", "overall_preference"),
+    ("response_1", "response_2", "overall_preference"),
+    ("response_a", "response_b", "winner"),
+    ("human_ref_a", "human_ref_b", "labels"),
+)
 # Names that are ours alone.
 _OWN = (
     *("prompt", "completion", "input", "context", "history", "instances", "segments", "labels", "chosen_prompt"),
@@ -34,13 +42,22 @@ _COUPLES = (
     {"question": "human", "response": "assistant"},
     {"question": "context", "response": "response"},
 )
-# Columns that stay as they are, and also give the ground truth where nothing else does.
-_SPARE_TRUTHS = ("answer", "final_answer", "expected_answer", "gt_answer", "ground_truth_answer", "solution")
+# Fields that take the first of these columns that is there. For a reward, the column stays as it is.
+SPARE = {
+    "spare_truth": (
+        *("answer", "final_answer", "expected_answer", "gt_answer", "ground_truth_answer", "solution"),
+        *("reference_answer", "correct_answer", "reference", "gold", "target"),
+    ),
+    "choices": ("choices", "options"),
+    "right_choice": ("answerkey", "answer_key", "answer_idx", "answer_index", "correct", "correct_option"),
+    "reasoning": ("reasoning", "reasoning_content", "thinking", "complex_cot", "cot", "chain_of_thought"),
+    **{name: (name,) for name in ("responses", "scores", *(name for names in VERDICTS for name in names))},
+}
 _INDEX = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
 
 Overrides = Mapping[str, str | None]
 
-KNOWN = frozenset([*_ALIASES, *_OWN, *(alias for aliases in _ALIASES.values() for alias in aliases)])
+KNOWN = frozenset([*_ALIASES, *_OWN, *SPARE, *(alias for aliases in _ALIASES.values() for alias in aliases)])
 
 
 def column_key(name: object) -> str:
@@ -112,24 +129,33 @@ class Naming:
             if ours not in self.fields and ours not in overrides and (found := [k for k in keys if k in free]):
                 self.fields[ours] = free[found[0]]
 
-        if {"preferred_output", "non_preferred_output"} <= free.keys():
-            take("chosen", "preferred_output")
-            take("rejected", "non_preferred_output")
+        for chosen, rejected in (
+            ("preferred_output", "non_preferred_output"),
+            ("chosen_messages", "rejected_messages"),
+        ):
+            if chosen in free and rejected in free:
+                take("chosen", chosen)
+                take("rejected", rejected)
+        if "question" in self.fields:
+            take("context", "body", "passage", "story", "article", "paragraph")
         if self.fields.keys().isdisjoint(("prompt", "question", "input", "messages", "text", "chosen_prompt")):
             for couple in _COUPLES:
                 if set(couple.values()) <= free.keys() and self.fields.get("response") in (None, free.get("response")):
                     for ours, key in couple.items():
                         take(ours, key)
-            if "chosen" in self.fields:
-                take("question", "context")
-            if "context" in self.fields and self.fields["context"] == self.fields.get("question"):
-                del self.fields["context"]
+            if "chosen" in self.fields or any(verdict[0] in free for verdict in VERDICTS):
+                take("question", "context", *["history"] * ("human_ref_a" in free))
+            for name in ("context", "history"):
+                if self.fields.get(name) == self.fields.get("question"):
+                    self.fields.pop(name, None)
         if "rejected" in self.fields:
             take("chosen", "response")
-        if "ground_truth" not in overrides:
-            if "reward_model" in self.fields and self.fields.get("ground_truth", "") == free.get("answer"):
-                del self.fields["ground_truth"]  # verl reads its own, whatever the source set left beside it
-            take("spare_truth", *_SPARE_TRUTHS)
+        is_answer = self.fields.get("ground_truth", "") == free.get("answer")
+        if is_answer and "reward_model" in self.fields and "ground_truth" not in overrides:
+            del self.fields["ground_truth"]  # verl reads its own, whatever the source set left beside it
+        for ours, keys in SPARE.items():
+            if ours != "spare_truth" or "ground_truth" not in overrides:
+                take(ours, *keys)
 
 
 def own_names(columns: Overrides | None, kind: str) -> Overrides:
@@ -142,7 +168,7 @@ def own_names(columns: Overrides | None, kind: str) -> Overrides:
         if key not in KNOWN:
             raise DataError(
                 f"columns= maps our names to the file's, and {name!r} is not one of ours: "
-                f"{', '.join(sorted([*_ALIASES, *_OWN]))}."
+                f"{', '.join(sorted({*_ALIASES, *_OWN, *SPARE}))}."
             )
         names[next((ours for ours, aliases in _ALIASES.items() if key in aliases), key)] = theirs
     return names

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain
 
 from ..records import Row
 from ..terminal import get_logger
-from .columns import Overrides
+from .columns import Overrides, column_key
 from .errors import DataError, Dropped, RowError, counted
 from .files.streams import Record
 from .formats.catalogue import gathered
@@ -19,8 +19,9 @@ from .storage import RowStore
 
 logger = get_logger(__name__)
 
-_SAMPLE_RECORDS = 200
-_UNREAD = "%s is read as %s, which leaves %s out of the text. columns= can name a question, context, input or answer."
+_SAMPLE_RECORDS, _SAMPLE_CHARACTERS = 200, 2**25
+_UNREAD = "it is read as {}, which leaves {} out of the text; columns= can name a question, context, input or answer"
+_GLUED = "the completion follows the prompt with no space between; for questions and answers, pass as_chat=True"
 
 
 @dataclass
@@ -30,8 +31,14 @@ class SourceReport:
     dropped: Counter[str] = field(default_factory=Counter)  # by reason
     skipped: int = 0
     first_fault: str = ""
-    glued: int = 0
+    doubts: Counter[str] = field(default_factory=Counter)  # about rows that are kept
+    unread: dict[str, str] = field(default_factory=dict)  # a notice for each column
     rows: int = 0
+
+    @property
+    def notes(self) -> list[str]:
+        doubts = [f"in {counted(count)} {doubt}" for doubt, count in self.doubts.items() if count]
+        return [*dict.fromkeys(self.unread.values()), *doubts]
 
     def tell(self) -> None:
         for reason, count in self.dropped.items():
@@ -40,13 +47,8 @@ class SourceReport:
             logger.warning(
                 "%s: skipped %s. The first: %s.", self.name, counted(self.skipped, "bad row"), self.first_fault
             )
-        if self.glued:
-            logger.warning(
-                "%s: in %s the completion follows the prompt with no space between. "
-                "If they are questions and answers, pass as_chat=True.",
-                self.name,
-                counted(self.glued),
-            )
+        for note in self.notes:
+            logger.warning("%s: %s.", self.name, note)
 
 
 class Converter:
@@ -64,7 +66,7 @@ class Converter:
             try:
                 if isinstance(example, RowError):
                     raise example
-                self._add(rows_of(example, {}, self.kind, self.as_chat), {}, report)
+                self._add(rows_of(example, {}, self.kind, self.as_chat, report.doubts), {}, report)
             except (Dropped, RowError) as error:
                 self._leave_out(error, where, {}, report)
         report.dropped += forest.dropped
@@ -80,7 +82,10 @@ class Converter:
     def _convert_part(
         self, part: str, records: Iterator[Record], columns: Overrides, forest: Forest, report: SourceReport
     ) -> None:
-        sample = list(islice(records, _SAMPLE_RECORDS))
+        sample, size = [], 0
+        while size < _SAMPLE_CHARACTERS and len(sample) < _SAMPLE_RECORDS and (item := next(records, None)):
+            sample.append(item)
+            size += len(str(item))
         whole = [(where, record) for where, record in sample if not isinstance(record, RowError)]
         if not sample:
             self._leave_out(RowError("the data is empty, with no rows"), part, {}, report, fixable=False)
@@ -90,8 +95,8 @@ class Converter:
         if isinstance(sample[0][1], RowError) and not self.skip_errors:  # likelier the cause than the columns are
             self._leave_out(sample[0][1], f"{part}, {sample[0][0]}", {}, report)
         detector = Detector([record for _, record in whole], self.kind, columns, f"{part}, {whole[0][0]}")
-        first = True
-        for where, record in chain(sample, records):
+        shapes: set[tuple[str, ...]] = set()
+        for index, (where, record) in enumerate(chain(sample, records)):
             names: Mapping[str, str] = {}
             try:
                 if isinstance(record, RowError):
@@ -104,10 +109,19 @@ class Converter:
                     forest.add(fields, f"{part}, {where}")
                 others = other_columns(record, fields, naming, format, self.kind)
                 for example in format.read(fields):
-                    self._add(rows_of(example, fields, self.kind, self.as_chat), others, report)
-                    if first and (unread := unread_columns(record, example, self.kind, columns)):
-                        logger.warning(_UNREAD, part, format.name, ", ".join(map(repr, unread)))
-                    first = False
+                    self._add(rows_of(example, fields, self.kind, self.as_chat, report.doubts), others, report)
+                    filled = tuple(
+                        name for name, value in record.items() if isinstance(value, str | list | dict) and value
+                    )
+                    if index < _SAMPLE_RECORDS or filled not in shapes:
+                        shapes.add(filled)
+                        open_ = {name: record[name] for name in filled if columns.get(column_key(name), name)}
+                        open_.pop(names["choices"] if "choices" in format.fields else "", None)  # it is rewritten
+                        unread = unread_columns(open_, example, self.kind, names.values())
+                        unread = [name for name in unread if name not in report.unread]
+                        report.unread |= dict.fromkeys(
+                            unread, _UNREAD.format(format.name, ", ".join(map(repr, unread)))
+                        )
             except (Dropped, RowError) as error:
                 self._leave_out(error, f"{part}, {where}", names, report)
 
@@ -117,7 +131,7 @@ class Converter:
             report.rows += 1
             if "prompt" in row:
                 self.prompt_types.add(type(row["prompt"]))
-                report.glued += self.as_chat is None and _is_glued(row)
+                report.doubts[_GLUED] += self.as_chat is None and _is_glued(row)
 
     def _leave_out(
         self, error: Exception, where: str, names: Mapping[str, str], report: SourceReport, *, fixable: bool = True

@@ -1,4 +1,4 @@
-"""What can be wrong with data, and how it is told."""
+"""What can be wrong with data, the limits that it must keep, and how a fault is told."""
 
 from collections import Counter
 from typing import Any
@@ -6,6 +6,12 @@ from typing import Any
 from ..terminal import get_logger, printable, without_secrets
 
 logger = get_logger(__name__)
+
+MAX_LINE, MAX_NESTING, MAX_COLUMNS, MAX_TURNS, MAX_REPEATED = 64 * 2**20, 200, 5000, 1000, 50_000_000
+TOO_LONG = f"the row is longer than the limit of {MAX_LINE // 2**20} MiB"
+TOO_DEEP = f"the nesting is deeper than the limit of {MAX_NESTING} levels"
+TOO_WIDE = f"there are more columns than the limit of {MAX_COLUMNS:,}"
+TOO_MANY_TURNS = f"the conversation is longer than the limit of {MAX_TURNS:,} turns"
 
 
 class DataError(ValueError):

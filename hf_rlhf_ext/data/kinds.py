@@ -1,14 +1,15 @@
 """Examples written as rows in TRL's dataset formats."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from ..records import Content, Row
-from .columns import KNOWN, Naming, column_key, is_index
+from .columns import KNOWN, SPARE, Naming, column_key, is_index
 from .errors import Dropped, RowError
 from .formats.example import Example, Format
-from .messages import as_tools, as_turns, split_last_answer
+from .messages import as_tools, as_turns, reasoning_of, trained_turns
 from .pairs import PAIR_NUMBERS, is_transcript, transcript_turns
 from .plain import GAP, plain_chat, plain_prompt
 from .values import as_number, as_object
@@ -19,13 +20,13 @@ _NOT_FOR_REWARDS = {"messages", "chosen", "rejected", "chosen_prompt", "rejected
 _NOT_FOR_REWARDS |= {"ground_truth", "tools", "chat_template_kwargs", "split_group"}
 
 
-def rows_of(example: Example, fields: Row, kind: str, as_chat: bool | None) -> Iterator[Row]:
-    """The rows that `example` gives for `kind`. `fields` are those of the record that it was read from."""
+def rows_of(example: Example, fields: Row, kind: str, as_chat: bool | None, lost: Counter[str]) -> Iterator[Row]:
+    """The rows that `example` gives for `kind`. `fields` are its record's, and `lost` counts what is not trained."""
     chat = example.chat if as_chat is None else as_chat
     shared = _shared(example, fields)
     for row in _WRITERS[kind](example, fields):
         if as_chat is False:
-            row = as_raw(row, kind)
+            row = as_raw(row, kind, lost)
         elif chat or any(isinstance(row.get(field), list) for field in ("prompt", "completion")):
             row = as_conversational(row)
         if kind == "sft" and chat:
@@ -46,12 +47,17 @@ def as_conversational(row: Row, *, answers: bool = True) -> Row:
     return row
 
 
-def as_raw(row: Row, kind: str) -> Row:
-    """`row` with its messages in the plain rendering."""
+def as_raw(row: Row, kind: str, lost: Counter[str]) -> Row:
+    """`row` with its messages in the plain rendering. Of a conversation, the last trained turn is the completion."""
     row = dict(row)
-    if "messages" in row:
-        row["prompt"], answer = split_last_answer(row.pop("messages"))
-        row["completion"] = answer[:1]
+    if kind == "sft" and ("messages" in row or isinstance(row.get("completion"), list)):
+        turns = row.pop("messages", None) or as_turns(row["prompt"] or [], "user") + row["completion"]
+        if not (trained := trained_turns(turns)):
+            raise Dropped("no turn is to be trained on")
+        row["prompt"], row["completion"] = turns[: trained[-1]], [turns[trained[-1]]]
+        lost["earlier answers are in the prompt, and not trained; leave as_chat out to train them"] += len(trained) > 1
+    answers = [m for field in ("completion", "chosen", "rejected") for m in as_turns(row.get(field, []), "assistant")]
+    lost["the reasoning is left out; leave as_chat out to keep it"] += any(map(reasoning_of, answers))
     for field in ("prompt", "rejected_prompt"):
         if isinstance(row.get(field), list):
             lone_question = [message["role"] for message in row[field]] == ["user"]
@@ -71,10 +77,9 @@ def other_columns(record: Row, fields: Row, naming: Naming, format: Format, kind
         return numbers | {name: float(as_number(fields[name], name)) for name in PAIR_NUMBERS if name in fields}
     if kind != "prompt":
         return {}
-    used_up = {naming.fields.get(field) for field in _NOT_FOR_REWARDS | format.fields}
-    ours = {
-        theirs: name for name, theirs in naming.fields.items() if name in naming.given or name == column_key(theirs)
-    }
+    used_up = {naming.fields.get(field) for field in _NOT_FOR_REWARDS | format.fields - {"choices"}}
+    named = {name: theirs for name, theirs in naming.fields.items() if name not in SPARE}
+    ours = {theirs: name for name, theirs in named.items() if name in naming.given or name == column_key(theirs)}
     kept = {ours.get(name, name.strip()): record[name] for name in record if name not in used_up and not is_index(name)}
     for theirs in filter(None, map(naming.fields.get, ("ground_truth", "response"))):
         name = column_key(theirs) if column_key(theirs) in KNOWN else theirs.strip()
@@ -116,6 +121,9 @@ def _sft(example: Example, fields: Row) -> Iterator[Row]:
     elif example.rejected is not None and isinstance(example.answer, str) and not example.answer.strip():
         raise Dropped("the answer is empty")
     elif example.answer is not None:
+        if example.chat and example.rejected is None and isinstance(fields.get("reasoning"), str):
+            *earlier, last = as_turns(example.answer, "assistant")
+            example.answer = [*earlier, {**last, "reasoning_content": reasoning_of(last) or fields["reasoning"]}]
         yield {"prompt": example.prompt, "completion": example.answer}
     elif any(message["role"] == "assistant" for message in as_turns(example.prompt, "user")):
         yield {"messages": example.prompt}

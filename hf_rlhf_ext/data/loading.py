@@ -9,8 +9,8 @@ from datasets import Dataset
 from ..terminal import get_logger
 from .columns import KNOWN, Overrides, column_key, own_names
 from .conversion import Converter, SourceReport
-from .errors import DataError
-from .files.sources import open_source, parse_sources, split_slice
+from .errors import MAX_REPEATED, DataError
+from .files.sources import Source, open_source, parse_sources, split_slice
 from .formats.catalogue import KINDS
 from .kinds import NUMERIC_COLUMNS, as_conversational
 from .mixing import take_ratio
@@ -28,12 +28,15 @@ def load_rows(
     as_chat: bool | None = None,
     seed: int = 42,
     on_error: str = "raise",
+    encoding: str | None = None,
+    delimiter: str | None = None,
 ) -> Dataset:
     """Reads `sources`, each in the format found for it, into a memory-mapped dataset in TRL's columns.
 
     Args:
         sources: One source or a list. A source is a file, folder, glob, fsspec URL or Hub id, with `::ratio` after
-            it if wanted; a `Dataset`; or a dict with `path` and any of `name`, `split`, `columns` and `ratio`.
+            it if wanted; a `Dataset`; or a dict with `path` and any of `name`, `split`, `columns`, `ratio`,
+            `encoding` and `delimiter`.
         kind: `sft`, `preference`, `prompt`, `value` or `stepwise`.
         columns: Our column names to the source's, where the guess fails: `{"prompt": "query_text"}`. None in
             place of a name leaves that column unread.
@@ -42,25 +45,22 @@ def load_rows(
             flat pairs become messages, and the rest stays as it is.
         seed: Decides which rows a ratio keeps.
         on_error: `raise` stops at the first bad row; `skip` leaves bad rows out and counts them.
+        encoding: That of text files, such as `cp1250`, where the guess fails.
+        delimiter: That of tables, likewise.
     """
-    return load_and_report(sources, kind, columns, split, as_chat, seed, on_error)[0]
+    default = Source(None, split=split, columns=columns, encoding=encoding, delimiter=delimiter)
+    return load_and_report(sources, kind, default, as_chat, seed, on_error)[0]
 
 
 def load_and_report(
-    sources: Any,
-    kind: str,
-    columns: Overrides | None,
-    split: str,
-    as_chat: bool | None,
-    seed: int,
-    on_error: str,
+    sources: Any, kind: str, default: Source, as_chat: bool | None, seed: int, on_error: str
 ) -> tuple[Dataset, list[SourceReport]]:
     if kind not in KINDS:
         raise DataError(f"kind={kind!r} is not one of {', '.join(KINDS)}.")
     if on_error not in ("raise", "skip"):
         raise DataError(f"on_error={on_error!r} is neither 'raise' nor 'skip'.")
     opened = []
-    for source in parse_sources(sources, split, columns):  # all first, so that a wrong path costs no long read
+    for source in parse_sources(sources, default):  # all first, so that a wrong path costs no long read
         names = own_names(source.columns, kind)
         opened.append((source, names, *open_source(source, KNOWN | set(map(column_key, names.values())))))
 
@@ -73,6 +73,10 @@ def load_and_report(
         own = own[split_slice(sliced, len(own))] if sliced else own
         if not len(own):
             raise DataError(f"{report.name}: split={sliced!r} leaves none of its {report.rows:,} rows.")
+        if len(own) * (source.ratio - 1) > MAX_REPEATED:
+            raise DataError(
+                f"{report.name}: the ratio {source.ratio:g} repeats more than the limit of {MAX_REPEATED:,} rows."
+            )
         picks.append(take_ratio(own, source.ratio, seed))
         report.rows = len(picks[-1])
         reports.append(report)

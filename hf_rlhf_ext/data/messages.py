@@ -17,7 +17,9 @@ _ROLES = {
     **dict.fromkeys(["tool", "observation", "function", "function_response", "tool_response", "ipython"], "tool"),
 }
 _EXCHANGES = (("human", "assistant"), ("user", "assistant"), ("input", "output"))
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _KEPT_KEYS = ("name", "tool_call_id", "reasoning_content", "thinking", "weight")
+_LOSS_KEYS = ("loss", "loss_weight", "train", "training")
 # A list of messages that was saved as text, as in a table's cell.
 _SPELLED_OUT = re.compile(
     r"""\s*\[\s*\{\s*(?=["'](role|content|from|value)["']\s*:)"""
@@ -69,6 +71,14 @@ def as_tools(value: Any) -> list[dict[str, Any]] | None:
     return [{"type": "function", "function": tool} if "name" in tool and "type" not in tool else tool for tool in tools]
 
 
+def reasoning_of(message: Message) -> str:
+    return next((message[key] for key in REASONING_KEYS if message.get(key) and isinstance(message[key], str)), "")
+
+
+def trained_turns(messages: list[Message], start: int = 0) -> list[int]:
+    return [i for i, m in enumerate(messages) if i >= start and m["role"] == "assistant" and m.get("weight", 1)]
+
+
 def split_last_answer(messages: list[Message]) -> tuple[list[Message], list[Message]]:
     """The turns before the last assistant turn, and the rest, which is empty where the assistant never speaks."""
     at = max((i for i, message in enumerate(messages) if message["role"] == "assistant"), default=len(messages))
@@ -96,6 +106,11 @@ def _message(item: Any, field: str) -> Message:
     calls = item.get("tool_calls") or item.get("function_call") or item.get("function_calls")
     if str(name).strip().lower().endswith("_call"):
         content, calls = None, content
+    thought = reasoning_of(item)
+    if role == "assistant" and isinstance(content, list):
+        thought = thought or "".join(_parts(content, "reasoning", "thinking"))
+        calls = calls or [unpacked(call, field) for call in _parts(content, "tool_call")]
+        content = [part for part in content if not _parts([part], "reasoning", "thinking", "tool_call")]
     if content is None and not calls:
         raise RowError(f"has a message from {role} with no content", field)
     message = turn(role, _text(content, role, field))
@@ -104,7 +119,19 @@ def _message(item: Any, field: str) -> Message:
         message["tool_calls"] = [_call(call, field) for call in (calls if isinstance(calls, list) else [calls])]
     if len(item) > 2:
         message |= {key: item[key] for key in _KEPT_KEYS if item.get(key) is not None}
-    return message
+        if role == "assistant" and any(str(item.get(key)).lower() in ("false", "0", "0.0") for key in _LOSS_KEYS):
+            message["weight"] = 0
+    return message | {"reasoning_content": thought} if thought and not reasoning_of(message) else message
+
+
+def _parts(content: list[Any], *types: str) -> list[str]:
+    """The texts of the content parts of these types."""
+    parts = [part for part in content if isinstance(part, dict) and part.get("type") in types]
+    texts = (
+        next((part[key] for key in ("text", "value", part["type"]) if key in part and part[key] is not None), None)
+        for part in parts
+    )
+    return [text for text in texts if isinstance(text, str)]
 
 
 def _text(content: Any, role: str, field: str) -> str:
@@ -112,7 +139,7 @@ def _text(content: Any, role: str, field: str) -> str:
         return content or ""
     parts = [content] if isinstance(content, dict) else content
     if isinstance(parts, list):
-        texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
+        texts = [[*_parts([part], "text"), part.get("text")][0] if isinstance(part, dict) else part for part in parts]
         if all(isinstance(text, str) for text in texts):
             return "".join(map(str, texts))
     if role == "tool":

@@ -18,7 +18,7 @@ import datasets
 import pyarrow as pa
 
 from ..records import Row
-from .errors import RowError
+from .errors import MAX_COLUMNS, TOO_WIDE, DataError, RowError
 
 _BATCH_ROWS = 1000
 _BATCH_BYTES = 32 * 2**20
@@ -56,6 +56,8 @@ class RowStore:
 
     def add(self, row: Row) -> None:
         shapes = [(name, _shape(value, name, 0)) for name, value in row.items()]
+        if len(self._shapes) + sum(name not in self._shapes for name in row) > MAX_COLUMNS:
+            raise RowError(TOO_WIDE)
         for name, shape in shapes:
             known = self._shapes.setdefault(name, shape)
             if known != shape:
@@ -109,7 +111,10 @@ def write_tables(tables: Iterable[pa.Table], features: datasets.Features) -> dat
     ):
         for table in tables:
             writer.write_table(table)
-    return datasets.Dataset.from_file(file.name, info=datasets.DatasetInfo(features=features))
+    try:
+        return datasets.Dataset.from_file(file.name, info=datasets.DatasetInfo(features=features))
+    except OSError as error:
+        raise DataError(f"The rows are more than the memory limit (ulimit -v) lets this process map: {error}") from None
 
 
 @cache
@@ -124,7 +129,9 @@ def _shape(value: Any, column: str, depth: int) -> Shape:
             try:
                 value.encode()
             except UnicodeEncodeError:
-                raise RowError("is not valid UTF-8, or holds half of a surrogate pair", column) from None
+                raise RowError(
+                    "is not valid UTF-8 (encoding= names another), or holds half of a surrogate pair", column
+                ) from None
         return "string"
     if kind is int:
         return "int64" if -(2**63) <= value < 2**63 else _MIXED

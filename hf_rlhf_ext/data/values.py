@@ -6,7 +6,7 @@ import math
 import re
 from typing import Any
 
-from .errors import RowError, wrong_type
+from .errors import MAX_NESTING, TOO_DEEP, RowError, wrong_type
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII)
 _DECIMAL_COMMA = re.compile(r"[+-]?(0,\d+|\d+,(\d{1,2}|\d{4,}))", re.ASCII)  # not 1,000, which has two readings
@@ -47,12 +47,25 @@ def unpacked(value: Any, field: str) -> Any:
         return value
     try:
         try:
-            return json.loads(value)
+            spelled = json.loads(value)
         except ValueError:
             # NumPy prints no commas, and Python would read ['a' 'b'] as ['ab'].
-            return ast.literal_eval(_PRINTED.sub(lambda item: item[1] + "," * bool(item[2]), value.strip()))
+            spelled = ast.literal_eval(_PRINTED.sub(lambda item: item[1] + "," * bool(item[2]), value.strip()))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         raise RowError(f"starts like a list or an object, but is not valid JSON: {value[:40]!r}", field) from None
+    if is_too_deep(spelled):
+        raise RowError(TOO_DEEP)
+    return spelled
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        boxes = [item for item in level if isinstance(item, dict | list)]
+        if not boxes:
+            return False
+        level = [child for box in boxes for child in (box.values() if isinstance(box, dict) else box)]
+    return True
 
 
 def as_list(value: Any, field: str) -> list[Any]:

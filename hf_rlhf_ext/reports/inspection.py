@@ -14,6 +14,7 @@ import hf_rlhf_ext
 
 from ..data.conversion import SourceReport
 from ..data.errors import counted
+from ..data.files.sources import Source
 from ..data.formats.catalogue import KINDS
 from ..data.loading import load_and_report
 from ..data.plain import calls_as_text
@@ -32,8 +33,8 @@ _SHOWN_CHARACTERS = 600
 def main(argv: list[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     try:
-        columns = dict(args.columns) or None
-        rows, reports = load_and_report(args.sources, args.kind, columns, args.split, args.as_chat, 42, args.on_error)
+        source = Source(None, None, args.split, dict(args.columns) or None, 1.0, args.encoding, args.delimiter)
+        rows, reports = load_and_report(args.sources, args.kind, source, args.as_chat, 42, args.on_error)
         for line in _json_lines(rows, args.rows) if args.json else _report(rows, reports, args):
             print(line)
         sys.stdout.flush()
@@ -56,6 +57,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--sample", type=_count, default=2000, help="how many rows to measure; 0 is all (default: 2000)")
     add("--columns", nargs="+", type=_mapping, default=[], metavar="OURS=THEIRS")
     add("--split", default="train")
+    add("--encoding", help="of text files, where the guess fails")
+    add("--delimiter", help="of tables, where the guess fails")
     add("--as_chat", "--as-chat", action=argparse.BooleanOptionalAction, help="force messages, or raw text")
     add("--on_error", "--on-error", choices=("raise", "skip"), default="raise")
     add("--json", action="store_true", help="print the rows as JSON Lines, and nothing else")
@@ -86,6 +89,7 @@ def _report(rows: Dataset, reports: list[SourceReport], args: argparse.Namespace
         formats = ", ".join(f"{name} ({counted(count, 'record')})" for name, count in report.formats.items())
         yield printable(f"{without_secrets(report.name)}: {formats} -> {counted(report.rows)}")
         yield from (printable(f"  {count:,} dropped: {reason}") for reason, count in report.dropped.items())
+        yield from (printable(f"  {note}") for note in report.notes)
         if report.skipped:
             yield printable(f"  {report.skipped:,} skipped; the first: {report.first_fault}")
     yield printable(f"{counted(len(rows), args.kind + ' row')}, with the columns {', '.join(rows.column_names)}")

@@ -1,4 +1,7 @@
-"""JSON Lines, JSON arrays and indented objects, whatever the file is called, read a record at a time."""
+"""JSON Lines, JSON arrays and indented objects, whatever the file is called, read a record at a time.
+
+`ijson` would stream an array too, but it refuses NaN and long integers, which Python writes, and names no line.
+"""
 
 import json
 import re
@@ -6,8 +9,9 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import IO, Any
 
-from ..errors import RowError, wrong_type
-from .streams import MAX_LINE, MAX_NESTING, TOO_DEEP, TOO_LONG, File, Record, fatal, numbered_lines
+from ..errors import MAX_LINE, MAX_NESTING, TOO_DEEP, TOO_LONG, RowError, wrong_type
+from ..values import is_too_deep
+from .streams import File, Record, fatal, numbered_lines
 
 _WRAPPERS = ("data", "rows", "records", "examples", "items", "samples", "dataset", "train", "prompts")
 _SPACE = re.compile(r"[\s\ufeff]*")
@@ -18,7 +22,8 @@ def read_json(file: File) -> Iterator[Record]:
     with file.text() as stream:
         opening = [line for _, line in islice(_filled_lines(stream), 2)]
     with file.text() as stream:
-        values = _lines(stream) if _is_json_lines(opening) else _Document(file, stream).values()
+        lines = ((f"line {n}", _parse(line) if isinstance(line, str) else line) for n, line in _filled_lines(stream))
+        values = lines if _is_json_lines(opening) else _Document(file, stream).values()
         first = list(islice(values, 2))
         for where, value in _unwrapped(*first[0]) if len(first) == 1 else chain(first, values):
             yield where, _columns(value)
@@ -35,21 +40,12 @@ def _is_json_lines(opening: list[str | RowError]) -> bool:
         return bool(second)
     if not isinstance(_parse(first), RowError):
         return bool(second) or not first.lstrip().startswith("[")
-    continued = first.strip() == "{" or str(second).lstrip().startswith('"')
+    continued = first.rstrip().endswith(("{", "[", "},")) or str(second).lstrip().startswith(('"', "["))
     return not (first.lstrip().startswith("[") or continued)
 
 
 def _filled_lines(stream: IO[str]) -> Iterator[tuple[int, str | RowError]]:
-    for number, line in numbered_lines(stream):
-        if isinstance(line, str):
-            line = line.lstrip("\ufeff")  # files joined with `cat` keep their byte-order marks
-        if isinstance(line, RowError) or (line and not line.isspace()):
-            yield number, line
-
-
-def _lines(stream: IO[str]) -> Iterator[Record]:
-    for number, line in _filled_lines(stream):
-        yield f"line {number}", _parse(line) if isinstance(line, str) else line
+    return ((n, line) for n, line in numbered_lines(stream) if isinstance(line, RowError) or line.strip())
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -73,17 +69,7 @@ def _parse(line: str) -> Any:
         return RowError(TOO_DEEP)
     except ValueError as error:
         return RowError(str(error))
-    return RowError(TOO_DEEP) if line.count("[") + line.count("{") > MAX_NESTING and _too_deep(value) else value
-
-
-def _too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_NESTING + 1):
-        boxes = [item for item in level if isinstance(item, dict | list)]
-        if not boxes:
-            return False
-        level = [child for box in boxes for child in (box.values() if isinstance(box, dict) else box)]
-    return True
+    return RowError(TOO_DEEP) if line.count("[") + line.count("{") > MAX_NESTING and is_too_deep(value) else value
 
 
 def _unwrapped(where: str, value: Any) -> list[Record]:
@@ -154,7 +140,7 @@ class _Document:
             else:
                 too_long = end - self.position > MAX_LINE
                 self._advance(end)
-                return RowError(TOO_LONG) if too_long else RowError(TOO_DEEP) if _too_deep(value) else value
+                return RowError(TOO_LONG) if too_long else RowError(TOO_DEEP) if is_too_deep(value) else value
 
     def _advance(self, position: int) -> None:
         self.line += self.text.count("\n", self.position, position)

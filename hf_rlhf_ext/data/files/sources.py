@@ -36,14 +36,24 @@ class Source:
     split: str = "train"
     columns: Overrides | None = None
     ratio: float = 1.0
+    encoding: str | None = None
+    delimiter: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.delimiter is not None and (not isinstance(self.delimiter, str) or len(self.delimiter) != 1):
+            raise DataError(f"delimiter={self.delimiter!r} is not one character.")
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except (LookupError, TypeError):
+            raise DataError(f"encoding={self.encoding!r} is not a name such as utf-8, cp1250 or big5.") from None
 
 
-def parse_sources(sources: Any, split: str, columns: Overrides | None) -> list[Source]:
-    """`split` and `columns` serve the sources that do not give their own."""
+def parse_sources(sources: Any, default: Source) -> list[Source]:
+    """The settings of `default` serve the sources that do not give their own."""
     listed = list(sources) if isinstance(sources, list | tuple) else [sources]
     if not listed:
         raise DataError("No source was given. Name a file, a folder or a Hub dataset.")
-    return [_parse(source, Source(None, split=split, columns=columns)) for source in listed]
+    return [_parse(source, default) for source in listed]
 
 
 def open_source(source: Source, known: Collection[str]) -> tuple[list[Part], str | None]:
@@ -55,13 +65,13 @@ def open_source(source: Source, known: Collection[str]) -> tuple[list[Part], str
             filesystem, path = fsspec.url_to_fs(data)
         except (ImportError, ValueError) as error:
             raise DataError(f"{data} cannot be opened: {error}") from None
-        if filesystem.isfile(path):
-            return [(name, read_file(File(filesystem, path, name), known))], source.split
-        if any(filesystem.isfile(f"{path}/{marker}") for marker in ("state.json", "dataset_dict.json")):
+        markers = (f"{path}/state.json", f"{path}/dataset_dict.json")
+        if not filesystem.isfile(path) and any(map(filesystem.isfile, markers)):
             data = datasets.load_from_disk(data)
-        elif files := _files(filesystem, path, source):
-            return [(file.name, read_file(file, known)) for file in files], source.split
-        elif _HUB_ID.fullmatch(data) and File(filesystem, path, name).suffix not in (*SUFFIXES, "xlsx"):
+        elif files := [File(filesystem, path, name)] if filesystem.isfile(path) else _files(filesystem, path, source):
+            given: dict[str, Any] = {"encoding": source.encoding, "delimiter": source.delimiter}
+            return [(file.name, read_file(replace(file, **given), known)) for file in files], source.split
+        elif _HUB_ID.fullmatch(data) and File(filesystem, path, name).suffix not in SUFFIXES:
             return [(name, _records(load_from_hub(data, source.name, source.split)))], None
         else:
             raise FileNotFoundError(f"{data}: no such file or folder (looked for {path}).")
@@ -136,6 +146,7 @@ def _files(filesystem: Any, path: str, source: Source) -> list[File]:
         if not re.search(r"(^|/)(\.|__|~\$)", name) and name.rsplit("/", 1)[-1].lower() not in _METADATA
     }
     files = {name: file for name, file in files.items() if file.suffix in SUFFIXES}
+    files = {name: file for name, file in files.items() if file.suffix != "xlsx"} or files  # else they may be copies
     if not files:
         raise FileNotFoundError(f"{source.path}: the folder holds no file that ends in {', '.join(SUFFIXES)}.")
     return _of_split(files, source)

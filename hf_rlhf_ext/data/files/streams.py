@@ -1,34 +1,39 @@
-"""Opening a file whatever its compression and encoding, and the limits that every reader keeps."""
+"""Opening a file whatever its compression and encoding."""
 
-import codecs
 import io
 import json
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import IO, Any
 from urllib.parse import urlsplit
 
+import chardet
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
 from ...terminal import get_logger
-from ..errors import DataError, RowError
+from ..errors import MAX_LINE, TOO_LONG, DataError, RowError
 
 logger = get_logger(__name__)
-
-MAX_LINE = 64 * 2**20
-MAX_NESTING = 200
-TOO_LONG = f"the row is longer than the limit of {MAX_LINE // 2**20} MiB"
-TOO_DEEP = f"the nesting is deeper than the limit of {MAX_NESTING} levels"
 
 Record = tuple[str, Any]
 """Where a record stands (`line 3`), and its columns, or the `RowError` that reading it gave."""
 
-_CHUNK = 2**20
-# Western text in Windows-1252 has no long runs of high bytes, none of its five unused ones, and no UTF-8 sequences.
-_NOT_WINDOWS_1252 = re.compile(rb"[\x80-\xff]{5}|[\x81\x8d\x8f\x90\x9d]|[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
+_CHUNK = 2**16
+_ENCODINGS = [
+    "utf-8",
+    "utf-8-sig",
+    "utf-16",
+    "utf-16-le",
+    "utf-16-be",
+    "utf-32",
+    "cp1252",
+    "cp1251",
+    "gb18030",
+    "cp932",
+]
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,8 @@ class File:
     filesystem: Any
     path: str
     name: str
+    encoding: str | None = None
+    delimiter: str | None = None
 
     @property
     def suffix(self) -> str:
@@ -62,34 +69,27 @@ class File:
             yield stack.enter_context(compr[compression](stream, mode="rb")) if compression else stream
 
     @contextmanager
-    def text(self, encoding: str | None = None) -> Iterator[IO[str]]:
-        """The text, with every line ending as `\\n`. Bad UTF-8 is kept as surrogates, to be refused with its row."""
-        encoding = encoding or json.detect_encoding(self.head())
+    def text(self) -> Iterator[IO[str]]:
+        """The text, with every line ending as `\\n`. Bad bytes are kept as surrogates, to be refused with their row."""
+        encoding = self.encoding or json.detect_encoding(self.head())
         with self.binary() as stream:
-            errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
-            yield io.TextIOWrapper(stream, encoding, errors)
+            yield io.TextIOWrapper(stream, encoding, "surrogateescape")
 
     def head(self) -> bytes:
         with self.binary() as stream:
             return stream.read(4096)
 
-    def spreadsheet_encoding(self) -> str:
-        """The Unicode encoding that the file is in, or Windows-1252, in which Excel saves by default."""
-        encoding = json.detect_encoding(self.head())
-        if encoding != "utf-8":
-            return encoding
-        try:
-            for _ in codecs.iterdecode(self._chunks(), encoding):
-                pass
-        except UnicodeDecodeError:
-            if not any(map(_NOT_WINDOWS_1252.search, self._chunks())):
-                logger.warning("%s is not UTF-8, and is read as Windows-1252.", self.name)
-                return "cp1252"
-        return encoding
-
-    def _chunks(self) -> Iterator[bytes]:
-        with self.binary() as stream:
-            yield from iter(lambda: stream.read(_CHUNK), b"")
+    def with_encoding(self) -> "File":
+        """For tables and plain text, which unlike JSON need not be Unicode. Lines of ASCII say nothing about it."""
+        if self.encoding:
+            return self
+        with replace(self, encoding="latin-1").text() as stream:  # a character for each byte
+            lines = (line for line in iter(lambda: stream.readline(_CHUNK), "") if not line.isascii() or "\0" in line)
+            sample = "".join(islice(lines, 200)).encode("latin-1")
+        encoding = chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"]
+        if encoding and not encoding.lower().startswith("utf"):
+            logger.warning("%s is not UTF-8, and is read as %s. If that is wrong, pass encoding=.", self.name, encoding)
+        return replace(self, encoding=encoding)
 
 
 def numbered_lines(stream: IO[str]) -> Iterator[tuple[int, str | RowError]]:
@@ -100,7 +100,7 @@ def numbered_lines(stream: IO[str]) -> Iterator[tuple[int, str | RowError]]:
             while line and not line.endswith("\n"):
                 line = stream.readline(_CHUNK)
         else:
-            yield number, line
+            yield number, line.lstrip("\ufeff")  # files joined with `cat` keep their byte-order marks
 
 
 def fatal(file: File, line: int, cause: object) -> DataError:

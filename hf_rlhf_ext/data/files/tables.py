@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -9,8 +10,8 @@ from typing import Any, NamedTuple
 
 from ...terminal import get_logger
 from ..columns import column_key
-from ..errors import DataError, RowError, counted
-from .streams import MAX_LINE, File, Record, fatal, numbered_lines
+from ..errors import MAX_COLUMNS, MAX_LINE, TOO_WIDE, DataError, RowError, counted
+from .streams import File, Record, fatal, numbered_lines
 
 logger = get_logger(__name__)
 
@@ -32,15 +33,14 @@ class _Layout(NamedTuple):
 
 def read_table(file: File, known: Collection[str]) -> Iterator[Record]:
     """`known` holds the column names that tell a header from a title."""
-    encoding = file.spreadsheet_encoding()
-    delimiters = "\t,;|" if file.suffix != "csv" else ",;\t|"
-    layouts = [_layout(file, encoding, delimiter, known) for delimiter in delimiters]
+    delimiters = file.delimiter or ("\t,;|" if file.suffix != "csv" else ",;\t|")
+    layouts = [_layout(file, delimiter, known) for delimiter in delimiters]
     layout = max(layouts, key=lambda layout: layout[:2])
     if not layout.sample:
         return
-    dialect = _dialect(file, encoding, layout)
-    rows = _rows(file, encoding, **dialect, strict=True)
-    if dialect.get("quoting") == csv.QUOTE_NONE and _has_escaped_quotes(_rows(file, encoding, **dialect)):
+    dialect = _dialect(file, layout)
+    rows = _rows(file, **dialect, strict=True)
+    if dialect.get("quoting") == csv.QUOTE_NONE and _has_escaped_quotes(_rows(file, **dialect)):
         rows = ((line, [_unescaped(cell) for cell in cells]) for line, cells in rows)
     titles = [line for line, cells in islice(rows, layout.header) if not cells[0].startswith("sep=")]
     if titles:
@@ -49,7 +49,7 @@ def read_table(file: File, known: Collection[str]) -> Iterator[Record]:
     names = _names(file, line, header, layout)
     cells: list[str] = []
     for line, cells in rows:
-        if [cell.lstrip("\ufeff") for cell in cells] == header and len(names) > 1:
+        if cells == header and len(names) > 1:
             logger.warning("%s, line %d repeats the header, and is passed over.", file.name, line)
         elif len(cells) < len(names) or any(cells[len(names) :]):
             cause = f"the row has {counted(len(cells), 'cell')} and the header {len(names)}"
@@ -62,7 +62,7 @@ def read_table(file: File, known: Collection[str]) -> Iterator[Record]:
         )
 
 
-def _rows(file: File, encoding: str, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
+def _rows(file: File, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, each with the line that it starts on."""
 
     def checked(number: int, line: str | RowError) -> str:
@@ -70,12 +70,12 @@ def _rows(file: File, encoding: str, **dialect: Any) -> Iterator[tuple[int, list
             raise fatal(file, number, line)
         return line
 
-    with file.text(encoding) as stream:
+    with file.text() as stream:
         reader = csv.reader((checked(*item) for item in numbered_lines(stream)), **dialect)
         line = 1
         try:
             while (cells := _next_row(reader)) is not None:
-                if any(cell.strip() for cell in cells) and not (len(cells) == 1 and _FENCE.fullmatch(cells[0])):
+                if "".join(cells).strip() and not (len(cells) == 1 and _FENCE.fullmatch(cells[0])):
                     yield line, cells
                 line = reader.line_num + 1
         except csv.Error as error:
@@ -91,9 +91,10 @@ def _next_row(reader: Iterator[list[str]]) -> list[str] | None:
         csv.field_size_limit(theirs)
 
 
-def _layout(file: File, encoding: str, delimiter: str, known: Collection[str]) -> _Layout:
+def _layout(file: File, delimiter: str, known: Collection[str]) -> _Layout:
     """How well the file's first rows read with `delimiter`, and which of them is the header."""
-    sample = [cells for _, cells in islice(_rows(file, encoding, delimiter=delimiter), _SAMPLE_ROWS)]
+    rows = islice(_rows(file, delimiter=delimiter), _SAMPLE_ROWS)
+    sample = [[cell[:200] for cell in cells[: MAX_COLUMNS + 1]] for _, cells in rows]
     filled = [sum(bool(cell.strip()) for cell in cells) for cells in sample]
     names = [sum(column_key(cell) in known for cell in cells) for cells in sample[: _MAX_TITLE_ROWS + 1]]
     header = 0
@@ -114,7 +115,7 @@ def _layout(file: File, encoding: str, delimiter: str, known: Collection[str]) -
     return _Layout(names[header], regular, delimiter, header, sample)
 
 
-def _dialect(file: File, encoding: str, layout: _Layout) -> dict[str, Any]:
+def _dialect(file: File, layout: _Layout) -> dict[str, Any]:
     dialect: dict[str, Any] = {"delimiter": layout.delimiter}
     header, *body = layout.sample[layout.header :]
     if _is_spaced(header):
@@ -124,10 +125,10 @@ def _dialect(file: File, encoding: str, layout: _Layout) -> dict[str, Any]:
         dialect["skipinitialspace"] = spaced or any(cell.startswith(' "') for cells in body for cell in cells[1:])
     if layout.delimiter == "\t":  # many programs write TSV with no quoting, so that quotes are text
         with suppress(DataError):
-            for _ in _rows(file, encoding, **dialect, strict=True):
+            for _ in _rows(file, **dialect, strict=True):
                 pass
             return dialect
-        unquoted = islice(_rows(file, encoding, **dialect, quoting=csv.QUOTE_NONE), layout.header, None)
+        unquoted = islice(_rows(file, **dialect, quoting=csv.QUOTE_NONE), layout.header, None)
         if all(len(cells) == len(header) for _, cells in unquoted):
             dialect["quoting"] = csv.QUOTE_NONE
     return dialect
@@ -148,7 +149,9 @@ def _is_spaced(cells: list[str]) -> bool:
 
 
 def _names(file: File, line: int, header: list[str], layout: _Layout) -> list[str]:
-    names = [name.strip() for name in header]
+    if any(header[MAX_COLUMNS:]):
+        raise fatal(file, line, TOO_WIDE)
+    names = [name.strip() for name in header[:MAX_COLUMNS]]
     while not names[-1]:
         names.pop()
     numbered = [name for name in names if name] == [str(number) for number in range(sum(map(bool, names)))]  # pandas
@@ -157,8 +160,7 @@ def _names(file: File, line: int, header: list[str], layout: _Layout) -> list[st
             f"{file.name}, line {line}: {layout.delimiter.join(names)[:80]!r} looks like data, not like a header. "
             "Add a first line with the column names, such as `text` or `prompt`."
         )
-    keys = [column_key(name) for name in names if name]
-    for key in keys:
-        if keys.count(key) > 1:
+    for key, count in Counter(column_key(name) for name in names if name).items():
+        if count > 1:
             raise DataError(f"{file.name}, line {line}: the header has the column {key!r} twice. Rename one.")
     return names

@@ -2,15 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from ...records import Row
+from ..columns import VERDICTS
 from . import instructions, preferences, steps, trees
+from .choices import has_options, read_multiple_choice
 from .example import Example, Format
 
 KINDS = ("sft", "preference", "prompt", "value", "stepwise")
 
 _TREES = ("sft", "preference", "prompt")
 _PAIRS = ("sft", "preference", "prompt", "value")
+_JUDGED = ("sft", "preference", "value")
 _STEPS = ("stepwise", "value")
 _ANSWERS = ("sft", "value")
 _PROMPT = ("prompt",)
@@ -50,6 +54,17 @@ _SELF_LABELLED = [
         preferences.read_rejected_answer,
         only_as_main=True,
     ),
+    *(
+        Format("two answers and a verdict", (_ASKED, *names), _JUDGED, partial(preferences.read_verdict, *names))
+        for names in VERDICTS
+    ),
+    Format(
+        "scored answers",
+        (_ASKED, "responses|completions|response"),
+        ("preference",),
+        preferences.read_scored_answers,
+        preferences.has_scored_answers,
+    ),
 ]
 _UNLABELLED = [
     Format(
@@ -66,6 +81,8 @@ _UNLABELLED = [
     Format("conversations", ("messages",), _PROMPT, instructions.read_conversation_prompt),
     Format("prompt and completion", (_ASKED, "completion"), _ANSWERS, instructions.read_completion),
     Format("self-instruct", (_ASKED, "instances"), ("sft", "prompt"), instructions.read_instances),
+    Format("multiple choice", (_ASKED, "choices"), _PROMPT, read_multiple_choice, has_options),
+    Format("multiple choice", (_ASKED, "choices"), ("sft",), partial(read_multiple_choice, chat=True), has_options),
     Format("question and answer", (_ASKED, "response"), _ANSWERS, instructions.read_response),
     Format("prompt and input", ("prompt", "input"), ("value",), instructions.read_whole_text),
     Format("input and output", ("input", "response"), _ANSWERS, instructions.read_response, only_as_main=True),

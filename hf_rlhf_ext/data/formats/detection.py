@@ -73,6 +73,8 @@ class Detector:
         if isinstance(request := fields.get("input"), dict) and request.get("messages"):  # OpenAI's pairs
             del fields["input"]
             fields |= {key: request[key] for key in ("messages", "tools") if request.get(key)}
+        if isinstance(question := fields.get("question"), dict) and {"stem", "choices"} <= question.keys():  # AI2's
+            fields |= {"question": question["stem"], "choices": question["choices"]}
         return fields, naming
 
     def format_of(self, fields: Row, naming: Naming) -> Format:

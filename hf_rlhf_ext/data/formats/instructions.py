@@ -33,7 +33,7 @@ def read_conversation(fields: Row) -> Iterator[Example]:
     messages = _conversation(fields)
     if messages[-1]["role"] != "assistant":
         field = "completion" if "completion" in fields else "response"
-        yield Example(messages, _answer(fields[field], field) if field in fields else None, chat=True)
+        yield Example(messages, answer_of(fields[field], field) if field in fields else None, chat=True)
     else:
         yield Example(*split_last_answer(messages), chat=True)
 
@@ -47,7 +47,7 @@ def read_conversation_prompt(fields: Row) -> Iterator[Example]:
 
 def read_completion(fields: Row) -> Iterator[Example]:
     if "prompt" not in fields or fields.get("context") or fields.get("input"):
-        yield Example(question_of(fields), _answer(fields["completion"], "completion"), chat=True)
+        yield Example(question_of(fields), answer_of(fields["completion"], "completion"), chat=True)
     else:
         prompt = with_opening(as_content(fields["prompt"], "prompt"), fields)
         yield Example(prompt, as_content(fields["completion"], "completion"))
@@ -55,7 +55,7 @@ def read_completion(fields: Row) -> Iterator[Example]:
 
 def read_response(fields: Row) -> Iterator[Example]:
     question = question_of(fields)
-    yield Example(question, _answer(fields["response"], "response"), chat=not is_rendered(question))
+    yield Example(question, answer_of(fields["response"], "response"), chat=not is_rendered(question))
 
 
 def read_instances(fields: Row) -> Iterator[Example]:
@@ -64,7 +64,7 @@ def read_instances(fields: Row) -> Iterator[Example]:
         if instance.get("output") is None:
             raise RowError("has an item with no `output`", "instances")
         question = question_of(fields | {"input": instance.get("input")})
-        yield Example(question, _answer(instance["output"], "instances"), chat=True)
+        yield Example(question, answer_of(instance["output"], "instances"), chat=True)
 
 
 def read_prompt(fields: Row) -> Iterator[Example]:
@@ -88,7 +88,7 @@ def question_of(fields: Row) -> Content:
     if isinstance(question, str):
         context = fields.get("context") or ""
         passages = [as_text(passage, "context") for passage in (context if isinstance(context, list) else [context])]
-        extra = "" if field == "input" or fields.get("input") is None else _scalar(fields["input"], "input")
+        extra = "" if field == "input" or fields.get("input") is None else as_text(_spelled(fields["input"]), "input")
         if _NO_INPUT.fullmatch(extra) or (is_rendered(extra) and question in extra):
             extra = ""
         question = GAP.join(part for part in (*passages, question, extra) if part.strip())
@@ -123,16 +123,16 @@ def _history(value: Any) -> list[Message]:
     return as_messages(pairs, "history")
 
 
-def _answer(value: Any, field: str) -> Content:
+def answer_of(value: Any, field: str) -> Content:
     if isinstance(value, dict) and "text" in value and "role" not in value:  # SQuAD
         value = value["text"]
     if isinstance(value, list) and all(isinstance(item, str) for item in value):  # several accepted answers
         value = value[0] if value else ""
-    answer = as_content(str(value) if type(value) in (int, float) else value, field)
+    answer = as_content(_spelled(value), field)
     if isinstance(answer, str) and not answer.strip():
         raise Dropped("the answer is empty")
     return answer
 
 
-def _scalar(value: Any, field: str) -> str:
-    return str(value) if type(value) in (int, float) else as_text(value, field)
+def _spelled(value: Any) -> Any:
+    return str(value) if type(value) in (int, float) else value

@@ -1,15 +1,20 @@
-"""Pairs: TRL's explicit and implicit prompts, HH transcripts, ShareGPT pairs and whole texts."""
+"""Pairs: TRL's explicit and implicit prompts, HH transcripts, ShareGPT pairs, whole texts, verdicts and scores."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from ...records import Content, Row
 from ..errors import Dropped, RowError
 from ..messages import as_content, as_messages, as_turns, split_last_answer
 from ..pairs import CUE, Side, is_rendered, is_transcript, split_pair
+from ..values import as_list, as_number, as_object
 from .example import Example
 from .instructions import question_of, with_opening
 
 _SIDES = ("chosen", "rejected")
+_LISTS = ("responses", "completions", "response")
+_ANSWER_KEYS = ("response", "completion", "answer", "text", "content")
+_SCORE_KEYS = ("overall_score", "score", "reward", "rating", "rank")
 
 
 def holds_its_prompt(fields: Row) -> bool:
@@ -45,6 +50,46 @@ def read_rejected_answer(fields: Row) -> Iterator[Example]:
     if not answer:
         raise RowError("has no assistant turn to be the chosen side", "messages")
     yield from read_pair(fields | {"messages": prompt, "chosen": answer})
+
+
+def read_verdict(first: str, second: str, verdict: str, fields: Row) -> Iterator[Example]:
+    """SHP's `labels` is 1 where the first wins, HelpSteer's `overall_preference` is negative; the others name it."""
+    if verdict == "overall_preference":
+        scores = [0, as_number(fields[verdict], verdict)]
+    else:
+        word = str(fields[verdict]).strip().lower().removesuffix(".0").rpartition("_")[2]
+        names = ("1", "0") if verdict == "labels" else (first[-1], second[-1])
+        if word not in names and not word.startswith(("tie", "both")):
+            raise RowError(f"is {fields[verdict]!r:.40}; expected {names[0]}, {names[1]} or tie", verdict)
+        scores = [word == name for name in names]
+    yield from _best_and_worst(fields, [fields[first], fields[second]], scores)
+
+
+def has_scored_answers(fields: Row) -> bool:
+    items = next(fields[name] for name in _LISTS if name in fields)
+    return "scores" in fields or any(f"{key}{quote}:" in str(items) for key in _SCORE_KEYS for quote in "'\"")
+
+
+def read_scored_answers(fields: Row) -> Iterator[Example]:
+    field = next(name for name in _LISTS if name in fields)
+    answers = as_list(fields[field], field)
+    if "scores" in fields:
+        scores = [as_number(score, "scores") for score in as_list(fields["scores"], "scores")]
+        if len(scores) != len(answers):
+            raise RowError(f"has {len(scores)} items for {len(answers)} answers", "scores")
+    else:
+        items = [as_object(item, field) for item in answers]
+        text, score = (next((key for key in keys if key in items[0]), "") for keys in (_ANSWER_KEYS, _SCORE_KEYS))
+        answers = [item.get(text) for item in items]
+        scores = [as_number(item.get(score), field) * (-1 if score == "rank" else 1) for item in items]
+    yield from _best_and_worst(fields, answers, scores)
+
+
+def _best_and_worst(fields: Row, answers: list[Any], scores: list[Any]) -> Iterator[Example]:
+    if min(scores) == max(scores):
+        raise Dropped("the answers are tied")
+    chosen, rejected = (answers[scores.index(pick(scores))] for pick in (max, min))
+    yield from read_pair(fields | {"chosen": chosen, "rejected": rejected})
 
 
 def _example(fields: Row, prompt: Content | None, *, whole: bool) -> Example:

@@ -6,13 +6,11 @@ from dataclasses import dataclass
 from itertools import combinations
 
 from ...records import Message, Row
-from ..errors import RowError
+from ..errors import MAX_TURNS, TOO_MANY_TURNS, RowError
 from ..messages import as_role, turn
 from ..pairs import Side
 from ..values import as_number, as_object, as_text
 from .example import Example
-
-MAX_TURNS = 1000
 
 
 def is_tree(fields: Row) -> bool:
@@ -61,7 +59,7 @@ class Forest:
                 if node.deleted:
                     self.dropped["deleted, or below a deleted message"] += len(_below([identity], replies))
                 elif len(before) >= MAX_TURNS:
-                    yield node.where, RowError(f"the conversation is longer than the limit of {MAX_TURNS:,} turns")
+                    yield node.where, RowError(TOO_MANY_TURNS)
                 else:
                     path = [*before, node.message]
                     waiting += [(reply, path) for reply in reversed(replies[identity])]

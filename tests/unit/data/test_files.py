@@ -4,13 +4,15 @@ import gzip
 import io
 import json
 
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from hf_rlhf_ext import load_rows
-from hf_rlhf_ext.data.files import json_rows, streams
-from tests.rows import write_jsonl
+from hf_rlhf_ext.data.errors import MAX_LINE
+from hf_rlhf_ext.data.files import json_rows
+from tests.rows import assistant, user, write_jsonl
 
 ROWS = [
     {"prompt": "Café, or tea?", "completion": ' "Both"; it’s cold.\nVery.'},
@@ -41,6 +43,8 @@ SAME_ROWS = {
     "indented.json": json.dumps(ROWS, indent=2).encode(),
     "objects.jsonl": "\n".join(json.dumps(row, indent=1) for row in ROWS).encode(),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}, indent=1).encode(),
+    "wrapped-lines.json": ('{"data": [\n' + ",\n".join(LINES) + "\n]}").encode(),
+    "opened-lines.json": ('{"data": [' + ",\n".join(LINES) + "]}").encode(),
     "lines.json": JSONL.encode(),
     "lines.txt": JSONL.encode(),
     "no-ending": JSONL.encode(),
@@ -91,7 +95,10 @@ REFUSED = {
     "long-row.csv": ("prompt,completion\na,b\nc, d,e\n", "line 3: the row has 3 cells and the header 2"),
     "open-quote.csv": ('prompt,completion\na,"b\nc,d\n', "line 2: a quote is not closed"),
     "same-name.csv": ("prompt,Prompt\na,b\n", "'prompt' twice"),
-    "russian.csv": ("text\nхороший фильм\n".encode("cp1251"), "line 2: .*not valid UTF-8"),
+    "russian.jsonl": ('{"text": "хороший"}'.encode("cp1251"), "line 1: .*not valid UTF-8.*encoding="),
+    "wide.csv": (",".join(["text", *map(str, range(20_000))]) + "\na\n", "line 1: .*limit of 5,000"),
+    "deep.csv": ("messages\n" + "[" * 700 + "]" * 700, "line 2: .*limit of 200 levels"),
+    "cut.xlsx": (b"PK\x03\x04rest", "damaged"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-20], "damaged or cut short"),
     "fake.parquet": ("prompt,completion\n", "damaged"),
     "pointer.jsonl": ("version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
@@ -172,7 +179,7 @@ def test_an_array_reads_the_same_wherever_its_chunks_end(tmp_path, monkeypatch, 
 
 
 def test_a_line_past_the_limit_is_refused_and_can_be_skipped(tmp_path):  # F10
-    path = write_jsonl(tmp_path / "a.jsonl", [{"text": "a"}, {"text": "x" * streams.MAX_LINE}, {"text": "b"}])
+    path = write_jsonl(tmp_path / "a.jsonl", [{"text": "a"}, {"text": "x" * MAX_LINE}, {"text": "b"}])
     with pytest.raises(ValueError, match="line 2: .*limit of 64 MiB"):
         load_rows(path, "sft")
     assert list(load_rows(path, "sft", on_error="skip")["text"]) == ["a", "b"]
@@ -189,3 +196,60 @@ def test_deep_nesting_is_refused(tmp_path, depth, form):  # F10
 def test_nesting_within_the_limit_is_kept(tmp_path):
     row = {"prompt": "a", "x": json.loads("[" * 150 + "1" + "]" * 150)}
     assert load_rows(write_jsonl(tmp_path / "a.jsonl", [row]), "prompt")[0] == row
+
+
+@pytest.mark.parametrize(
+    "encoding, cells",
+    [("cp1251", ["Ну да", "Я не рад"]), ("gb18030", ["你好吗", "我很好"]), ("cp932", ["元気ですか", "はい"])],
+)
+def test_f8_a_table_in_a_windows_encoding_is_read_with_a_notice(tmp_path, caplog, encoding, cells):
+    (tmp_path / "a.csv").write_bytes(("prompt,completion\n" + "a, b\n" * 50_000 + ",".join(cells)).encode(encoding))
+    assert list(load_rows(tmp_path / "a.csv", "sft")[-1].values()) == cells
+    assert "pass encoding=" in caplog.text
+
+
+def test_an_encoding_and_a_delimiter_can_be_named_for_all_sources_or_one(tmp_path):
+    (path := tmp_path / "a.dat").write_bytes("prompt~completion\nZażółć~ gęślą, jaźń\n".encode("cp1250"))
+    options, expected = {"encoding": "cp1250", "delimiter": "~"}, [{"prompt": "Zażółć", "completion": " gęślą, jaźń"}]
+    assert list(load_rows(path, "sft", **options)) == list(load_rows({"path": path, **options}, "sft")) == expected
+    for name in options:
+        with pytest.raises(ValueError, match=f"{name}='nonsense'"):
+            load_rows(path, "sft", **{name: "nonsense"})
+
+
+def test_f9_a_sheet_gives_the_rows_of_its_csv(tmp_path, caplog):
+    book = openpyxl.Workbook()
+    for row in [["My prompts"], [], ["prompt", "answer", "note"], ["Two\nlines, é", 4], ["007", 0.5, "x"]]:
+        book.active.append(row)
+    book.create_sheet("Notes")
+    book.save(tmp_path / "a.xlsx")
+    (tmp_path / "a.csv").write_text('prompt,answer,note\n"Two\nlines, é",4,\n007,0.5,x\n', encoding="utf-8")
+    assert list(load_rows(tmp_path / "a.xlsx", "prompt")) == list(load_rows(tmp_path / "a.csv", "prompt"))
+    assert "has 2 sheets" in caplog.text
+
+
+def test_an_array_may_hold_what_pythons_json_writes(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps([{"prompt": "Q", "answer": 10**30, "system": float("nan")}]))
+    assert load_rows(tmp_path / "a.json", "prompt")[0]["ground_truth"] == 10**30
+
+
+def test_m5_tool_calls_in_parquet_keep_their_own_keys(tmp_path):
+    calls = [{"type": "function", "function": {"name": "f", "arguments": x}} for x in ({"city": "Oslo"}, {"n": 2})]
+    rows = [{"messages": [user("Q"), assistant("", tool_calls=[call])]} for call in calls]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert list(load_rows(tmp_path / "a.parquet", "sft")) == rows
+
+
+def test_f10_a_parquet_record_past_the_limit_is_refused_and_can_be_skipped(tmp_path):
+    pq.write_table(pa.table({"text": ["a", "x" * (MAX_LINE + 1), "b"]}), tmp_path / "a.parquet")
+    with pytest.raises(ValueError, match="row 2: .*limit of 64 MiB"):
+        load_rows(tmp_path / "a.parquet", "sft")
+    assert list(load_rows(tmp_path / "a.parquet", "sft", on_error="skip")["text"]) == ["a", "b"]
+
+
+def test_f10_f11_endless_repeats_and_new_keys_meet_a_limit(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Q", f"key{number}": 1} for number in range(5001)])
+    with pytest.raises(ValueError, match="line 5000: .*limit of 5,000"):
+        load_rows(path, "prompt")
+    with pytest.raises(ValueError, match="limit of 50,000,000 rows"):
+        load_rows(write_jsonl(tmp_path / "b.jsonl", ROWS) + "::1e12", "sft")

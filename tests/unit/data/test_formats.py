@@ -309,8 +309,10 @@ def test_a_review_is_valued_by_its_sentiment_or_rating(load, column, value, labe
 @pytest.mark.parametrize(
     "record, unread",
     [
-        ({"Body": "Tom has 3.", "Question": "Q", "Answer": "A"}, "'Body'"),
-        ({"question": "Q", "choices": ["x", "y"], "answer": 1}, "'choices'"),
+        ({"text": "Write a function that doubles x.", "code": "def f(x): ..."}, "'code'"),
+        ({"question": "Q", "A": "x", "B": "y", "answer": "B"}, "'A', 'B'"),
+        ({"question": "Q", "answer": "A", "odd": "Any long run of words may be a part of the task."}, "'odd'"),
+        ({"question": "Q", "answer": "A", "topic": "Short labels are not"}, None),
         ({"instruction": "Be brief.", "question": "Q", "answer": "A"}, "'instruction'"),
         ({"post": "Q", "chosen": "The cat", "rejected": "The dog"}, "'post'"),
         ({"text": "Q", "response": "A"}, "'response'"),
@@ -323,3 +325,130 @@ def test_a_review_is_valued_by_its_sentiment_or_rating(load, column, value, labe
 def test_a_part_of_the_example_that_is_not_read_gets_a_notice(load, caplog, record, unread):
     load("sft", record)
     assert f"leaves {unread} out" in caplog.text if unread else not caplog.text
+
+
+def test_a_part_that_only_a_late_row_has_gets_one_notice(load, caplog):
+    plain = {"question": "Q", "answer": "A", "hint": ""}
+    load("prompt", *[plain] * 300, *[plain | {"hint": "H"}] * 2)
+    assert caplog.text.count("leaves 'hint' out") == 1
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"choices": ["Salt", "Iron"], "answer": 1},
+        {"choices": "['Salt', 'Iron']", "answer": "1"},
+        {"Choices": ["Salt", "Iron"], "answer": "Iron"},
+        {"options": ["Salt", "Iron"], "label": 1},
+        {"options": ["A)Salt", "B)Iron"], "correct": "B"},
+        {"options": "a ) Salt , b ) Iron", "correct": "b"},
+        {"options": "Salt\nIron", "answer": "(B)"},
+        {"options": {"A": "Salt", "B": "Iron"}, "answer": "Iron", "answer_idx": "B"},
+        {"choices": {"text": ["Salt", "Iron"], "label": ["1", "2"]}, "answerKey": "2"},
+        {"question": "Metal?\nA. Salt\nB. Iron", "choices": ["Salt", "Iron"], "answer": 1},
+        {
+            "question": {"stem": "Metal?", "choices": [{"label": "A", "text": "Salt"}, {"label": "B", "text": "Iron"}]},
+            "answerKey": "B",
+        },
+    ],
+)
+def test_f1_options_are_lettered_in_the_prompt_and_the_answer_is_a_letter(load, caplog, record):
+    record, asked = {"question": "Metal?"} | record, user("Metal?\nA. Salt\nB. Iron")
+    (row,) = load("prompt", record)
+    assert (row["prompt"], row["ground_truth"]) == ([asked], "B")
+    assert all(row[name] == value for name, value in record.items() if name != "question")
+    assert load("sft", record) == [{"messages": [asked, assistant("B")]}]
+    assert not caplog.text
+
+
+def test_a_worked_solution_is_the_answer_to_a_question_with_options(load):
+    record = {"question": "Q", "choices": ["0", "4", "1"], "answer": 1, "solution": "Two and two: B."}
+    assert load("sft", record)[0]["messages"][1] == assistant("Two and two: B.")
+    assert load("prompt", record)[0]["ground_truth"] == "B"
+
+
+@pytest.mark.parametrize("choices, answer", [(["Salt", "Iron"], 2), (["1", "0"], "1")])
+def test_a_number_that_names_no_option_or_two_is_refused(load, choices, answer):
+    with pytest.raises(ValueError, match='line 1: "answer" is .*does not name one option'):
+        load("prompt", {"question": "Q", "choices": choices, "answer": answer})
+
+
+def test_options_that_are_settings_are_left_alone(load):
+    record = {"prompt": "Q", "options": {"temperature": 0.7, "top_k": 5}}
+    assert load("prompt", record) == [record]
+
+
+def test_f2_f5_a_word_problem_keeps_its_story_and_its_reference_answer(load):
+    (row,) = load("prompt", {"Body": "Ann has 3 pens.", "Question": "How many?", "reference_answer": "3"})
+    assert (row["prompt"], row["ground_truth"]) == ([user("Ann has 3 pens.\n\nHow many?")], "3")
+
+
+def scored(key, *scores):
+    return [{"response": text, key: score} for text, score in zip("BCA", scores, strict=True)]
+
+
+@pytest.mark.parametrize(
+    "record, first_wins, tie",
+    [
+        ({"prompt": "Q", "response_0": "B", "response_1": "A", "better_response_id": 1}, 0, None),
+        ({"history": "Q", "human_ref_A": "B", "human_ref_B": "A", "labels": 0}, 1, None),
+        ({"context": [user("Q")], "response1": "B", "response2": "A", "overall_preference": 2}, -1, 0),
+        ({"prompt": "Q", "response_a": "B", "response_b": "A", "winner": "model_b"}, "model_a", "tie (bothbad)"),
+        ({"prompt": "Q", "responses": ["B", "A"], "scores": [0.1, 0.9]}, [2, 1], [1, 1]),
+        (
+            {"instruction": "Q", "completions": scored("overall_score", 1, 5, 9)},
+            scored("overall_score", 9, 5, 1),
+            scored("overall_score", 3, 3, 3),
+        ),
+        ({"prompt": "Q", "answers": scored("rank", 3, 2, 1)}, scored("rank", 1, 2, 3), None),
+    ],
+)
+def test_f4_the_winner_is_chosen_and_ties_are_counted(load, caplog, record, first_wins, tie):
+    *_, verdict = record
+    ties = [] if tie is None else [record | {verdict: tie}]
+    rows = load("preference", record, record | {verdict: first_wins}, *ties)
+    pairs = [{name: row[name] for name in PAIR} for row in rows]
+    assert pairs == [PAIR, PAIR | {"chosen": PAIR["rejected"], "rejected": PAIR["chosen"]}]
+    assert ("dropped 1 row (the answers are tied)" in caplog.text) == bool(ties)
+
+
+def test_f6_llama_factorys_parts_and_pairs_are_read(load):
+    def said(role, *parts):
+        content = [{"type": kind, "value": value} for kind, value in parts]
+        return {"role": role, "content": content, "loss_weight": float(role == "assistant")}
+
+    asked, call = said("user", ("text", "Q")), ("tool_call", json.dumps(CALL["function"]))
+    sides = {
+        f"{side}_messages": [asked, said("assistant", ("text", x))]
+        for side, x in zip(list(PAIR)[1:], "AB", strict=True)
+    }
+    assert load("preference", sides) == [PAIR]
+    (row,) = load("sft", {"messages": [asked, said("assistant", ("reasoning", "R"), ("text", "A"), call)]})
+    assert row["messages"] == [user("Q"), assistant("A", tool_calls=[CALL], reasoning_content="R")]
+    with pytest.raises(ValueError, match="not text.*image_url"):
+        load("sft", {"messages": [said("user", ("image_url", "a.png")), assistant("A")]})
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"Question": "Q", "Complex_CoT": "R", "Response": "A"},
+        {"messages": [user("Q"), assistant("A", reasoning="R")]},
+        {"messages": [user("Q"), assistant([{"type": "thinking", "thinking": "R"}, {"type": "text", "text": "A"}])]},
+    ],
+)
+def test_m2_reasoning_is_kept_or_counted(load, caplog, record):
+    assert load("sft", record) == [{"messages": [user("Q"), assistant("A", reasoning_content="R")]}]
+    assert not caplog.text
+    assert load("sft", record, as_chat=False) == [{"prompt": "Q\n\n", "completion": "A"}]
+    assert "in 1 row the reasoning is left out" in caplog.text
+
+
+@pytest.mark.parametrize("flag", [{"loss": False}, {"loss_weight": 0}, {"train": False}, {"weight": 0}])
+def test_m3_a_turn_that_is_not_to_be_trained_is_no_completion(load, caplog, flag):
+    chat = [*CHAT, user("R"), assistant("Wrong", **flag)]
+    assert load("sft", {"messages": chat}) == [{"messages": [*chat[:3], assistant("Wrong", weight=0)]}]
+    assert load("sft", {"messages": chat}, as_chat=False) == [{"prompt": "Q\n\n", "completion": "A"}]
+    assert not caplog.text
+    load("sft", {"messages": CHAT * 2}, as_chat=False)
+    assert "in 1 row earlier answers are in the prompt" in caplog.text
