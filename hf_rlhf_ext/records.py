@@ -18,6 +18,7 @@ class Marked(NamedTuple):
     text: str
     ranges: list[tuple[int, int]]
     templated: bool = False  # a chat template wrote it, special tokens included
+    left_out: frozenset[str] = frozenset()  # what of the turns to be trained is not in the ranges, in words
 
 
 class Tokens(NamedTuple):

@@ -107,6 +107,7 @@ class Collator(ABC):
             for index, (row, own) in enumerate(zip(rows, texts, strict=True), start):  # noqa: B007
                 try:
                     results.append(self._kept(row, list(islice(tokens, len(own))), counts))
+                    counts.update({what for text in own for what in text.left_out})
                 except Dropped as reason:
                     counts[f"dropped ({reason})"] += 1
                     results.append(None)

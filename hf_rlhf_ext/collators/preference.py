@@ -8,13 +8,18 @@ import datasets
 import torch
 
 from ..data.errors import DataError, Dropped, RowError
+from ..data.messages import trained_turns
 from ..data.pairs import PAIR_NUMBERS, Side, shared_length, split_pair
+from ..data.tokens.padding import IGNORE, labels_of
 from ..data.values import as_number
 from ..records import Marked, Row, Tokens
 from .base import IDS, Collator
 
 # The value that a row without the key gets; None where every row must have it.
 _NUMBERS = {**PAIR_NUMBERS, "ref_chosen_logps": None, "ref_rejected_logps": None}
+_SIDES = ("chosen", "rejected")
+# Null in most rows. A mask is for an answer that holds a turn which is not trained, such as a tool's result.
+OPTIONAL_COLUMNS = ("rejected_prompt_ids", "chosen_mask", "rejected_mask")
 _PFPO_NAMES = {"reject": "rejected", "reject_prompt": "rejected_prompt"}
 
 
@@ -87,18 +92,25 @@ class DPOCollator(Collator):
         prompts = [ids[:start] for ids, start in zip(kept, starts, strict=True)]
         answers = {"chosen_ids": kept[0][starts[0] :], "rejected_ids": kept[1][starts[1] :]}
         own = {"rejected_prompt_ids": prompts[1]} if prompts[0] != prompts[1] else {}
+        for name, side, (ids, ranges), window, start in zip(
+            _SIDES, (first, second), tokens, windows, starts, strict=True
+        ):
+            if isinstance(side.answer, list) and len(trained_turns(side.answer)) < len(side.answer):
+                labels = labels_of(ids, [(0, ranges[0][1]), *ranges[1:]])
+                own[f"{name}_mask"] = [int(label != IGNORE) for label in window.of(labels)[start:]]
         return {"prompt_ids": prompts[0]} | answers | own
 
     def _features(self, rows: Any) -> dict[str, Any]:
         columns = rows.column_names if isinstance(rows, datasets.Dataset) else {key for row in rows for key in row}
-        features = dict.fromkeys(["prompt_ids", "chosen_ids", "rejected_ids", "rejected_prompt_ids"], IDS)
+        features = dict.fromkeys(["prompt_ids", "chosen_ids", "rejected_ids", *OPTIONAL_COLUMNS], IDS)
         return features | {key: datasets.Value("float64") for key in self._numbers if key in columns}
 
     def _batch(self, rows: list[Row]) -> dict[str, Any]:
         sides = [_sides(row)[side] for side in (0, 1) for row in rows]
         batch = self._padder.inputs([a + b for a, b in sides], positions=self._padder.side == "left")
+        scored = [row.get(f"{name}_mask") or [1] * len(row[f"{name}_ids"]) for name in _SIDES for row in rows]
         # With no prompt at all, nothing predicts the answer's first token.
-        masks = [[0] * max(len(prompt), 1) + [1] * (len(answer) - (not prompt)) for prompt, answer in sides]
+        masks = [[0, *([0] * len(prompt) + own)[1:]] for (prompt, _), own in zip(sides, scored, strict=True)]
         batch["completion_mask"] = self._padder.pad(masks, 0)
         for key, default in self._numbers.items():
             if key in self._extra_keys or any(key in row for row in rows):

@@ -1,14 +1,18 @@
 """Batches for supervised fine-tuning."""
 
 from collections import Counter
+from collections.abc import Mapping
+from itertools import compress, pairwise, repeat
 from typing import Any
+
+from datasets import Dataset
 
 from ..data.errors import DataError, Dropped, RowError
 from ..data.messages import as_content, as_messages, as_turns
 from ..data.tokens.padding import IGNORE, labels_of
 from ..data.values import as_segments, as_text
 from ..records import Marked, Message, Row, Tokens
-from .base import Collator
+from .base import IDS, Collator
 from .isolation import require_isolation
 from .used_logits import require_same_loss, used_logits
 
@@ -82,12 +86,24 @@ class SFTCollator(Collator):
 
     def _kept(self, row: Row, tokens: list[Tokens], counts: Counter[str]) -> Row:
         ids, labels = (tokens[0].ids, labels_of(*tokens[0])) if tokens else self._given(row)
+        packed = {} if tokens else _positions(row)
+        if packed:  # nothing predicts the first token of each of the rows that were packed
+            labels = [label if place else IGNORE for label, place in zip(labels, packed["position_ids"], strict=True)]
         first = next((index for index, label in enumerate(labels) if label != IGNORE), None)
         if first is None:
             raise Dropped("no token to train on")
         window = self._window(ids, first, first)
         window.count(len(ids), counts)
-        return {"input_ids": window.of(ids), "labels": window.of(labels)}
+        return {name: window.of(items) for name, items in {"input_ids": ids, "labels": labels, **packed}.items()}
+
+    def _features(self, rows: Any) -> dict[str, Any]:
+        columns = (
+            rows.column_names
+            if isinstance(rows, Dataset)
+            else {key for row in rows if isinstance(row, Mapping) for key in row}
+        )
+        is_packed = "seq_lengths" in columns or "position_ids" in columns
+        return super()._features(rows) | ({"position_ids": IDS} if is_packed else {})
 
     def _given(self, row: Row) -> tuple[list[int], list[int]]:
         """The ids and labels of a row that was tokenised before, by `prepare` or in TRL's columns."""
@@ -95,7 +111,7 @@ class SFTCollator(Collator):
         labels: list[int] = row.get("labels") or ids
         masks = {"attention_mask": True, "completion_mask": self._completion_only_loss}
         masks["assistant_masks"] = self._assistant_only_loss
-        for name in ("labels", *masks):
+        for name in ("labels", "position_ids", *masks):
             if name in row and (not isinstance(row[name], list) or len(row[name]) != len(ids)):
                 raise RowError("is not a list as long as input_ids", name)
         for name in (name for name, applies in masks.items() if applies and name in row):
@@ -106,13 +122,27 @@ class SFTCollator(Collator):
         return ids, [IGNORE, *labels[1:]]
 
     def _batch(self, rows: list[Row]) -> dict[str, Any]:
-        ids, labels = [row["input_ids"] for row in rows], [row["labels"] for row in rows]
+        ids, labels = ([part for row in rows for part in _unpacked(row, name)] for name in ("input_ids", "labels"))
         if self._padding_free:
             # transformers finds the rows in `position_ids` only where there is no attention mask and no cache.
             batch: dict[str, Any] = self._padder.packed(ids, labels) | {"use_cache": False}
         else:
             batch = self._padder.inputs(ids, positions=True) | {"labels": self._padder.pad(labels, IGNORE)}
         return batch | used_logits(batch["labels"]) if self._skip_unused_logits else batch
+
+
+def _positions(row: Row) -> dict[str, list[int]]:
+    """Of a row from `trl.pack_dataset`. `Trainer` would remove its `seq_lengths`, so `prepare` writes these."""
+    positions = row.get("position_ids") or [place for length in row.get("seq_lengths", ()) for place in range(length)]
+    if positions and len(positions) != len(row["input_ids"]):
+        raise RowError("does not add up to the length of input_ids", "seq_lengths")
+    real = list(compress(positions, row.get("attention_mask") or repeat(1)))
+    return {"position_ids": real} if 0 in real[1:] else {}
+
+
+def _unpacked(row: Row, name: str) -> list[list[int]]:
+    starts = [index for index, place in enumerate(row.get("position_ids", ())) if index and not place]
+    return [row[name][start:end] for start, end in pairwise([0, *starts, len(row[name])])]
 
 
 def _marked_from(text: Marked, start: int) -> Marked:

@@ -223,7 +223,7 @@ def _after_prompt(row: Mapping[str, Any], key: str, prompt_key: str = "prompt") 
 
 def _with_lines(row: Mapping[str, Any]) -> Marked:
     """The row's answer as the first range, then each non-blank line of its response."""
-    text, ranges, _ = _after_prompt(row, "chosen")
+    text, ranges, *_ = _after_prompt(row, "chosen")
     response = row.get("response") or text[len(row["prompt"]) :]
     start = text.rfind(response)
     if start < 0:

@@ -116,7 +116,9 @@ class Converter:
                     if index < _SAMPLE_RECORDS or filled not in shapes:
                         shapes.add(filled)
                         open_ = {name: record[name] for name in filled if columns.get(column_key(name), name)}
-                        open_.pop(names.get("choices", "") if "choices" in format.fields else "", None)  # it is rewritten
+                        open_.pop(
+                            names.get("choices", "") if "choices" in format.fields else "", None
+                        )  # it is rewritten
                         unread = unread_columns(open_, example, self.kind, names.values())
                         unread = [name for name in unread if name not in report.unread]
                         report.unread |= dict.fromkeys(

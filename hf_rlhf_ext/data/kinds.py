@@ -9,7 +9,7 @@ from ..records import Content, Row
 from .columns import KNOWN, SPARE, Naming, column_key, is_index
 from .errors import Dropped, RowError
 from .formats.example import Example, Format
-from .messages import as_tools, as_turns, reasoning_of, trained_turns
+from .messages import as_tools, as_turns, reasoning_of, trained_turns, turn
 from .pairs import PAIR_NUMBERS, is_transcript, transcript_turns
 from .plain import GAP, plain_chat, plain_prompt
 from .values import as_number, as_object
@@ -60,8 +60,8 @@ def as_raw(row: Row, kind: str, lost: Counter[str]) -> Row:
     lost["the reasoning is left out; leave as_chat out to keep it"] += any(map(reasoning_of, answers))
     for field in ("prompt", "rejected_prompt"):
         if isinstance(row.get(field), list):
-            lone_question = [message["role"] for message in row[field]] == ["user"]
-            row[field] = plain_prompt(row[field], "") + (GAP if lone_question and kind != "prompt" else "")
+            turns = row[field]
+            row[field] = plain_prompt(turns if kind == "prompt" else [*turns, turn("assistant", "")], "")
     for field in ("completion", "chosen", "rejected"):
         if isinstance(row.get(field), list):
             row[field] = plain_chat(row[field], (), "").text.removeprefix("Assistant:\n")

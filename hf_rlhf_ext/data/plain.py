@@ -1,13 +1,19 @@
 """A chat as plain text, for tokenizers with no chat template and for templates that know nothing of tools."""
 
 import json
+import re
+from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
 from ..records import Marked, Message
-from .messages import turn
+from .messages import reasoning_of, turn
 
 GAP = "\n\n"
+_NO_REASONING = (
+    "with reasoning left out, which the chat's form has no place for in that turn (to train it, end a row on that "
+    "turn, or use a template that shows reasoning, or write it into the content)"
+)
 
 
 def plain_chat(messages: list[Message], targets: Collection[int], eos: str) -> Marked:
@@ -24,14 +30,27 @@ def plain_chat(messages: list[Message], targets: Collection[int], eos: str) -> M
         text += message["content"] + (eos if message["role"] == "assistant" else "")
         if index in targets:
             ranges.append((start, len(text)))
-    return Marked(text, ranges)
+    return Marked(text, ranges, left_out=frozenset(_NO_REASONING for i in targets if reasoning_of(messages[i])))
+
+
+def left_out(message: Message, written: str) -> set[str]:
+    """What of an assistant's `message` is not in the text that was `written` for it, in words."""
+    written = "".join(written.split())
+    *thoughts, answer = (
+        "".join(text.split()) for text in [reasoning_of(message), *re.split("</?think>", message["content"])]
+    )
+    calls = Counter(call["function"]["name"] for call in message.get("tool_calls", ()))
+    is_whole = answer in written and all(written.count(name) >= count for name, count in calls.items())
+    lost = {_NO_REASONING for thought in thoughts if thought not in written}
+    return lost if is_whole else lost | {"with text or a tool call that the chat template leaves out or rewrites"}
 
 
 def plain_prompt(messages: list[Message], eos: str) -> str:
     """The text that the assistant's next turn follows."""
     if len(messages) == 1 and messages[0]["role"] == "user":
         return messages[0]["content"]
-    return plain_chat([*messages, turn("assistant", "")], (), eos).text.removesuffix(eos)
+    is_open = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+    return plain_chat(messages if is_open else [*messages, turn("assistant", "")], (), eos).text.removesuffix(eos)
 
 
 def calls_as_text(messages: list[Message]) -> list[Message]:

@@ -17,6 +17,7 @@ from ..data.errors import counted
 from ..data.files.sources import Source
 from ..data.formats.catalogue import KINDS
 from ..data.loading import load_and_report
+from ..data.messages import reasoning_of, trained_turns
 from ..data.plain import calls_as_text
 from ..records import Row
 from ..terminal import UNSAFE, printable, without_secrets
@@ -122,7 +123,9 @@ class _TextView:
                 yield name, [(segment["text"], bool(segment["mask"])) for segment in value]
             elif name in ("messages", "prompt", *_ANSWERS) and isinstance(value, list):
                 for message in calls_as_text(value):
-                    target = name != "prompt" and message["role"] == "assistant" and bool(message.get("weight", 1))
+                    target = name != "prompt" and bool(trained_turns([message]))
+                    if reasoning := reasoning_of(message):
+                        yield f"{name}, reasoning", [(reasoning, target)]
                     yield f"{name}, {message['role']}", [(message["content"], target)]
             elif name == "completions" and value:
                 yield from ((f"step {number}", [(step, False)]) for number, step in enumerate(value, 1))

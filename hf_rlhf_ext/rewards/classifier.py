@@ -15,6 +15,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from ..engines import unsharded_loading
 from ..models.fast.onednn import faster_linear_layers
 from ..models.value_settings import is_value_model, longest_input
+from ..records import Message
 from ..terminal import get_logger
 from .protocol import prompt_text, texts_of
 
@@ -108,12 +109,19 @@ class RewardModel:
     def __call__(self, prompts: list[Any], completions: list[Any], **_columns: Any) -> list[float]:
         tokenizer, is_chat = self.classifier.tokenizer, not isinstance(prompts[0], str)
         if is_chat and tokenizer.chat_template:
-            chats = [prompt + reply for prompt, reply in zip(prompts, completions, strict=True)]
+            chats = [_joined(prompt, reply) for prompt, reply in zip(prompts, completions, strict=True)]
             texts = tokenizer.apply_chat_template(chats, tokenize=False)
             return self.classifier.logits(texts, add_special_tokens=False)[:, 0].tolist()
         replies = texts_of(completions, None)
         texts = [prompt_text(prompt) + reply + self._end for prompt, reply in zip(prompts, replies, strict=True)]
         return self.classifier.logits(texts)[:, 0].tolist()
+
+
+def _joined(prompt: list[Message], reply: list[Message]) -> list[Message]:
+    """A prompt that ends in the assistant's turn was continued."""
+    if prompt[-1]["role"] != "assistant" or prompt[-1].get("tool_calls"):
+        return prompt + reply
+    return [*prompt[:-1], reply[0] | {"content": prompt[-1]["content"] + reply[0]["content"]}, *reply[1:]]
 
 
 def _trained_end(config: Any, tokenizer: Any) -> str:

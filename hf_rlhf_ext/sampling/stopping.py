@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any
 
+from ..data.tokens.encoding import Encoder
 from ..rewards.placing import decode
 
 
@@ -33,7 +34,14 @@ class Stopping:
 
 
 def eos_ids_of(model: Any, tokenizer: Any) -> list[int]:
-    """Chat models often have several, and name them only in their generation config."""
+    """Chat models often have several, and name them only in their generation config or their chat template."""
     named = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
     found = [tokenizer.eos_token_id, *(named if isinstance(named, list | tuple) else [named])]
+    found.append(tokenizer.get_added_vocab().get(Encoder(tokenizer).end_of_turn))
     return list(dict.fromkeys(token for token in found if token is not None))
+
+
+def stop_strings_of(tokenizer: Any, given: Sequence[str] | None) -> list[str]:
+    """With what ends the chat template's turns, where the tokenizer has no one token for that."""
+    end = Encoder(tokenizer).end_of_turn
+    return list(dict.fromkeys([*(given or ()), *([end] if end and end not in tokenizer.get_added_vocab() else [])]))

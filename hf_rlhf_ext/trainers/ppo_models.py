@@ -21,7 +21,7 @@ from ..models.loading import (
     tokenizer_of,
     with_adapter,
 )
-from ..sampling.stopping import eos_ids_of
+from ..sampling.stopping import eos_ids_of, stop_strings_of
 from ..terminal import get_logger
 from .ppo_config import PPOConfig
 
@@ -59,7 +59,7 @@ def generation_config_of(model: Any, tokenizer: Any, args: PPOConfig) -> Generat
         top_k=args.top_k,
         top_p=float(args.top_p),
         max_new_tokens=args.max_completion_length,
-        stop_strings=args.stop_strings,
+        stop_strings=stop_strings_of(tokenizer, args.stop_strings) or None,
         bos_token_id=tokenizer.bos_token_id,
         eos_token_id=eos_ids_of(causal_lm(model), tokenizer) or None,
         pad_token_id=tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,

@@ -27,7 +27,7 @@ from ..rollouts.rewarding import Rewards
 from ..rollouts.schedule import Schedule
 from ..rollouts.shaping import Shaping
 from ..sampling.local import LocalSampler
-from ..sampling.stopping import Stopping, eos_ids_of
+from ..sampling.stopping import Stopping, eos_ids_of, stop_strings_of
 from ..terminal import get_logger
 from .ppo_config import PPOConfig
 
@@ -44,7 +44,7 @@ def collector_of(
     ref_model: Any,
     args: PPOConfig,
 ) -> Collector:
-    stopping = Stopping(tokenizer, eos_ids_of(policy.model, tokenizer), args.stop_strings or ())
+    stopping = Stopping(tokenizer, eos_ids_of(policy.model, tokenizer), stop_strings_of(tokenizer, args.stop_strings))
     decoder = GraphDecoder(policy, args.top_k, args.top_p)
     return Collector(
         LocalSampler(decoder, stopping, args.local_rollout_forward_batch_size),

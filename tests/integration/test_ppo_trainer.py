@@ -249,3 +249,20 @@ def test_weights_that_would_not_train_as_asked_are_refused_or_named(tmp_path, ca
 def test_a_null_prompt_is_refused_with_its_row(tmp_path):
     with pytest.raises(ValueError, match='train_dataset, row 5: "prompt" is None'):
         make_trainer(tmp_path, prompts=[*PROMPTS, {"prompt": None}])
+
+
+@pytest.mark.parametrize("end, is_one_token", [("<|im_end|>", True), ("<!>", False)])
+def test_m9_sampling_stops_where_the_chat_template_ends_a_turn(tmp_path, end, is_one_token):
+    tokenizer, prompt = byte_tokenizer(), [{"role": "user", "content": "Hi"}]
+    tokenizer.add_tokens([end] * is_one_token, special_tokens=True)
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}" + end + "{% endfor %}"
+    model = tiny_model("gpt2", tokenizer)
+    ids = tokenizer(f"Hi{end}ok{end} and on", return_tensors="pt").input_ids
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(60):
+        optimizer.zero_grad()
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+    trainer = make_trainer(tmp_path, model, tokenizer=tokenizer, top_k=1, max_completion_length=12)
+    (episode,) = trainer.sample([{"prompt": prompt}]).episodes
+    assert episode.completion == ("ok" if is_one_token else "ok<!>") and len(episode.tokens) < 6

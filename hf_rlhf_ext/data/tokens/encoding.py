@@ -9,7 +9,7 @@ from typing import Any
 from ...records import Content, Marked, Message, Tokens
 from ...terminal import get_logger
 from ..errors import DataError, RowError
-from ..messages import as_content, as_tools, as_turns
+from ..messages import as_content, as_tools, as_turns, trained_turns
 from ..plain import plain_chat, plain_prompt, tools_as_text
 from .templates import ChatTemplate
 
@@ -35,7 +35,7 @@ class Encoder:
 
     def chat(self, messages: list[Message], row: Mapping[str, Any], *, start: int = 0) -> Marked:
         """A chat with the assistant's turns marked, from message `start` on. Turns with `weight` 0 are left out."""
-        targets = [i for i, m in enumerate(messages) if i >= start and m["role"] == "assistant" and m.get("weight", 1)]
+        targets = trained_turns(messages, start)
         if self._template:
             return self._template.chat(self._unclosed(messages), targets, _options(row))
         listed = self._for_plain(messages, row)
@@ -96,6 +96,11 @@ class Encoder:
             ranges = [token_range(offsets, start, end) for start, end in text.ranges]
             results.append(Tokens(opening + ids, [(low + len(opening), high + len(opening)) for low, high in ranges]))
         return results
+
+    @property
+    def end_of_turn(self) -> str:
+        """What the chat template ends an answer with, if that is not EOS."""
+        return self._template.end_of_turn if self._template else ""
 
     def bos_count(self, ids: list[int]) -> int:
         """1 if `ids` start with BOS, which a cut must keep, and otherwise 0."""

@@ -2,22 +2,24 @@
 
 Searching the output for a turn's text fails when the user said the same, or the template trims it. So the template is
 asked instead: a turn starts where the generation prompt before it ends, and ends where the chat cut after it ends.
-Where a template rewrites earlier turns those renderings are no prefixes of the whole; then the turn is swapped for a
-marker, and is whatever lies between the text before the marker and the text after it.
+Where a template rewrites earlier turns those renderings are no prefixes of the whole; then a message is swapped for a
+marker, and the text around the marker shows where it lay.
 """
 
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cached_property
+from itertools import groupby
+from os.path import commonprefix
 from typing import Any
 
 from ...records import Marked, Message
-from ..errors import RowError
-from ..messages import turn
-from ..plain import GAP, calls_as_text, tools_as_text
+from ..errors import MAX_TURNS, TOO_MANY_TURNS, RowError
+from ..messages import reasoning_of, turn
+from ..plain import GAP, calls_as_text, left_out, tools_as_text
 
-_MARKER = "ZQX7MARK7XQZ"
+_MARKER, _HIDDEN_TAG = "ZQX7MARK7XQZ", "ZQX7TAG7XQZ"
 _END_TOKEN = re.compile(r"\s*<[^<>\s]+>")
 _QUESTION = turn("user", "Q")
 
@@ -30,17 +32,43 @@ class ChatTemplate:
         self.name = f"the chat template of {tokenizer.name_or_path or type(tokenizer).__name__}"
 
     def prompt(self, messages: list[Message], options: dict[str, Any]) -> str:
+        """A last turn of the assistant's is left open, for the model to go on with."""
         messages, options = self._adapted(messages, options)
-        return self._render(messages, options, add_generation_prompt=True)
+        is_open = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+        return self._render(messages, options, add_generation_prompt=not is_open, continue_final_message=is_open)
 
     def chat(self, messages: list[Message], targets: Collection[int], options: dict[str, Any]) -> Marked:
         """The rendered chat, with the turns at `targets` marked, each through its end-of-turn token."""
+        if len(messages) > MAX_TURNS and len(targets) > 1:  # each target takes a rendering of all before it
+            raise RowError(TOO_MANY_TURNS)
         adapted, options = self._adapted(messages, options)
-        shift = len(adapted) - len(messages)  # only a leading system message comes or goes
-        text = self._render(adapted, options)
+        text, ranges, lost = self._render(adapted, options), [], set()
         if targets and not self._closer:
             self.tell(f"As {self.name} writes no token at the end of an answer, the model will not learn to stop.")
-        return Marked(text, [self._locate(adapted, index + shift, text, options) for index in targets], templated=True)
+        answers = ([i for i, m in enumerate(each) if m["role"] == "assistant"] for each in (messages, adapted))
+        for given, index in zip(*answers, strict=True):
+            if given in targets:
+                ranges += (own := self._ranges(adapted, index, text, options))
+                lost |= left_out(messages[given], "".join(text[start:end] for start, end in own))
+        return Marked(text, ranges, True, frozenset(lost))
+
+    @cached_property
+    def end_of_turn(self) -> str:
+        """The token that ends an answer, if that is not EOS."""
+        with suppress(RowError):
+            if not self._closer.endswith(self.tokenizer.eos_token or _MARKER):
+                return "".join(_END_TOKEN.findall(self._closer)[-1:]).strip()
+        return ""
+
+    def _ranges(self, messages: list[Message], index: int, text: str, options: dict[str, Any]) -> list[tuple[int, int]]:
+        message, (start, end) = messages[index], self._locate(messages, index, text, options)
+        is_answered = "tool_calls" in message and any(m["role"] == "tool" for m in messages[index + 1 : index + 2])
+        if not (is_answered and (content := message["content"].strip()) and "text after results" in self._shown):
+            return [(start, end)]
+        silent = [*messages[:index], message | {"content": ""}, *messages[index + 1 :]]
+        calls_end = self._locate(silent, index, self._render(silent, options), options)[1]
+        resumes = text.rfind(content, calls_end, end)
+        return [(start, calls_end), (resumes, end)] if resumes >= 0 else [(start, calls_end)]
 
     def _locate(self, messages: list[Message], index: int, text: str, options: dict[str, Any]) -> tuple[int, int]:
         before = self._attempt(messages[:index], options, add_generation_prompt=True) if self._cues_answers else ""
@@ -50,15 +78,32 @@ class ChatTemplate:
         if start is None or end is None:
             swapped = [*messages[:index], turn("assistant", _MARKER), *messages[index + 1 :]]
             head, *tails = self._attempt(swapped, options).split(_MARKER)
-            if len(tails) == 1 and start is None and text.startswith(head):
-                start = len(head)
+            if start is None:
+                cued, is_whole = self._after_cue(messages, index, text, options) if before else (None, False)
+                start = len(head) if len(tails) == 1 and text.startswith(head) and not is_whole else cued
+            if start is not None and end is None and through and (calls := messages[index].get("tool_calls")):
+                # Later turns may have cost this one its reasoning. What is left is an end of what it was.
+                own = through[len(commonprefix([before, through])) : self._end_of(through)]
+                cuts = range(own.rfind(calls[-1]["function"]["name"]) + 1)
+                end = next((start + len(own) - cut for cut in cuts if text.startswith(own[cut:], start)), None)
             if len(tails) == 1 and end is None and text.endswith(tails[0]):
                 end = len(text) - len(tails[0]) + len(self._closer_in(tails[0]))
         if start is not None and end is not None and start <= end:
             written = text[start:end].removesuffix(self._closer).strip()
-            if written or not messages[index]["content"].strip():
+            if written or not messages[index]["content"].rpartition("</think>")[2].strip():
                 return start, end
         raise RowError(f"{self.name} drops or rewrites message {index + 1}, so that its tokens cannot be told apart")
+
+    def _after_cue(
+        self, messages: list[Message], index: int, text: str, options: dict[str, Any]
+    ) -> tuple[int | None, bool]:
+        """Where `text` stops following the generation prompt before turn `index`, and whether it has all of that."""
+        swapped = [*messages[: index - 1], messages[index - 1] | {"content": _MARKER}, *messages[index:]]
+        _, found, tail = self._attempt(swapped, options).rpartition(_MARKER)
+        _, is_cued, cue = self._attempt(swapped[:index], options, add_generation_prompt=True).rpartition(_MARKER)
+        if not (found and is_cued and text.endswith(tail)):
+            return None, False
+        return len(text) - len(tail) + len(commonprefix([cue, tail])), tail.startswith(cue)
 
     def _end_of(self, through: str) -> int:
         if self._ending and through.endswith(self._ending):
@@ -119,6 +164,11 @@ class ChatTemplate:
             "tools": self._attempt([_QUESTION], {"tools": [tool]}),
             "tool calls": self._attempt([_QUESTION, call(_MARKER)], {}),
             "tool results": self._attempt([_QUESTION, call("f"), result], {}),
+            "text after results": self._attempt(
+                [_QUESTION, call("f") | {"content": _MARKER}, result | {"content": "R7"}], {}
+            ).partition("R7")[2],
+            "reasoning": self._attempt([_QUESTION, turn("assistant", "A") | {"reasoning_content": _MARKER}], {}),
+            "think tags": self._attempt([_QUESTION, turn("assistant", f"<think>{_MARKER}</think>A")], {}),
         }
         return {part for part, text in trials.items() if _MARKER in text}
 
@@ -133,16 +183,30 @@ class ChatTemplate:
         if any("tool_calls" in m for m in messages) and self._lacks("tool calls", "as JSON in the assistant's turn"):
             messages = calls_as_text(messages)
         if any(m["role"] == "tool" for m in messages) and self._lacks("tool results", "as user turns"):
-            messages = [turn("user", m["content"]) if m["role"] == "tool" else m for m in messages]
+            messages = _results_as_user_turns(messages)
+        asked = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=-1)
+        messages = [
+            self._with_reasoning(m) if i > asked and m["role"] == "assistant" else m for i, m in enumerate(messages)
+        ]
         opening = [message["role"] for message in messages[:2]]
         if opening == ["system", "user"] and self._lacks("system messages", "into the first user turn"):
             messages = [turn("user", messages[0]["content"] + GAP + messages[1]["content"]), *messages[2:]]
         return messages, options
 
+    def _with_reasoning(self, message: Message) -> Message:
+        """Some templates are written for serving alone: they know reasoning only in think tags, and strip it."""
+        content, reasoning = message["content"], reasoning_of(message).strip()
+        if reasoning and "reasoning" not in self._shown and re.search("</?think>", str(self.tokenizer.chat_template)):
+            content = f"<think>\n{reasoning}\n</think>\n\n{content}"
+        if "</think>" in content and "think tags" not in self._shown:
+            content = content.replace("</think>", _HIDDEN_TAG)
+        return message | {"content": content}
+
     def _render(self, messages: list[Message], options: dict[str, Any], **flags: bool) -> str:
         try:
             messages = _in_parts(messages) if self._wants_parts else messages
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, **options | flags)
+            text = self.tokenizer.apply_chat_template(messages, tokenize=False, **options | flags)
+            return text.replace(_HIDDEN_TAG, "</think>")
         except Exception as error:  # a template is a program, and may raise anything
             raise RowError(f"{self.name} refuses this chat: {error}") from error
 
@@ -152,6 +216,16 @@ class ChatTemplate:
             return self._render(messages, options, **flags) if messages else ""
         except RowError:
             return ""
+
+
+def _results_as_user_turns(messages: list[Message]) -> list[Message]:
+    """Results that stand together make one turn, as many templates want the roles to alternate."""
+    runs = groupby(messages, key=lambda message: message["role"] in ("tool", "user"))
+    turns: list[Message] = []
+    for run in (list(run) for _, run in runs):
+        has_result = any(message["role"] == "tool" for message in run)
+        turns += [turn("user", GAP.join(message["content"] for message in run))] if has_result else run
+    return turns
 
 
 def _in_parts(messages: list[Message]) -> list[Message]:

@@ -1,6 +1,9 @@
 import pytest
 import torch
+from datasets import Dataset
 from tokenizers import processors
+from transformers import Trainer, TrainingArguments
+from trl import pack_dataset
 
 from hf_rlhf_ext import SFTCollator
 from tests.rows import target_runs, targets
@@ -124,3 +127,18 @@ def test_the_prompt_can_be_trained_on_too(gpt2_tokenizer):
 def test_rows_tokenised_elsewhere_keep_their_masks(gpt2_tokenizer):
     row = {"input_ids": [5, 6, 7, EOS, EOS], "completion_mask": [0, 0, 1, 1, 1], "attention_mask": [1, 1, 1, 1, 0]}
     assert SFTCollator(gpt2_tokenizer, 64)([row])["labels"].tolist() == [[-100, -100, 7, EOS]]
+
+
+@pytest.mark.parametrize("padding_free", [False, True])
+@pytest.mark.parametrize("prepared", [False, True])
+def test_m8_rows_that_trl_packed_are_kept_apart(gpt2_tokenizer, tmp_path, padding_free, prepared):
+    model, rows = (
+        tiny_model("llama", gpt2_tokenizer),
+        Dataset.from_dict({"input_ids": [[1, 2, 3, 4], [5, 6, 7], [8, 9]]}),
+    )
+    expected = model(**SFTCollator(gpt2_tokenizer)(list(rows))).loss
+    collator, packed = SFTCollator(gpt2_tokenizer, padding_free=padding_free, model=model), pack_dataset(rows, 16)
+    assert len(packed) == 1
+    args = TrainingArguments(tmp_path, remove_unused_columns=prepared, use_cpu=True, dataloader_pin_memory=False)
+    trainer = Trainer(model, args, collator, collator.prepare(packed) if prepared else packed)
+    torch.testing.assert_close(model(**next(iter(trainer.get_train_dataloader()))).loss, expected)
