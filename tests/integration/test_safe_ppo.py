@@ -69,7 +69,7 @@ def test_s10_the_model_keeps_its_dropout_and_its_generation_config(tmp_path, arc
     model = tiny_model(architecture, byte_tokenizer(), **{setting: 0.5}, **sizes)
     model.generation_config.update(do_sample=True, temperature=0.3, repetition_penalty=1.5)
     settings, before = copy.deepcopy(model.generation_config), noise()
-    make_trainer(tmp_path, model, learning_rate=0.0, max_steps=2).train()
+    make_trainer(tmp_path, model, learning_rate=0.0, max_steps=2, activation_checkpointing=True).train()
     torch.testing.assert_close(noise(), before)
     assert model.generation_config == settings
 

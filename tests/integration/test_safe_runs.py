@@ -1,6 +1,5 @@
 """No run loses its work: the same faults under every trainer, through its recipe."""
 
-import csv
 import errno
 import json
 import os
@@ -86,14 +85,21 @@ def test_s1_a_run_that_diverges_stops_and_keeps_its_good_checkpoint(refused, tmp
     assert all(x.isfinite().all() for x in load_file(tmp_path / "run" / kept / "model.safetensors").values())
 
 
-@pytest.mark.parametrize("kind", ["gradient", "weight"])
-def test_s1_one_number_that_is_not_finite_is_enough(refused, tmp_path, kind):
+@pytest.mark.parametrize("kind", ["loss", "gradient", "weight"])
+def test_s1_one_number_that_is_not_finite_is_enough(refused, tmp_path, monkeypatch, kind):
+    plain = Trainer.training_step
+
+    def step(trainer, *args):
+        return plain(trainer, *args) * (torch.nan if trainer.state.global_step == 3 and kind == "loss" else 1)
+
+    monkeypatch.setattr(Trainer, "training_step", step)
+
     class Spoil(TrainerCallback):
         def on_step_begin(self, args, state, control, model, optimizer, **_):
             weight = [weight for weight in model.parameters() if weight.requires_grad][-1]
             if state.global_step == 3 and kind == "gradient":
                 weight.register_hook(lambda gradient: gradient * torch.nan)
-            elif state.global_step == 3:
+            elif state.global_step == 3 and kind == "weight":
                 optimizer.state[weight]["exp_avg"].view(-1)[0] = torch.inf
 
     assert f"step 4: a {kind} is NaN or infinite" in refused("--save_total_limit", 1, callback=Spoil())
@@ -188,12 +194,12 @@ def test_s9_a_token_is_in_no_message_and_no_file(recipe, train, tmp_path, capsys
 def test_s10_training_leaves_the_process_as_it_was(recipe, train, monkeypatch):
     def state():
         generators = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
-        return *generators, signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGINT), csv.field_size_limit()
+        return *generators, signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGINT)
 
     module, states = import_module(f"recipes.{recipe}"), []
     plain = module.train_and_save
     monkeypatch.setattr(module, "train_and_save", lambda *args: states.extend([state(), plain(*args), state()]))
-    train()
+    train(callback=AtStep(1, lambda _: (random.random(), np.random.rand(1000), torch.rand(1))))
     assert states[0] == states[2]
 
 

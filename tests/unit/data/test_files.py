@@ -253,3 +253,10 @@ def test_f10_f11_endless_repeats_and_new_keys_meet_a_limit(tmp_path):
         load_rows(path, "prompt")
     with pytest.raises(ValueError, match="limit of 50,000,000 rows"):
         load_rows(write_jsonl(tmp_path / "b.jsonl", ROWS) + "::1e12", "sft")
+
+
+def test_s10_a_long_cell_is_read_and_the_programs_own_limit_stays(tmp_path, request):
+    earlier = csv.field_size_limit(100)
+    request.addfinalizer(lambda: csv.field_size_limit(earlier))
+    (tmp_path / "a.csv").write_text("text\n" + "a" * 200)
+    assert load_rows(tmp_path / "a.csv", "sft")[0] == {"text": "a" * 200} and csv.field_size_limit() == 100
