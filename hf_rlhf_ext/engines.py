@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from transformers.integrations import deepspeed
+from transformers.integrations import deepspeed, is_fsdp_enabled
 
 
 @contextmanager
@@ -18,3 +18,8 @@ def unsharded_loading() -> Iterator[None]:
         deepspeed._hf_deepspeed_config_weak_ref = zero3
         if fsdp is not None:
             os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = fsdp
+
+
+def has_loaded_weights() -> bool:
+    """False where FSDP leaves loading to a machine's first process."""
+    return not is_fsdp_enabled() or os.environ.get("LOCAL_RANK", "0") == "0"

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..data.errors import DataError
+from ..models.sharding import whole_weights
 
 _FIRST, _OTHER, _SECOND = [3, 4, 5, 6, 7], [11, 12, 13, 14, 15], [8, 9, 10]
 
@@ -27,12 +28,17 @@ def require_isolation(model: Any) -> None:
 
 @contextmanager
 def probing(model: Any) -> Iterator[None]:
-    """Evaluation mode, and afterwards each module's own mode again."""
-    modes = [(module, module.training) for module in model.modules()]
+    """Evaluation mode, in a form that can run before `Trainer` has placed the model. Afterwards it is as it was."""
+    modes, attention = [(module, module.training) for module in model.modules()], model.config._attn_implementation
     try:
         model.eval()
-        yield
+        if "flash" in str(attention):  # which runs only on a GPU, in 16 bits, and finds the rows in the same way
+            model.config._attn_implementation = "eager"
+        with whole_weights(model):
+            yield
     finally:
+        if "flash" in str(attention):
+            model.config._attn_implementation = attention
         for module, training in modes:
             module.training = training
 

@@ -11,6 +11,7 @@ from ..data.errors import DataError, Dropped, RowError
 from ..data.messages import as_content, as_messages, as_turns
 from ..data.tokens.padding import IGNORE, labels_of
 from ..data.values import as_segments, as_text
+from ..engines import has_loaded_weights
 from ..records import Marked, Message, Row, Tokens
 from .base import IDS, Collator
 from .isolation import require_isolation
@@ -49,13 +50,13 @@ class SFTCollator(Collator):
         super().__init__(tokenizer, max_length, padding_side=padding_side, pad_to_multiple_of=pad_to_multiple_of)
         self._completion_only_loss, self._assistant_only_loss = completion_only_loss, assistant_only_loss
         self._padding_free, self._skip_unused_logits = padding_free, skip_unused_logits
-        if skip_unused_logits:
-            if model is None:
-                raise DataError("skip_unused_logits=True needs model=, to check that it then gives the same loss.")
+        if skip_unused_logits and model is None:
+            raise DataError("skip_unused_logits=True needs model=, to check that it then gives the same loss.")
+        if padding_free and model is None:
+            raise DataError("padding_free=True needs model=, to check that its rows cannot see each other.")
+        if skip_unused_logits and has_loaded_weights():
             require_same_loss(model)
-        if padding_free:
-            if model is None:
-                raise DataError("padding_free=True needs model=, to check that its rows cannot see each other.")
+        if padding_free and has_loaded_weights():
             require_isolation(model)
 
     def _texts(self, row: Row) -> list[Marked] | None:

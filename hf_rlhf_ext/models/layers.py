@@ -37,6 +37,11 @@ def train_attention_only(model: Any) -> None:
     _freeze_all_but(model, attention)
 
 
+def train_language_model_only(model: Any) -> None:
+    """Freeze the parts that read images or sound."""
+    _freeze_all_but(model, [model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()])
+
+
 def _freeze_all_but(model: nn.Module, modules: list[nn.Module]) -> None:
     kept = {id(parameter) for module in modules for parameter in module.parameters()}
     for parameter in model.parameters():

@@ -129,6 +129,13 @@ def keep_4bit_trainable(model: Any) -> None:
             layer.support_avx512bf16_for_cpu = False
 
 
+def quantise_rows_alike(model: Any) -> None:
+    """8-bit layers choose outlier columns over the batch, so a row's logits would depend on its neighbours."""
+    for layer in model.modules():
+        if hasattr(state := getattr(layer, "state", None), "threshold"):
+            state.threshold = 0.0
+
+
 def _is_not_about_casting(record: logging.LogRecord) -> bool:
     """bitsandbytes would say in every layer of every forward pass that it casts its input."""
     return "inputs will be cast" not in record.getMessage()
@@ -144,18 +151,32 @@ def task_of_adapter(peft_config: Any) -> Task:
 
 def quantization(in_8bit: bool, dtype: torch.dtype | str) -> BitsAndBytesConfig:
     if in_8bit:
-        # With a threshold, outlier columns are chosen over the batch, so a row's logits depend on its neighbours.
-        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0)
+        return BitsAndBytesConfig(load_in_8bit=True)
     compute_dtype = torch.float32 if dtype == "auto" else dtype
     return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute_dtype)
 
 
 def with_adapter(model: Any, peft_config: Any, peft_task: str = "CAUSAL_LM") -> Any:
-    """`model` with a new adapter. Settings that follow from the model are filled in on a copy of `peft_config`."""
+    """`model` with a new adapter."""
     from peft import get_peft_model
 
-    config = copy.deepcopy(peft_config)
+    config = fitted_to(model, peft_config)
     config.task_type = peft_task
-    if hasattr(config, "fan_in_fan_out") and any(isinstance(module, Conv1D) for module in model.modules()):
-        config.fan_in_fan_out = True
     return get_peft_model(model, config)
+
+
+def fitted_to(model: Any, peft_config: Any) -> Any:
+    """A copy of `peft_config`, with the settings that follow from `model`, which may be a name."""
+    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as DEFAULT_TARGETS
+
+    config = copy.deepcopy(peft_config)
+    has_targets = config.peft_type != "LORA" or config.target_modules or config.target_parameters
+    if (
+        not has_targets
+        and (load_config(model) if isinstance(model, str) else model.config).model_type not in DEFAULT_TARGETS
+    ):
+        config.target_modules = "all-linear"
+    modules = () if isinstance(model, str) else model.modules()
+    if hasattr(config, "fan_in_fan_out") and any(isinstance(module, Conv1D) for module in modules):
+        config.fan_in_fan_out = True
+    return config

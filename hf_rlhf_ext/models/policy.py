@@ -24,6 +24,8 @@ class Prediction:
     values: Tensor
     """0 if the policy has no value head."""
     cache: Any
+    head_weights: tuple[Tensor, ...] = ()
+    """Copies of the LM head's, where they exist only during the forward pass."""
 
 
 class Policy:

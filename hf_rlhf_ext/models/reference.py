@@ -10,23 +10,27 @@ from torch import Tensor
 
 from ..episodes import Episodes
 from .policy import Policy
-from .swapping import swapped_weights
+from .swapping import autocast_weights, other_parameters, swapped_weights
 
 
 class Reference:
     """The policy as it was before training: the same model, with its first weights swapped back in. Or `other`.
 
     Frozen weights are shared. Under LoRA only the adapter is copied: a new adapter adds nothing, so the reference
-    is the base model, while one that was already tuned stays part of it.
+    is the base model, while one that was already tuned stays part of it. With `dtype`, which is that of mixed
+    precision, the linear layers' copies are kept in it.
     """
 
-    def __init__(self, policy: Policy, device: torch.device, other: Policy | None = None) -> None:
+    def __init__(
+        self, policy: Policy, device: torch.device, other: Policy | None = None, dtype: torch.dtype | None = None
+    ) -> None:
         self.policy, self.other = policy, other
         self.weights = {}
+        self.halved = set(autocast_weights(policy.model)) if dtype else set()
         for name, parameter in policy.model.named_parameters():
             if parameter.requires_grad:
                 # From the first process, as every engine does with the policy: the others' may be unloaded.
-                copy = torch.empty_like(parameter, device=device, requires_grad=False)
+                copy = torch.empty_like(parameter, device=device, dtype=dtype if name in self.halved else None)
                 copy = broadcast(copy if parameter.is_meta else copy.copy_(parameter.detach()))
                 self.weights[name] = copy if other is None else copy.cpu()
 
@@ -39,11 +43,14 @@ class Reference:
 
     @contextmanager
     def first_weights(self) -> Iterator[None]:
-        parameters = {name: self.policy.model.get_parameter(name) for name in self.weights}
-        weights = {name: self.weights[name].to(parameter) for name, parameter in parameters.items()}
+        model, device = self.policy.model, self.policy.device
+        parameters = {name: model.get_parameter(name) for name in self.weights}
+        as_kept = self.halved & autocast_weights(model).keys() if torch.is_autocast_enabled(device.type) else set()
+        weights = {name: self.weights[name].to(device if name in as_kept else p) for name, p in parameters.items()}
         if self.other is None:  # they are needed for every rollout, so they stay where the engine has put the model
             self.weights = weights
-        with swapped_weights([(parameter, weights[name]) for name, parameter in parameters.items()]):
+        pairs = [(parameter, weights[name]) for name, parameter in parameters.items() if name not in as_kept]
+        with swapped_weights(pairs), other_parameters(model, {name: weights[name] for name in as_kept}):
             yield
 
     @torch.no_grad()

@@ -1,7 +1,7 @@
 """Lending a model other weights, or any object other attributes, for a while."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -26,23 +26,29 @@ def swapped_weights(pairs: list[tuple[nn.Parameter, Tensor]]) -> Iterator[None]:
 
 @contextmanager
 def weights_cast_once(model: Any, device_type: str) -> Iterator[None]:
-    """Under autocast, give the linear layers their 16-bit weights now, and not again for every token.
-
-    The results are autocast's own. The layers get other parameters, not other data: a parameter whose dtype changes
-    loses the hook by which DDP averages its gradient.
-    """
-    casting, head = torch.is_autocast_enabled(device_type), model.get_output_embeddings()
-    layers = [
-        module for module in model.modules() if casting and type(module) in (nn.Linear, Conv1D) and module is not head
-    ]
-    own = [(layer, name, p) for layer in layers for name, p in layer.named_parameters() if p.dtype == torch.float32]
-    try:
-        for layer, name, parameter in own:
-            setattr(layer, name, nn.Parameter(parameter.detach().to(torch.get_autocast_dtype(device_type)), False))
+    """Under autocast, give the linear layers their 16-bit weights now, and not again for every token."""
+    weights = autocast_weights(model) if torch.is_autocast_enabled(device_type) else {}
+    dtype = torch.get_autocast_dtype(device_type)
+    with other_parameters(model, {name: weight.detach().to(dtype) for name, weight in weights.items()}):
         yield
-    finally:
-        for layer, name, parameter in own:
-            setattr(layer, name, parameter)
+
+
+def autocast_weights(model: Any) -> dict[str, nn.Parameter]:
+    """Those float32 weights that autocast only ever uses in 16 bits."""
+    head = model.get_output_embeddings()
+    layers = [(name, x) for name, x in model.named_modules() if type(x) in (nn.Linear, Conv1D) and x is not head]
+    return {name: p for prefix, x in layers for name, p in x.named_parameters(prefix) if p.dtype == torch.float32}
+
+
+@contextmanager
+def other_parameters(model: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
+    """For another dtype: a parameter whose dtype changes loses the hook by which DDP averages its gradient."""
+    with ExitStack() as stack:
+        for path, weight in weights.items():
+            layer, _, name = path.rpartition(".")
+            stack.callback(setattr, model.get_submodule(layer), name, model.get_parameter(path))
+            setattr(model.get_submodule(layer), name, nn.Parameter(weight, requires_grad=False))
+        yield
 
 
 @contextmanager

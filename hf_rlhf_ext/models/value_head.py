@@ -52,13 +52,18 @@ class ValueHead(nn.Module):
         self.scale.copy_(variance.sqrt().clamp(min=floor.clamp(min=1e-6)))
 
     def save(self, folder: Path) -> None:
-        tensors = {name: tensor.detach().float().cpu().clone() for name, tensor in self.state_dict().items()}
+        tensors = {name: tensor.detach().float().cpu().clone() for name, tensor in self._tensors().items()}
         save_file(tensors, folder / FILE, metadata={"format_version": str(_FORMAT)})
 
     def load(self, folder: Path) -> None:
         with safe_open(folder / FILE, "pt") as file:
             check_version(int(file.metadata()["format_version"]), _FORMAT, folder / FILE)
-            self.load_state_dict({name: file.get_tensor(name) for name in self.state_dict()})
+            for name, tensor in self._tensors().items():
+                tensor.detach().copy_(file.get_tensor(name))
+
+    def _tensors(self) -> dict[str, Tensor]:
+        """Not `state_dict`, for which FSDP2 shards the weights again."""
+        return {**dict(self.named_parameters()), **dict(self.named_buffers())}
 
 
 def attach_value_head(model: Any) -> ValueHead:

@@ -1,6 +1,8 @@
 """Finding the device and precision, and refusing launches that would go wrong in silence."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,6 +19,17 @@ def fill_in_device(args: Any) -> None:
     if args.bf16 is None:
         chosen = args.use_cpu or args.fp16 or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
         args.bf16 = not chosen and torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """cuDNN makes a plan for each new shape, and in sampling every token brings one."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 def check_launch(args: Any) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+import torch
 import trl
 from accelerate.utils import is_peft_model
 from datasets import Dataset
@@ -14,7 +15,7 @@ from ..algorithms.preference import dpo_loss, sft_loss
 from ..collators.preference import DPOCollator
 from ..data.pairs import PAIR_NUMBERS
 from ..models.fast.shared_prompt import right_padded
-from ..models.loading import keep_4bit_trainable, tokenizer_of
+from ..models.loading import fitted_to, keep_4bit_trainable, tokenizer_of
 from ..models.swapping import swapped_attributes
 from ..runtime.guarding import Guarded
 from .dpo_config import DPOConfig
@@ -57,6 +58,10 @@ class DPOTrainer(Guarded, trl.DPOTrainer):
             data_collator = DPOCollator(tokenizer, args.max_length, pad_to_multiple_of=multiple)
         if ref_model is None and peft_config is None and _needs_a_copy(model, args):
             ref_model = copy.deepcopy(model).requires_grad_(False)
+        if peft_config is not None:
+            peft_config = fitted_to(model, peft_config)
+        has_adapter = not isinstance(model, str) and is_peft_model(model)
+        adapter = {p: p.data for p in model.parameters() if p.requires_grad} if has_adapter else {}
         # TRL's constructor already prepares the rows, and may run the reference on them.
         self._collator, self._columns = data_collator, set(_REFERENCE)
         datasets = train_dataset, eval_dataset
@@ -71,6 +76,8 @@ class DPOTrainer(Guarded, trl.DPOTrainer):
             peft_config=peft_config,
             **options,
         )
+        if getattr(self.model, "is_quantized", False):
+            _undo_bfloat16(self.model, adapter)
         if train_dataset is not None and has_images(train_dataset):
             check_columns(train_dataset, self.data_collator, args)
 
@@ -154,6 +161,13 @@ class DPOTrainer(Guarded, trl.DPOTrainer):
         if not isinstance(self._collator, DPOCollator) and inputs.keys() - {*TOKENS, *self._columns, "position_ids"}:
             return {key: value for key, value in inputs.items() if key not in PAIR_NUMBERS}  # Images, for one.
         return dict(zip(TOKENS, right_padded(*(inputs[key] for key in TOKENS)), strict=True))
+
+
+def _undo_bfloat16(model: Any, earlier: Mapping[Tensor, Tensor]) -> None:
+    """TRL casts an adapter on quantised weights to bfloat16, in which most of its updates are rounded away."""
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = earlier.get(parameter, parameter.data).to(parameter.device, torch.float32)
 
 
 def _needs_a_copy(model: Any, args: trl.DPOConfig) -> bool:

@@ -25,6 +25,7 @@ from ..rollouts.metrics import Logs, rollout_metrics
 from ..rollouts.prompts import PromptEncoder, check_has_prompts
 from ..rollouts.saving import SavedState, load_rollout, save_rollout
 from ..runtime.checkpoints import read_marker
+from ..runtime.devices import without_cudnn_attention
 from ..runtime.guarding import Guarded
 from ..runtime.processes import all_reduce_sum
 from ..runtime.resuming import description_of_model, description_of_trained
@@ -134,7 +135,7 @@ class PPOTrainer(Guarded, Trainer):
         self._steps_taken, self._rollout, self._resumed = 0, None, None
         self._clips_head_apart = self.args.detach_critic
         self._take_dataset()
-        with dropout_restored(self._policy.model), self._sampling_settings():
+        with dropout_restored(self._policy.model), self._sampling_settings(), without_cudnn_attention():
             output = super().train(resume_from_checkpoint, *args, **kwargs)
         if self.args.load_best_model_at_end and self.state.best_model_checkpoint and not is_sharded(self.accelerator):
             self._collector.critic.load(Path(self.state.best_model_checkpoint))
@@ -330,7 +331,7 @@ class PPOTrainer(Guarded, Trainer):
         self._collector.rewards.trainer_state = self.state
         if self._policy.device.type != self.args.device.type:  # DeepSpeed and FSDP move it only when training begins
             model.to(self.args.device)
-        with torch.no_grad(), self._whole_weights(), self.accelerator.autocast():
+        with torch.no_grad(), self._whole_weights(), self.accelerator.autocast(), without_cudnn_attention():
             yield
 
 

@@ -11,13 +11,21 @@ from accelerate.utils import set_seed
 from transformers import GenerationConfig
 
 from ..engines import unsharded_loading
-from ..models.layers import causal_lm, decoder_layers, fuse_gelu, train_attention_only, train_top_layers
+from ..models.layers import (
+    causal_lm,
+    decoder_layers,
+    fuse_gelu,
+    train_attention_only,
+    train_language_model_only,
+    train_top_layers,
+)
 from ..models.loading import (
     QUANTISED_WITHOUT_ADAPTER,
     keep_4bit_trainable,
     load_model,
     load_with_its_head,
     peft_task_of,
+    quantise_rows_alike,
     tokenizer_of,
     with_adapter,
 )
@@ -42,12 +50,22 @@ def model_and_tokenizer(model: Any, tokenizer: Any, peft_config: Any, args: PPOC
     lm = causal_lm(model)
     if lm.config.is_encoder_decoder or lm.get_output_embeddings() is None:
         raise ValueError(f"PPO needs a causal language model, and {type(lm).__name__} is not one.")
+    if len(devices := set(map(str, getattr(lm, "hf_device_map", {}).values()))) > 1:
+        raise ValueError(
+            f"The model's device_map spreads it over {', '.join(sorted(devices))}, and PPO needs all of it on each "
+            "process's own device. Leave device_map out, and use accelerate launch for several GPUs."
+        )
+    if getattr(lm, "quantization_method", None) == "mxfp4" and getattr(lm, "is_quantized", False):
+        raise ValueError("MXFP4 weights have no gradient. Load with quantization_config=Mxfp4Config(dequantize=True).")
+    if args.world_size > 1 and lm.config.get_text_config() is not lm.config:
+        train_language_model_only(lm)  # DDP waits for a gradient of every trained weight
     if model is lm and getattr(lm, "is_quantized", False):
         raise ValueError(QUANTISED_WITHOUT_ADAPTER)
     if model is not lm and model.active_peft_config.is_prompt_learning:
         raise ValueError("Prompt and prefix tuning do not work with PPO, as they shift the positions. Use LoRA.")
     has_float32_copy = args.deepspeed_plugin is not None or args.fsdp or os.environ.get("ACCELERATE_USE_FSDP")
     _choose_trained_weights(model, args, bool(has_float32_copy))
+    quantise_rows_alike(model)
     return model, tokenizer
 
 
@@ -98,6 +116,7 @@ def ref_model_for(model: Any, policy: Any, tokenizer: Any, args: PPOConfig) -> A
 
 
 def _placed(model: Any, args: PPOConfig) -> Any:
+    quantise_rows_alike(model)
     return model if getattr(model, "is_quantized", False) else model.to(args.device)
 
 
@@ -141,13 +160,18 @@ def _choose_trained_weights(model: Any, args: PPOConfig, has_float32_copy: bool)
 
 
 def prompt_limit(models: list[Any], args: PPOConfig) -> int | None:
-    limits = (getattr(model.config.get_text_config(), "max_position_embeddings", None) for model in models if model)
-    if (positions := min(filter(None, limits), default=None)) is None:
+    configs = [model.config.get_text_config() for model in models if model]
+    limits = [(getattr(config, "max_position_embeddings", None), "") for config in configs]
+    for rope in (getattr(config, "rope_parameters", None) or {} for config in configs):
+        if rope.get("rope_type") == "longrope":  # past this, one long row changes the whole batch's positions
+            limits.append((rope["original_max_position_embeddings"], " before its longrope switches"))
+    positions, why = min((limit for limit in limits if limit[0]), default=(None, ""))
+    if positions is None:
         return args.max_prompt_length
     room = positions - args.max_completion_length
     if room < (args.max_prompt_length or 1):
         raise ValueError(
-            f"The model reads {positions} tokens: too few for max_completion_length={args.max_completion_length} "
+            f"The model reads {positions} tokens{why}: too few for max_completion_length={args.max_completion_length} "
             f"after max_prompt_length={args.max_prompt_length or 1}. Lower one of them."
         )
     return args.max_prompt_length or room

@@ -45,12 +45,13 @@ def collector_of(
     args: PPOConfig,
 ) -> Collector:
     stopping = Stopping(tokenizer, eos_ids_of(policy.model, tokenizer), stop_strings_of(tokenizer, args.stop_strings))
+    mixed_precision = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
     decoder = GraphDecoder(policy, args.top_k, args.top_p)
     return Collector(
         LocalSampler(decoder, stopping, args.local_rollout_forward_batch_size),
         policy,
         _critic(policy, value_model, args),
-        Reference(policy, args.device, None if ref_model is None else _frozen_policy(ref_model, args)),
+        Reference(policy, args.device, ref_model and _frozen_policy(ref_model, args), mixed_precision),
         Rewards(Scorer(functions, args.reward_weights, tokenizer, metrics.NAMES), args.missing_eos_penalty),
         from_settings(Shaping, args),
         _estimator(args),

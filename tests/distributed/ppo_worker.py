@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 from peft import LoraConfig
-from safetensors.torch import save_file
+from safetensors.torch import save_model
 from transformers import Trainer, TrainingArguments
 
 from hf_rlhf_ext import SFTCollator
@@ -28,13 +28,13 @@ def halves(completion_texts, **_):
     ]
 
 
-def trainer_for(folder, reward=halves, *, lora=False, critic=False, callbacks=None, **settings):
+def trainer_for(folder, reward=halves, *, lora=False, critic=False, model=None, callbacks=None, **settings):
     """Everything that must be global is on. Completions end at different lengths, so one process must wait."""
-    model = tiny_model("llama", byte_tokenizer(), initializer_range=0.1)
+    model = model or tiny_model("llama", byte_tokenizer(), initializer_range=0.1)
     model.generation_config.eos_token_id = list(range(0, 257, 4))
     # From a folder, so that ZeRO-3 shards it as it loads. `save_pretrained` would write on the first process only.
     (base := folder.with_name(f"{folder.name}-base-{RANK}")).mkdir(parents=True, exist_ok=True)
-    save_file(model.state_dict(), base / "model.safetensors")
+    save_model(model, base / "model.safetensors")
     model.config.to_json_file(base / "config.json")
     model.generation_config.to_json_file(base / "generation_config.json")
     defaults = {
@@ -112,6 +112,23 @@ def in_bf16(folder):
     return trained_and_resumed(folder, bf16=True)
 
 
+def tied(folder):
+    """Gemma 2 also caps its logits."""
+    model = tiny_model("gemma2", byte_tokenizer(), initializer_range=0.1, head_dim=8, final_logit_softcapping=2.0)
+    return trained_and_resumed(folder, model=model)
+
+
+def large_logits_in_bf16(folder):
+    """The share of tokens that are clipped before any update. As in GPT-2's real weights, all logits lie near -100."""
+    model = tiny_model("gpt2", byte_tokenizer(), tie_word_embeddings=False, initializer_range=0.1)
+    with torch.no_grad():
+        model.transformer.ln_f.weight[0], model.transformer.ln_f.bias[0], model.lm_head.weight[:, 0] = 0, 100, -1
+    trainer = trainer_for(folder, model=model, bf16=True, temperature=0.7, max_steps=1)
+    trainer.train()
+    assert trainer._policy.chunked_head and logged(trainer, "approx_kl")[0] < 0.05**2 / 2
+    return logged(trainer, "clip_fraction")[0]
+
+
 def reward_raises_on_one(folder):
     def brittle(completion_texts, trainer_state):
         return [1 / (RANK == 0 or trainer_state.global_step < 4)] * len(completion_texts)
@@ -158,7 +175,7 @@ def fsdp2(folder):
         model, gathers = trainer.model, []
         policy = trainer._policy
         if sharded:
-            policy.sharded, policy.chunked_head, policy.trunk = True, False, None
+            policy.sharded, policy.trunk = True, None
             for unit in [*model.model.layers, model.model.embed_tokens, [model.model.norm, model.lm_head], model]:
                 fully_shard(unit, reshard_after_forward=True)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)

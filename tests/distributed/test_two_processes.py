@@ -1,5 +1,6 @@
 import functools
 import importlib.util
+from pathlib import Path
 
 import pytest
 import torch
@@ -120,3 +121,16 @@ def test_deepspeed_trains_saves_and_resumes_like_one_process(tmp_path, alone, st
     saved = AutoModelForCausalLM.from_pretrained(tmp_path / "whole/first").state_dict()
     assert_same_weights(saved, {name: results(tmp_path, "whole")[0]["weights"][name] for name in saved})
     assert is_whole(tmp_path / "reward_raises_on_one/checkpoint-4")
+
+
+@pytest.mark.slow
+def test_e2_e3_fsdp2_trains_saves_and_resumes_like_one_process(tmp_path, alone):
+    launch("fsdp2", Path(__file__).with_name("fsdp_on_cpu.py"), tmp_path, *PPO, "tied", "large_logits_in_bf16")
+    for scenario in [*PPO, "tied"]:
+        for found in results(tmp_path, scenario):
+            assert found["engine"] == "FSDP"
+            assert_like_one_process(found, alone(scenario))
+            assert_same_weights(found["resumed"]["weights"], found["weights"])
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path / "whole/first").state_dict()
+    assert_same_weights(saved, {name: results(tmp_path, "whole")[0]["weights"][name] for name in saved})
+    assert max(results(tmp_path, "large_logits_in_bf16")) < 0.01

@@ -8,7 +8,7 @@ import torch
 from peft import LoraConfig
 
 from hf_rlhf_ext import load_model
-from hf_rlhf_ext.models.fast.chunked_head import summed_token_loss
+from hf_rlhf_ext.models.fast.chunked_head import Head, summed_token_loss
 from hf_rlhf_ext.models.fast.graphs import GraphDecoder
 from hf_rlhf_ext.models.merging import merge_adapter
 from hf_rlhf_ext.sampling.local import LocalSampler
@@ -119,7 +119,7 @@ def test_the_chunked_head_gives_autograds_gradients_in_a_third_of_the_memory(dty
             total = loss()
         return torch.autograd.grad(total, [hidden, head.weight]), torch.cuda.max_memory_allocated()
 
-    found, memory = measured(lambda: summed_token_loss(hidden, head, targets, 0.7, lambda new, _: -new)[0])
+    found, memory = measured(lambda: summed_token_loss(hidden, Head(head.weight), targets, 0.7, lambda new, _: -new)[0])
     expected, plain_memory = measured(
         lambda: torch.nn.functional.cross_entropy(head(hidden).float() / 0.7, targets, reduction="sum")
     )

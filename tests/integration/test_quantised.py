@@ -2,10 +2,11 @@ import math
 
 import pytest
 import torch
+from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from hf_rlhf_ext import load_model
+from hf_rlhf_ext import DPOConfig, DPOTrainer, load_model
 from hf_rlhf_ext.models.layers import fuse_gelu
 from hf_rlhf_ext.models.merging import merge_adapter
 from tests.tiny import byte_tokenizer, tiny_model
@@ -103,3 +104,26 @@ def test_p1_bf16_on_a_cpu_starts_near_ratio_one(tmp_path):
     trainer = make_trainer(tmp_path, bf16=True, temperature=0.7, max_steps=2)
     trainer.train()
     assert math.sqrt(2 * logged(trainer, "approx_kl")[0]) < 0.05 and trainer._policy.chunked_head
+
+
+def test_e5_8_bit_weights_keep_their_outlier_threshold_outside_ppo(tmp_path):
+    model = load_model(base_in(tmp_path), use_peft=True, load_in_8bit=True)
+    layers = [layer for layer in model.modules() if type(layer).__name__ == "Linear8bitLt" and hasattr(layer, "state")]
+    assert {layer.state.threshold for layer in layers} == {BitsAndBytesConfig().llm_int8_threshold}
+    make_trainer(tmp_path / "out", model)
+    assert {layer.state.threshold for layer in layers} == {0}
+
+
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_e1_e4_dpo_trains_an_adapter_on_quantised_weights_in_float32(tmp_path, has_adapter):
+    model = load_model(base_in(tmp_path, "olmo2"), use_peft=True, load_in_4bit=True)
+    model, config = (model, None) if has_adapter else (model.unload(), LoraConfig())
+    before = {name: weight.clone() for name, weight in model.named_parameters() if "lora_A.default" in name}
+    args = DPOConfig(tmp_path / "out", max_steps=3, learning_rate=1e-5, bf16=True, use_cpu=True, disable_tqdm=True)
+    rows = Dataset.from_list([{"prompt": "It is", "chosen": " blue", "rejected": " red"}])
+    trainer = DPOTrainer(model, None, args, None, rows, None, byte_tokenizer(), peft_config=config)
+    trained = {name: weight for name, weight in trainer.model.named_parameters() if "lora_A.default" in name}
+    assert_same_weights({name: trained[name] for name in before}, before)
+    before = {name: weight.clone() for name, weight in trained.items()}
+    trainer.train()
+    assert torch.cat([(trained[name] != before[name]).flatten() for name in trained]).float().mean() > 0.9

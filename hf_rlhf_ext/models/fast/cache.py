@@ -22,17 +22,22 @@ class _RoomyLayer(DynamicLayer):
     def __init__(self, layer: Any) -> None:
         super().__init__()
         self.lazy_initialization(layer.keys, layer.values)
-        self.keys, self.values = layer.keys, layer.values
-        self.key_room, self.value_room = layer.keys, layer.values
+        self.key_room, self.value_room = self.keys, self.values = _as_attended(layer.keys), _as_attended(layer.values)
 
     def update(self, key_states: Tensor, value_states: Tensor, *_args: Any, **_kwargs: Any) -> tuple[Tensor, Tensor]:
-        self.keys, self.key_room = _appended(self.keys, key_states, self.key_room)
-        self.values, self.value_room = _appended(self.values, value_states, self.value_room)
+        self.keys, self.key_room = _appended(self.keys, _as_attended(key_states), self.key_room)
+        self.values, self.value_room = _appended(self.values, _as_attended(value_states), self.value_room)
         return self.keys, self.values
 
     def reorder_cache(self, beam_idx: Any) -> None:
         super().reorder_cache(beam_idx)
         self.key_room, self.value_room = self.keys, self.values  # frees the old room
+
+
+def _as_attended(states: Tensor) -> Tensor:
+    """Rotary embeddings make keys float32 under autocast, and attention would cast them all back for each token."""
+    device = states.device.type
+    return states.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else states
 
 
 def _appended(held: Any, new: Tensor, room: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,10 +1,10 @@
 """The LM head in chunks: the logits of a whole batch never exist at once, and are never computed twice."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..policy import TokenLoss
 from .onednn import add_product, product
@@ -14,32 +14,42 @@ _CPU_BLOCK = 2048
 """A CPU takes the vocabulary in blocks of this size, each of which stays in its cache until it is exponentiated."""
 
 
-def logits_of(hidden: Tensor, head: nn.Linear, temperature: float, weight: Tensor | None = None) -> Tensor:
+class Head(NamedTuple):
+    """Its logits are z = `scale` × (`weight` @ hidden + `bias`), or with a `cap`, cap × tanh(z / cap)."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    scale: float = 1.0
+    cap: float | None = None
+
+
+def logits_of(hidden: Tensor, head: Head, temperature: float, weight: Tensor | None = None) -> Tensor:
     """Float32 logits (tokens, vocabulary) of `hidden` (tokens, hidden), after temperature."""
-    weight = working_weight(head) if weight is None else weight
-    blocks = [logits for _, logits in _logit_blocks(hidden, weight, head.bias, temperature)]
+    weight = working_weight(head.weight) if weight is None else weight
+    blocks = [logits for _, logits in _logit_blocks(hidden, head._replace(weight=weight), temperature)]
     return blocks[0] if len(blocks) == 1 else torch.cat(blocks, 1)
 
 
-def token_logprobs(hidden: Tensor, head: nn.Linear, targets: Tensor, temperature: float = 1.0) -> Tensor:
+def token_logprobs(hidden: Tensor, head: Head, targets: Tensor, temperature: float = 1.0) -> Tensor:
     """Log-probs (tokens) of `targets` (tokens) given `hidden` (tokens, hidden), with no gradient."""
     with torch.no_grad():
-        logprobs, weight = hidden.new_empty(len(targets), dtype=torch.float32), working_weight(head)
-        for rows in _chunks(hidden, weight):
-            logprobs[rows] = _softmax(_logit_blocks(hidden[rows], weight, head.bias, temperature), targets[rows])[0]
+        logprobs = hidden.new_empty(len(targets), dtype=torch.float32)
+        head = head._replace(weight=working_weight(head.weight))
+        for rows in _chunks(hidden, head.weight):
+            logprobs[rows] = _softmax(_logit_blocks(hidden[rows], head, temperature), targets[rows])[0]
         return logprobs
 
 
 def summed_token_loss(
-    hidden: Tensor, head: nn.Linear, targets: Tensor, temperature: float, loss: TokenLoss, entropy_coef: float = 0.0
+    hidden: Tensor, head: Head, targets: Tensor, temperature: float, loss: TokenLoss, entropy_coef: float = 0.0
 ) -> tuple[Tensor, Tensor]:
     """The sum over the tokens of `loss` less the entropy bonus, with a gradient, and their log-probs, without.
 
     A token's loss must depend on no other token's log-prob. Its gradient is then known while the chunk's logits are
     at hand, so nothing of the vocabulary's size is kept for the backward pass.
     """
-    weight = working_weight(head)
-    return _SummedTokenLoss.apply(hidden, head.weight, head.bias, weight, targets, temperature, loss, entropy_coef)
+    working = head._replace(weight=working_weight(head.weight))
+    return _SummedTokenLoss.apply(hidden, head.weight, head.bias, working, targets, temperature, loss, entropy_coef)
 
 
 class _SummedTokenLoss(torch.autograd.Function):
@@ -49,7 +59,7 @@ class _SummedTokenLoss(torch.autograd.Function):
         hidden: Tensor,
         parameter: Tensor,
         bias: Tensor | None,
-        weight: Tensor,
+        head: Head,
         targets: Tensor,
         temperature: float,
         loss: TokenLoss,
@@ -60,11 +70,12 @@ class _SummedTokenLoss(torch.autograd.Function):
             for tensor, needed in zip((hidden, parameter, bias), ctx.needs_input_grad, strict=False)
         )
         logprobs = hidden.new_empty(len(targets), dtype=torch.float32)
-        total = logprobs.new_zeros(())
+        total, weight = logprobs.new_zeros(()), head.weight
         with torch.autocast(hidden.device.type, enabled=False):
             for rows in _chunks(hidden, weight):
                 kept: list[tuple[slice, Tensor]] = []
-                blocks = _logit_blocks(hidden[rows], weight, bias, temperature)
+                cap_slopes: list[Tensor] = []
+                blocks = _logit_blocks(hidden[rows], head, temperature, cap_slopes)
                 logprobs[rows], scales = _softmax(blocks, targets[rows], kept)
                 with torch.enable_grad():
                     leaf = logprobs[rows].clone().requires_grad_()
@@ -74,15 +85,20 @@ class _SummedTokenLoss(torch.autograd.Function):
 
                 # d logprob / d logits is (onehot - probs) / temperature. Each block becomes probs - onehot; the other
                 # factors are applied to the small matrices, where they cost less and cannot underflow in 16 bits.
-                factor = -slope[:, None] / temperature
+                factor = -slope[:, None] / (temperature / head.scale)
                 onehot = torch.ones_like(factor)
                 if entropy_coef:  # its gradient is no multiple of that, so the slope has to go into the blocks
                     total -= entropy_coef * _mix_in_entropy(kept, scales, -slope[:, None], entropy_coef).sum()
-                    onehot, factor, scales = -slope[:, None], onehot / temperature, torch.ones_like(scales)
+                    onehot, factor, scales = (
+                        -slope[:, None],
+                        onehot / (temperature / head.scale),
+                        torch.ones_like(scales),
+                    )
                 scaled_hidden = (factor * hidden[rows]).to(weight.dtype)
                 for (words, block), scale in zip(kept, scales, strict=True):
                     column, is_here = _find(targets[rows], words)
-                    block = block.mul_(scale).scatter_add_(1, column, -onehot * is_here).to(weight.dtype)
+                    block = block.mul_(scale).scatter_add_(1, column, -onehot * is_here)
+                    block = (block.mul_(cap_slopes.pop(0)) if head.cap else block).to(weight.dtype)
                     if d_hidden is not None:
                         _add_product(d_hidden[rows], block, weight[words])
                     if d_weight is not None:
@@ -111,9 +127,9 @@ def _mix_in_entropy(kept: list[tuple[slice, Tensor]], scales: Tensor, factor: Te
     return entropy
 
 
-def working_weight(head: nn.Linear) -> Tensor:
+def working_weight(weight: Tensor) -> Tensor:
     """The head's weight in the precision of its products: 16 bits only where they can still give float32."""
-    weight = head.weight.detach()
+    weight = weight.detach()
     if not weight.is_cuda:
         return weight.float()
     return weight.to(torch.get_autocast_dtype("cuda")) if torch.is_autocast_enabled("cuda") else weight
@@ -132,9 +148,15 @@ def _add_product(into: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def _logit_blocks(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, temperature: float
+    hidden: Tensor, head: Head, temperature: float, cap_slopes: list[Tensor] | None = None
 ) -> Iterator[tuple[slice, Tensor]]:
-    """Slices of the vocabulary, each with its logits (tokens, words)."""
+    """Slices of the vocabulary, each with its logits (tokens, words). `cap_slopes` gains the cap's derivative."""
+    weight, bias, cap, temperature = (
+        head.weight,
+        head.bias,
+        head.cap and head.cap / temperature,
+        temperature / head.scale,
+    )
     # On a CPU, dividing the small matrix is exact enough, and a product is faster with the weight on the left.
     columns = (hidden.float() / temperature).T.contiguous() if hidden.is_cpu else None
     size = _CPU_BLOCK if hidden.is_cpu else len(weight)
@@ -145,7 +167,14 @@ def _logit_blocks(
                 logits = _product(hidden.to(weight.dtype), weight.T).div_(temperature)
             else:
                 logits = product(weight[words], columns).T
-        yield words, logits if bias is None else logits.add_(bias.detach()[words], alpha=1 / temperature)
+        if bias is not None:
+            logits.add_(bias.detach()[words], alpha=1 / temperature)
+        if cap:
+            logits.div_(cap).tanh_()
+            if cap_slopes is not None:
+                cap_slopes.append(1 - logits.square())
+            logits.mul_(cap)
+        yield words, logits
 
 
 def _softmax(

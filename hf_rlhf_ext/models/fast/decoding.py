@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from transformers import DynamicCache
 
 from ...episodes import Episodes
 from ..decoding import Decoder, Step
@@ -19,10 +20,14 @@ _MOST_TRUNK_BYTES = 2**32
 class FastDecoder(Decoder):
     policy: FastPolicy
 
+    @property
+    def must_not_wait(self) -> bool:
+        return self.policy.device.type != "cpu"
+
     def start(self, input_ids: Tensor, attention_mask: Tensor) -> None:
         super().start(input_ids, attention_mask)
-        self.head_weight = working_weight(self.policy.head) if self.policy.chunked_head else None
-        self.unread = input_ids.shape[1]
+        self.head_weight = working_weight(self.policy.head.weight) if self.policy.chunked_head else None
+        self.unread, self.is_padded = input_ids.shape[1], not attention_mask.all()
         self.trunk: Tensor | None = None
         """(batch, positions that the last step read, hidden)"""
 
@@ -45,10 +50,13 @@ class FastDecoder(Decoder):
         return policy.sampling_is_checked
 
     def _draw(self, inputs: dict[str, Any], uniforms: Tensor) -> tuple[Step, Any]:
+        if self.must_not_wait and self.policy.has_fixed_shapes and isinstance(self.cache, DynamicCache):
+            # The model would look whether its mask is all ones, and the host would wait for the answer.
+            inputs["attention_mask"] = self.attention_mask.bool()[:, None, None] if self.is_padded else None
         with self.policy.recording_trunk() as recorded:
             step, cache = super()._draw(inputs, uniforms)
         self.trunk, self.unread = recorded[0][:, -self.unread :] if recorded else None, 1
-        if self.cache is None and uniforms.is_cpu:  # on a GPU, a step's time goes into launching kernels, not copies
+        if self.cache is None:
             append_in_place(cache)
         return step, cache
 

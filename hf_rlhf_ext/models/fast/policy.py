@@ -1,5 +1,6 @@
 """The policy with its speed-ups, and the check of each against the model's plain forward pass."""
 
+import inspect
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -11,13 +12,13 @@ from ...episodes import Episodes
 from ...terminal import get_logger
 from ..layers import causal_lm, is_exact, replaced_forward
 from ..policy import Policy, Prediction, TokenLoss
-from .chunked_head import logits_of, summed_token_loss, token_logprobs
+from .chunked_head import Head, logits_of, summed_token_loss, token_logprobs
 from .onednn import faster_linear_layers
 from .trunk import FrozenTrunk
 
 logger = get_logger(__name__)
 
-_CHECKED_ROWS = 2
+_CHECKED_ROWS, _CHECKED_POSITIONS = 2, 64
 _TOLERANCE = {"float32": 1e-3, "coarser": 0.1}
 """Of the mean absolute difference between log-probs, at temperature 1 or above."""
 
@@ -30,20 +31,34 @@ class FastPolicy(Policy):
 
     def __init__(self, *args: Any, sharded: bool = False, use_graphs: bool = False, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # A sharded weight exists only inside its module's own forward pass.
         self.sharded = sharded
-        self.chunked_head = not sharded and type(self.head) is nn.Linear and not hasattr(self.head, "_hf_hook")
+        self.chunked_head = type(self.head) is nn.Linear and not hasattr(self.head, "_hf_hook")
+        self.scale_and_cap: tuple[float, float | None] = (1.0, None)
         self.trunk = None if sharded else FrozenTrunk.find(self.model)
-        self.use_graphs = use_graphs and not sharded and self.takes_positions and _has_fixed_shapes(self.model)
+        self.has_fixed_shapes = self.takes_positions and _has_fixed_shapes(self.model)
+        self.use_graphs = use_graphs and not sharded and self.has_fixed_shapes
         self.sampling_is_checked = False
 
     def predict(self, where: Tensor, *, engine: Any = None, **inputs: Any) -> Prediction:
+        copies: list[Tensor] = []
+
+        def skip_head(hidden: Tensor) -> Tensor:
+            if not (self.sharded and torch.is_grad_enabled()):
+                return hidden
+            # A sharded weight is whole only in here. Its engine takes the gradient after it has passed the output.
+            copies.extend(weight.clone() for weight in (self.head.weight, self.head.bias) if weight is not None)
+            return hidden + 0 * sum(weight.flatten()[0] for weight in copies)
+
         with ExitStack() as stack:
             if self.chunked_head:
-                stack.enter_context(replaced_forward(self.head, lambda hidden: hidden))
+                stack.enter_context(replaced_forward(self.head, skip_head))
             if not self.sharded:
                 stack.enter_context(faster_linear_layers(self.model))
-            return super().predict(where, engine=engine, **inputs)
+            return replace(super().predict(where, engine=engine, **inputs), head_weights=tuple(copies))
+
+    def _head(self, prediction: Prediction | None = None) -> Head:
+        weight, bias, *_ = *(prediction and prediction.head_weights or (self.head.weight, self.head.bias)), None
+        return Head(weight, bias, *self.scale_and_cap)
 
     def forward_on_rollout(self, episodes: Episodes, engine: Any = None) -> Prediction:
         if self.trunk is None or episodes.trunk is None:
@@ -58,19 +73,21 @@ class FastPolicy(Policy):
         """`weight` is the head's `working_weight`, if at hand."""
         if not self.chunked_head:
             return super().distribution(prediction)
-        return logits_of(prediction.hidden, self.head, self.temperature, weight).log_softmax(-1)
+        return logits_of(prediction.hidden, self._head(prediction), self.temperature, weight).log_softmax(-1)
 
     def target_logprobs(self, prediction: Prediction, targets: Tensor) -> Tensor:
         if not self.chunked_head:
             return super().target_logprobs(prediction, targets)
-        return token_logprobs(prediction.hidden, self.head, targets, self.temperature)
+        return token_logprobs(prediction.hidden, self._head(prediction), targets, self.temperature)
 
     def summed_loss(
         self, prediction: Prediction, targets: Tensor, loss: TokenLoss, entropy_coef: float = 0.0
     ) -> tuple[Tensor, Tensor]:
         if not self.chunked_head:
             return super().summed_loss(prediction, targets, loss, entropy_coef)
-        return summed_token_loss(prediction.hidden, self.head, targets, self.temperature, loss, entropy_coef)
+        head = self._head(prediction)
+        total, logprobs = summed_token_loss(prediction.hidden, head, targets, self.temperature, loss, entropy_coef)
+        return total + 0 * prediction.logits[:1, :1].sum() if prediction.head_weights else total, logprobs
 
     @torch.no_grad()
     def check(self, episodes: Episodes, *, just_sampled: bool = False) -> bool:
@@ -78,8 +95,12 @@ class FastPolicy(Policy):
         # The shortest prompts have the most padding, which is what a cache is likeliest to get wrong.
         prompt_lengths = episodes.attention_mask.sum(1) - episodes.completion_mask.sum(1)
         sample = episodes.select(prompt_lengths.argsort(stable=True)[:_CHECKED_ROWS])
-        sample.loss_mask = sample.completion_mask
-        plain, head_is_all = self._plain_logprobs(sample)
+        written = sample.completion_mask.any(0).nonzero()[:, 0]
+        chosen = written[torch.linspace(0, len(written) - 1, _CHECKED_POSITIONS).long()]
+        sample.loss_mask = sample.completion_mask & torch.isin(
+            torch.arange(sample.loss_mask.shape[1]).to(chosen), chosen
+        )
+        assumed, (plain, head_is_all) = self.scale_and_cap, self._plain_logprobs(sample)
         tolerance = _TOLERANCE["float32" if is_exact(self.model) else "coarser"] / min(self.temperature, 1)
 
         def agrees(logprobs: Tensor) -> bool:
@@ -88,6 +109,8 @@ class FastPolicy(Policy):
         if self.chunked_head and not (head_is_all and agrees(self.logprobs(replace(sample, trunk=None)))):
             self.chunked_head = False
             return self._failed("Running the LM head in chunks")
+        if just_sampled and self.scale_and_cap != assumed:
+            return False
         if just_sampled and self.use_cache and not agrees(sample.logprobs):
             if self.use_graphs and self.device.type == "cuda":
                 self.use_graphs = False
@@ -107,22 +130,30 @@ class FastPolicy(Policy):
         return True
 
     def _plain_logprobs(self, sample: Episodes) -> tuple[Tensor, bool]:
-        """The targets' log-probs, and whether the logits are the head's bare output: some models cap or scale it."""
+        """The targets' log-probs, and whether the logits follow from the head's output. Sets `scale_and_cap`."""
         seen: dict[str, Tensor] = {}
 
         def watch(_head: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
             seen.update(hidden=args[0], output=output.clone())
 
+        ids, attention_mask = sample.context()
+        columns = sample.loss_mask.any(0).nonzero()[:, 0]
+        mask, places = sample.loss_mask[:, columns], columns + ids.shape[1] - sample.loss_mask.shape[1]
+        can_choose = "logits_to_keep" in inspect.signature(causal_lm(self.model).forward).parameters
+        inputs = self.inputs(ids, attention_mask) | ({"logits_to_keep": places} if can_choose else {})
         # From this pass the trunk learns what its blocks return: a resumed run replays it before it samples.
         with self.head.register_forward_hook(watch), self.recording_trunk():
-            logits = self.model(**self.inputs(*sample.context()), use_cache=False).logits
-        head_is_all = torch.equal(logits.float(), seen["output"].float())
-        mask, width = sample.loss_mask, sample.loss_mask.shape[1]
-        if head_is_all and self.chunked_head and seen["output"].dtype != torch.float32:
+            logits = self.model(**inputs, use_cache=False).logits
+        logits, output, hidden = (
+            (x if can_choose else x[:, places])[mask] for x in (logits, seen["output"], seen["hidden"])
+        )
+        found = _scale_and_cap(self.model.config.get_text_config(), output, logits)
+        self.scale_and_cap = found or self.scale_and_cap
+        if found and self.chunked_head and output.dtype != torch.float32:
             # Logits rounded to 16 bits can be further from the truth than any fault we are looking for.
-            return token_logprobs(seen["hidden"][:, -width:][mask], self.head, sample.targets, self.temperature), True
-        logprobs = (logits[:, -width:][mask].float() / self.temperature).log_softmax(-1)
-        return logprobs.gather(1, sample.targets[:, None])[:, 0], head_is_all
+            return token_logprobs(hidden, self._head(), sample.targets, self.temperature), True
+        logprobs = (logits.float() / self.temperature).log_softmax(-1)
+        return logprobs.gather(1, sample.targets[:, None])[:, 0], bool(found)
 
     def _failed(self, path: str) -> bool:
         logger.warning(
@@ -130,6 +161,17 @@ class FastPolicy(Policy):
             "Results stay exact, and training is slower."
         )
         return False
+
+
+def _scale_and_cap(config: Any, output: Tensor, logits: Tensor) -> tuple[float, float | None] | None:
+    """What turns the LM head's `output` into the model's `logits`, of that which its config names."""
+    if torch.equal(logits.float(), output.float()):
+        return 1.0, None
+    names = ("logit_scale", "lm_head_multiplier", "logits_scaling", "final_logit_softcapping")
+    first, second, divisor, cap = (getattr(config, name, None) for name in names)
+    scale, rounding = (first or 1) * (second or 1) / (divisor or 1), 4 * torch.finfo(output.dtype).eps
+    expected = cap * torch.tanh(output.float() * scale / cap) if cap else output.float() * scale
+    return (scale, cap) if expected.shape == logits.shape and expected.allclose(logits.float(), rounding) else None
 
 
 def _has_fixed_shapes(model: Any) -> bool:

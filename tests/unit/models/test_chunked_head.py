@@ -2,14 +2,15 @@ import pytest
 import torch
 
 from hf_rlhf_ext.models.fast import chunked_head
-from hf_rlhf_ext.models.fast.chunked_head import summed_token_loss, token_logprobs
+from hf_rlhf_ext.models.fast.chunked_head import Head, summed_token_loss, token_logprobs
 
 
+@pytest.mark.parametrize("gain, cap", [(1.0, None), (0.3, None), (2.0, 3.0)])
 @pytest.mark.parametrize("bonus", [0.0, 0.3])
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("trained_head", [False, True])
 @pytest.mark.parametrize("chunk", [50, 350, 2**20])
-def test_the_chunked_head_gives_autograds_loss_and_gradients(monkeypatch, bias, trained_head, chunk, bonus):
+def test_the_chunked_head_gives_autograds_loss_and_gradients(monkeypatch, bias, trained_head, chunk, bonus, gain, cap):
     monkeypatch.setitem(chunked_head._LOGITS_IN_A_CHUNK, "cpu", chunk)
     monkeypatch.setattr(chunked_head, "_CPU_BLOCK", 16)
     torch.manual_seed(0)
@@ -17,9 +18,11 @@ def test_the_chunked_head_gives_autograds_loss_and_gradients(monkeypatch, bias, 
     hidden, targets, scale = (3 * torch.randn(23, 8)).requires_grad_(), torch.randint(50, (23,)), torch.randn(23)
     leaves = [hidden, *(p for p in head.parameters() if trained_head)]
 
-    plain = (head(hidden) / 0.7).log_softmax(-1)[range(23), targets]
+    logits = cap * (gain * head(hidden) / cap).tanh() if cap else gain * head(hidden)
+    head = Head(head.weight, head.bias, gain, cap)
+    plain = (logits / 0.7).log_softmax(-1)[range(23), targets]
     expected = (scale * plain.sin()).sum() - bonus * torch.distributions.Categorical(
-        logits=head(hidden) / 0.7
+        logits=logits / 0.7
     ).entropy().sum()
     found, found_logprobs = summed_token_loss(
         hidden, head, targets, 0.7, lambda new, rows: scale[rows] * new.sin(), bonus

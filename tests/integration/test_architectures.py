@@ -1,0 +1,153 @@
+"""Current architectures, tiny and built from their configs, through a whole PPO run."""
+
+import pytest
+import torch
+from peft import LoraConfig
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.utils.quantization_config import QuantizationMethod
+
+from hf_rlhf_ext import load_model
+from hf_rlhf_ext.trainers.ppo_models import model_and_tokenizer
+from tests.tiny import byte_tokenizer, tiny_config, tiny_model
+from tests.tiny_ppo import assert_same_weights, logged, make_trainer, weights
+
+HEAD, WINDOW = {"head_dim": 8}, {"sliding_window": 4}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+DELTA = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+DELTA |= {"layer_types": ["linear_attention", "linear_attention", "full_attention"], "head_dim": 32}
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 8}
+LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8}
+SIZES = {
+    "llama": {},
+    "mistral": HEAD | WINDOW,
+    "mixtral": HEAD | {"num_local_experts": 4},
+    "qwen2": {},
+    "qwen3": HEAD,
+    "qwen3_moe": HEAD | EXPERTS | {"num_experts": 4},
+    "qwen3_5_text": DELTA,
+    "qwen3_next": DELTA | EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 16},
+    "gemma2": HEAD | WINDOW | {"final_logit_softcapping": 2.0},
+    "gemma3_text": HEAD | WINDOW,
+    "gemma4_text": HEAD
+    | WINDOW
+    | {
+        "final_logit_softcapping": 2.0,
+        "global_head_dim": 8,
+        "vocab_size_per_layer_input": 257,
+        "hidden_size_per_layer_input": 8,
+    },
+    "phi": {},
+    "phi3": {},
+    "olmo2": {},
+    "olmo3": WINDOW,
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+    "granite": {"logits_scaling": 4.0},
+    "granitemoehybrid": MAMBA
+    | {"layer_types": ["mamba", "attention", "mamba"], "num_local_experts": 4, "shared_intermediate_size": 16},
+    "gpt_oss": HEAD | WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "cohere2": WINDOW,
+    "smollm3": {},
+    "glm4": HEAD,
+    "deepseek_v3": LATENT
+    | EXPERTS
+    | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "num_key_value_heads": 4},
+    "falcon_h1": MAMBA | {"mamba_d_ssm": 64, "lm_head_multiplier": 0.5},
+    "lfm2": {"layer_types": ["conv", "full_attention", "conv"]},
+    "mamba2": {"num_heads": 8, "head_dim": 8, "state_size": 8, "n_groups": 1, "chunk_size": 8},
+}
+QUICK = ("gemma2", "granite")
+
+
+def model_of(name):
+    return tiny_model(name, byte_tokenizer(), initializer_range=0.1, pad_token_id=0, **SIZES[name])
+
+
+def plain_logprobs(model, episodes):
+    """A row at a time, with no padding, cache or hook."""
+    rows = []
+    for ids, real, trained in zip(episodes.input_ids, episodes.attention_mask.bool(), episodes.loss_mask, strict=True):
+        ids = ids[real]
+        logprobs = model(ids[None], use_cache=False).logits[0, :-1].log_softmax(-1)
+        rows.append(logprobs.gather(1, ids[1:, None])[-int(trained.sum()) :, 0])
+    return torch.cat(rows)
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["whole", "lora"])
+@pytest.mark.parametrize("name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in SIZES])
+def test_e1_e6_a_model_samples_updates_saves_loads_and_resumes(tmp_path, caplog, name, lora):
+    model_of(name).save_pretrained(base := tmp_path / "base")
+
+    def trainer_in(folder, **settings):
+        adapter = {"peft_config": LoraConfig() if lora else None}
+        return make_trainer(tmp_path / folder, str(base), trainer=adapter, max_steps=4, **settings)
+
+    first = trainer_in("first", save_strategy="steps", save_steps=3)
+    rollout = first._collect(0)
+    expected = plain_logprobs(AutoModelForCausalLM.from_pretrained(base), rollout)
+    torch.testing.assert_close(rollout.logprobs[rollout.loss_mask], expected, atol=2e-4, rtol=0)
+
+    first = trainer_in("first", save_strategy="steps", save_steps=3)
+    first.train()
+    first.save_model()
+    assert logged(first, "approx_kl")[0] < 1e-8 < logged(first, "approx_kl")[-1]
+    assert first._policy.chunked_head and "switched off" not in caplog.text
+    saved = plain_logprobs(AutoModelForCausalLM.from_pretrained(tmp_path / "first"), rollout)
+    torch.testing.assert_close(saved, plain_logprobs(first.model.eval(), rollout), atol=1e-5, rtol=0)
+
+    resumed = trainer_in("second")
+    resumed.train(str(tmp_path / "first/checkpoint-3"))
+    assert_same_weights(weights(resumed), weights(first))
+
+
+@pytest.mark.parametrize("name", ["gemma2", "cohere2"])
+def test_e6_capped_or_scaled_logits_give_the_plain_update_and_no_pass_makes_them_all(tmp_path, name):
+    found, widest = [], []
+    for chunked in (False, True):
+        trainer = make_trainer(tmp_path, model_of(name), max_steps=2, optim="sgd", max_completion_length=100)
+        trainer._policy.chunked_head, widest = chunked, []
+        trainer.model.lm_head.register_forward_hook(lambda _, __, output, seen=widest: seen.append(output.shape))
+        trainer.train()
+        found.append(weights(trainer))
+    assert_same_weights(*found, atol=1e-6)
+    assert max(shape[:-1].numel() for shape in widest if shape[-1] == 257) <= 2 * 64
+
+
+def test_e8_on_several_processes_a_multimodal_model_trains_only_what_text_reaches(tmp_path, monkeypatch):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = tiny_config("gemma3_text", byte_tokenizer(), **HEAD).to_dict()
+    config = AutoConfig.for_model(
+        "gemma3", text_config=text, vision_config=vision | {"image_size": 28, "patch_size": 14}, mm_tokens_per_image=4
+    )
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "base")
+    for lora in (False, True):
+        with monkeypatch.context() as patch:
+            args = make_trainer(tmp_path).args
+            patch.setattr(type(args), "world_size", 2)
+            model, _ = model_and_tokenizer(load_model(tmp_path / "base", use_peft=lora), byte_tokenizer(), None, args)
+        model(torch.arange(5)[None]).logits.sum().backward()
+        assert all((weight.grad is not None) == weight.requires_grad for weight in model.parameters())
+        make_trainer(tmp_path, model, max_steps=2).train()
+
+
+@pytest.mark.parametrize(
+    "facts, named",
+    [
+        ({"hf_device_map": {"transformer": 0, "lm_head": 1}}, "device_map"),
+        ({"is_quantized": True, "quantization_method": QuantizationMethod.MXFP4}, "MXFP4"),
+    ],
+)
+def test_e8_what_cannot_be_trained_is_refused_by_name(tmp_path, facts, named):
+    vars(model := tiny_model("gpt2", byte_tokenizer())).update(facts)
+    with pytest.raises(ValueError, match=named):
+        make_trainer(tmp_path, model)
+
+
+def test_e8_no_episode_reaches_the_length_at_which_longrope_switches(tmp_path, caplog):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
+    model = tiny_model(
+        "phi3", byte_tokenizer(), pad_token_id=0, original_max_position_embeddings=12, rope_parameters=rope
+    )
+    with pytest.raises(ValueError, match="12 tokens before its longrope switches"):
+        make_trainer(tmp_path, model, max_completion_length=12)
+    make_trainer(tmp_path, model)
+    assert "lost their start, to fit in 6 tokens" in caplog.text
