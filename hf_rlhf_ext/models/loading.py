@@ -169,14 +169,12 @@ def fitted_to(model: Any, peft_config: Any) -> Any:
     """A copy of `peft_config`, with the settings that follow from `model`, which may be a name."""
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as DEFAULT_TARGETS
 
-    config = copy.deepcopy(peft_config)
-    has_targets = config.peft_type != "LORA" or config.target_modules or config.target_parameters
-    if (
-        not has_targets
-        and (load_config(model) if isinstance(model, str) else model.config).model_type not in DEFAULT_TARGETS
-    ):
-        config.target_modules = "all-linear"
-    modules = () if isinstance(model, str) else model.modules()
+    config, modules = copy.deepcopy(peft_config), [] if isinstance(model, str) else list(model.modules())
+    if config.peft_type == "LORA" and not (config.target_modules or config.target_parameters):
+        targets = DEFAULT_TARGETS.get((load_config(model) if isinstance(model, str) else model.config).model_type)
+        config.target_modules = set(targets) if isinstance(targets, list) else targets or "all-linear"
+        if not targets and any(hasattr(module, "conv1d") and hasattr(module, "out_proj") for module in modules):
+            config.exclude_modules = config.exclude_modules or {"out_proj"}  # Mamba's kernels read its weight directly
     if hasattr(config, "fan_in_fan_out") and any(isinstance(module, Conv1D) for module in modules):
         config.fan_in_fan_out = True
     return config
