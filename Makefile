@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 CONSTRAINTS := .ci/tested.txt
 INSTALL := $(BIN)/python -m pip install -q $(addprefix -c ,$(CONSTRAINTS))
 
-.PHONY: run test test-slow test-gpu test-oldest test-newest lint bench setup
+.PHONY: run test test-slow test-gpu test-oldest test-newest lint bench bench-gpu setup
 
 run: setup
 	$(BIN)/python recipes/ppo_imdb.py $(ARGS)
@@ -16,8 +16,12 @@ test-slow: setup
 	$(INSTALL) -e '.[deepspeed]'
 	$(BIN)/python -m pytest -q -m slow $(ARGS)
 
+# This and bench-gpu download nothing, go on past a failure, and end within 8 minutes.
 test-gpu: setup
-	$(BIN)/python -m pytest -q -m gpu $(ARGS)
+	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -q -m gpu --timeout 100 --session-timeout 360 $(ARGS)
+
+bench-gpu: setup
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks ppo:0.5B-lora dpo:0.5B sft:0.5B memory:lora,long --laps 1 --seconds 110
 
 # In an environment of its own, with the oldest versions that pyproject.toml allows.
 test-oldest:

@@ -71,7 +71,9 @@ class Side:
     def __enter__(self) -> "Side":
         return self
 
-    def __exit__(self, *_exception: object) -> None:
+    def __exit__(self, failure: object, *_details: object) -> None:
+        if failure:
+            self.process.kill()
         self.process.communicate()  # closes its input, which ends it
         self.folder.cleanup()
 

@@ -1,5 +1,6 @@
 """A PPO iteration, against TRL 1.12's `PPOTrainer`. A lap is one rollout and all of its updates."""
 
+import os
 from types import SimpleNamespace
 from typing import Any
 
@@ -34,11 +35,9 @@ CASES: dict[str, dict[str, Any]] = (
 
 def main(laps: int, only: list[str]) -> None:
     for name in only or CASES:
-        sides = [*(["graphs"] if ON_GPU else []), "ours", "trl"]
-        report(
-            f"PPO iteration, {name}: {CASES[name]}",
-            race("ppo", sides, CASES[name], laps, {"trl": installed_apart(PEER)}),
-        )
+        peer = {} if os.environ.get("HF_HUB_OFFLINE") else {"trl": installed_apart(PEER)}  # it has to be downloaded
+        sides = [*(["graphs"] if ON_GPU else []), "ours", *peer]
+        report(f"PPO iteration, {name}: {CASES[name]}", race("ppo", sides, CASES[name], laps, peer))
 
 
 def train(side: str, case: dict[str, Any], laps: int) -> None:

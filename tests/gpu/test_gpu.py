@@ -164,8 +164,10 @@ def test_each_engine_trains_saves_and_resumes(tmp_path, config):
         pytest.skip("needs two GPUs")
     if "deepspeed" in config and not importlib.util.find_spec("deepspeed"):
         pytest.skip("DeepSpeed is not installed")
-    scenarios = ["whole", "top", "lora", "in_bf16", "groups", "value_model"]
-    launch(config, ppo_worker.__file__, tmp_path, *scenarios, processes=min(torch.cuda.device_count(), 2), gpu=True)
+    scenarios = ["whole", "top", "lora", "in_bf16", "groups", "value_model", "tied"]
+    options = {"processes": min(torch.cuda.device_count(), 2), "gpu": True, "timeout": 90}
+    launch(config, ppo_worker.__file__, tmp_path, *scenarios, "large_logits_in_bf16", **options)
+    assert torch.load(tmp_path / "large_logits_in_bf16-0.pt") < 0.01
     for scenario in scenarios:
         found = torch.load(tmp_path / f"{scenario}-0.pt")
         assert found["engine"].lower() in config
