@@ -92,12 +92,11 @@ class DPOCollator(Collator):
         prompts = [ids[:start] for ids, start in zip(kept, starts, strict=True)]
         answers = {"chosen_ids": kept[0][starts[0] :], "rejected_ids": kept[1][starts[1] :]}
         own = {"rejected_prompt_ids": prompts[1]} if prompts[0] != prompts[1] else {}
-        for name, side, (ids, ranges), window, start in zip(
-            _SIDES, (first, second), tokens, windows, starts, strict=True
-        ):
-            if isinstance(side.answer, list) and len(trained_turns(side.answer)) < len(side.answer):
-                labels = labels_of(ids, [(0, ranges[0][1]), *ranges[1:]])
-                own[f"{name}_mask"] = [int(label != IGNORE) for label in window.of(labels)[start:]]
+        for index, (name, (_, answer)) in enumerate(zip(_SIDES, (first, second), strict=True)):
+            if isinstance(answer, list) and len(trained_turns(answer)) < len(answer):
+                ids, ranges = tokens[index]
+                labels = windows[index].of(labels_of(ids, [(0, ranges[0][1]), *ranges[1:]]))
+                own[f"{name}_mask"] = [int(label != IGNORE) for label in labels[starts[index] :]]
         return {"prompt_ids": prompts[0]} | answers | own
 
     def _features(self, rows: Any) -> dict[str, Any]:

@@ -82,7 +82,8 @@ class Converter:
     def _convert_part(
         self, part: str, records: Iterator[Record], columns: Overrides, forest: Forest, report: SourceReport
     ) -> None:
-        sample, size = [], 0
+        sample: list[Record] = []
+        size = 0
         while size < _SAMPLE_CHARACTERS and len(sample) < _SAMPLE_RECORDS and (item := next(records, None)):
             sample.append(item)
             size += len(str(item))

@@ -132,8 +132,8 @@ def keep_4bit_trainable(model: Any) -> None:
 def quantise_rows_alike(model: Any) -> None:
     """8-bit layers choose outlier columns over the batch, so a row's logits would depend on its neighbours."""
     for layer in model.modules():
-        if hasattr(state := getattr(layer, "state", None), "threshold"):
-            state.threshold = 0.0
+        if hasattr(getattr(layer, "state", None), "threshold"):
+            layer.state.threshold = 0.0
 
 
 def _is_not_about_casting(record: logging.LogRecord) -> bool:

@@ -57,7 +57,8 @@ class FastPolicy(Policy):
             return replace(super().predict(where, engine=engine, **inputs), head_weights=tuple(copies))
 
     def _head(self, prediction: Prediction | None = None) -> Head:
-        weight, bias, *_ = *(prediction and prediction.head_weights or (self.head.weight, self.head.bias)), None
+        copies = prediction.head_weights if prediction else ()
+        weight, bias = (*copies, self.head.bias)[:2] if copies else (self.head.weight, self.head.bias)
         return Head(weight, bias, *self.scale_and_cap)
 
     def forward_on_rollout(self, episodes: Episodes, engine: Any = None) -> Prediction:
