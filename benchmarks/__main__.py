@@ -1,5 +1,4 @@
-"""`python -m benchmarks [NAME[:CASE,CASE]...] [--laps N] [--seconds N]`. One that fails does not stop the others.
-"""
+"""`python -m benchmarks [NAME[:CASE,CASE]...] [--laps N] [--seconds N]`. One that fails does not stop the others."""
 
 import argparse
 import platform

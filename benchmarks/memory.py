@@ -92,7 +92,9 @@ def train(side: str, case: dict[str, Any], laps: int) -> None:
     run, tokenizer, stopwatch = Run(**case), tokenizer_of("0.5B"), Stopwatch()
     tokenizer.eos_token = None
     shape = {"hidden_size": run.hidden, "intermediate_size": run.intermediate, "num_hidden_layers": run.layers}
-    config = Qwen2Config(vocab_size=_VOCABULARY, num_attention_heads=run.heads, num_key_value_heads=run.key_heads, **shape)
+    config = Qwen2Config(
+        vocab_size=_VOCABULARY, num_attention_heads=run.heads, num_key_value_heads=run.key_heads, **shape
+    )
     libraries = 0 if ON_GPU else psutil.Process().memory_info().rss
 
     def reward(prompts: list[str]) -> list[float]:

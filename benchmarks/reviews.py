@@ -57,7 +57,8 @@ def show(name: str, texts: list[str]) -> None:
 def written_by(folder: Path) -> list[str]:
     """Held-out openings with their completions, by plain `transformers`. The template names films, so it is cut."""
     settings = json.loads((folder / "summary.json").read_text())["settings"]
-    script = ppo_imdb.Arguments(**{name: settings[name] for name in ("dataset", "prompt_template", "eval_episodes")})
+    names = ("dataset", "prompt_template", "eval_episodes", "warm_up")
+    script = ppo_imdb.Arguments(**{name: settings.get(name) for name in names})
     prompts = [row["prompt"] for row in ppo_imdb.load_prompts(script, settings["seed"])[1][:_COUNT]]
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token

@@ -4,15 +4,26 @@ import os
 import random
 import re
 import sys
+from collections import Counter
 from dataclasses import dataclass, field
-from itertools import cycle, islice
+from itertools import cycle, islice, pairwise
 from pathlib import Path
 from typing import Any
 
 from hf_rlhf_ext import PPOConfig, PPOTrainer, load_rows
 from hf_rlhf_ext.compat.trlx import imdb_reward
 from hf_rlhf_ext.rewards import Sentiment, SentimentArc
-from hf_rlhf_ext.scripting import RecipeArguments, parse_arguments, run, train_and_save, write_report, write_summary
+from hf_rlhf_ext.scripting import (
+    RecipeArguments,
+    parse_arguments,
+    run,
+    train_and_save,
+    warm_up,
+    write_report,
+    write_summary,
+)
+
+Rows = list[dict[str, str]]
 
 DEFAULTS: dict[str, Any] = {  # docs/imdb.md gives the reasons
     "total_episodes": 4096,
@@ -38,9 +49,23 @@ DEFAULTS: dict[str, Any] = {  # docs/imdb.md gives the reasons
     "save_steps": 64,
     "save_total_limit": 1,
 }
+WITH_WARM_UP = {
+    "max_completion_length": 36,
+    "missing_eos_penalty": 4.0,
+    "cliprange_reward": 4.0,
+    "learning_rate": 5e-4,
+    "kl_coef": 0.17,
+    "kl_target": 13.5,
+    "variety_weight": 1.5,
+}
 WITH_POSITIVE = {"total_episodes": 768, "kl_coef": 0.1, "kl_target": None}
 WITH_LORA = {"learning_rate": 4e-3}
 BUILT_IN_OPENINGS = Path(__file__).parent / "samples" / "review_openings.txt"  # model-written
+BUILT_IN_REVIEWS = BUILT_IN_OPENINGS.with_name("reviews.txt")  # model-written
+FILM_WORD = re.compile(
+    r"\b(movie|film|acting|actor|actress|cast|plot|script|story|scene|director|character|performance|ending|dialogue"
+    r"|sequel|comedy|cinema)s?\b"
+)
 
 
 @dataclass
@@ -56,6 +81,12 @@ class Arguments(RecipeArguments):
         default=None, metadata={"help": "Openings to evaluate on, or a file of them. By default some are held out."}
     )
     eval_episodes: int = field(default=256, metadata={"help": "Completions in each evaluation."})
+    warm_up: bool | None = field(
+        default=None, metadata={"help": "SFT on the reviews first. By default, for the arc with the default model."}
+    )
+    variety_weight: float = field(
+        default=0.0, metadata={"help": "Of a penalty for stock phrases; 1.5 after a warm-up."}
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -72,7 +103,14 @@ class Arguments(RecipeArguments):
 
 
 def defaults_for(given: Any) -> dict[str, Any]:
-    return {**(WITH_POSITIVE if given.reward == "positive" else {}), **(WITH_LORA if given.use_peft else {})}
+    is_main_job = given.reward == "arc" and given.model_name_or_path == Arguments.model_name_or_path
+    warms_up = is_main_job and given.began_in_format != 1 if given.warm_up is None else given.warm_up
+    return {
+        "warm_up": warms_up,
+        **(WITH_WARM_UP if warms_up else {}),
+        **(WITH_POSITIVE if given.reward == "positive" else {}),
+        **(WITH_LORA if given.use_peft else {}),
+    }
 
 
 def read_texts(sources: Any) -> list[str]:
@@ -82,16 +120,20 @@ def read_texts(sources: Any) -> list[str]:
     return texts
 
 
-def load_prompts(script: Arguments, seed: int) -> tuple[list[dict[str, str]], list[dict[str, str]]]:
-    """Training and evaluation rows that share no opening."""
+def load_reviews(script: Arguments) -> list[str]:
     try:
-        reviews = read_texts(script.dataset or "stanfordnlp/imdb")
+        return read_texts(script.dataset or "stanfordnlp/imdb")
     except OSError:
         if script.dataset:
             raise
         if os.environ.get("RANK", "0") == "0":
             print("stanfordnlp/imdb can't be reached, so the built-in review openings are used.", file=sys.stderr)
-        reviews = read_texts(str(BUILT_IN_OPENINGS))
+        return read_texts([BUILT_IN_OPENINGS, BUILT_IN_REVIEWS] if script.warm_up else BUILT_IN_OPENINGS)
+
+
+def load_prompts(script: Arguments, seed: int, reviews: list[str] | None = None) -> tuple[Rows, Rows]:
+    """Training and evaluation rows that share no opening."""
+    reviews = reviews or load_reviews(script)
     openings = [" ".join(review.split()[:4]) for review in reviews]
 
     if not (held_out := script.eval_prompts):
@@ -110,13 +152,41 @@ def load_prompts(script: Arguments, seed: int) -> tuple[list[dict[str, str]], li
     return train_rows, eval_rows
 
 
+def short_reviews(reviews: list[str], template: str, held_out: Rows) -> Rows:
+    """Two short sentences about the film, from one review and in its order. The first four words are the prompt."""
+    rows, unseen = [], {row["prompt"] for row in held_out}
+    for review in reviews:
+        sentences = re.split(r"(?<=[.!?])\s+(?=[A-Z])", " ".join(review.replace("<br />", " ").split()))
+        plain = [text for text in sentences if re.fullmatch(r"[A-Z][\w ,'-]+[.!]", text) and FILM_WORD.search(text)]
+        for first, second in pairwise(text.split() for text in plain if 5 <= len(text.split()) <= 16):
+            if len(first) >= 8 and (prompt := template.replace("{prompt}", " ".join(first[:4]))) not in unseen:
+                rows.append({"prompt": prompt, "completion": " ".join(["", *first[4:], *second])})
+    return rows
+
+
+def warmed_up(script: Arguments, config: PPOConfig, reviews: list[str], held_out: Rows) -> RecipeArguments:
+    rows = short_reviews(reviews, script.prompt_template, held_out)
+    if len(rows) < 100:
+        if config.should_log:
+            print(f"The data gives {len(rows)} rows to warm up on, so the built-in reviews are added.", file=sys.stderr)
+        rows += short_reviews(read_texts(BUILT_IN_REVIEWS), script.prompt_template, held_out)
+    return warm_up(script, config, random.Random(config.seed).sample(rows, min(len(rows), 800)))
+
+
+def variety(completion_ids: list[list[int]], **_columns: Any) -> list[list[float]]:
+    """Each token pays the share of the rollout in which it follows the same token as here, so stock phrases cost."""
+    counts = Counter(pair for ids in completion_ids for pair in pairwise(ids))
+    return [[0.0, *((1 - counts[pair]) / len(completion_ids) for pair in pairwise(ids))] for ids in completion_ids]
+
+
 def main(argv: list[str] | None = None) -> None:
     script, config = parse_arguments(
         Arguments, PPOConfig, argv, name="ppo_imdb", defaults=DEFAULTS, defaults_for=defaults_for
     )
     if len(config.reward_weights or [1]) != 1:
         raise ValueError("This recipe has one reward, so --reward_weights takes one number.")
-    train_rows, eval_rows = load_prompts(script, config.seed)
+    reviews = load_reviews(script)
+    train_rows, eval_rows = load_prompts(script, config.seed, reviews)
 
     labels = (script.negative_label, script.positive_label)
     arc = SentimentArc(labels, model=script.reward_model)
@@ -131,8 +201,12 @@ def main(argv: list[str] | None = None) -> None:
             "distinct_bigrams": len(set(bigrams)) / max(len(bigrams), 1),
         }
 
-    model, tokenizer = script.load_model(), script.load_tokenizer()
-    trainer = PPOTrainer(model, reward, config, train_rows, eval_rows, tokenizer, compute_metrics=measure)
+    rewards = [reward, variety] if script.variety_weight else [reward]
+    config.reward_weights = [*(config.reward_weights or [1.0]), script.variety_weight][: len(rewards)]
+
+    start = warmed_up(script, config, reviews, eval_rows) if script.warm_up else script
+    model, tokenizer = start.load_model(), start.load_tokenizer()
+    trainer = PPOTrainer(model, rewards, config, train_rows, eval_rows, tokenizer, compute_metrics=measure)
     train_and_save(trainer, script)
 
     before, after = trainer.sample(reference=True), trainer.sample()
