@@ -35,8 +35,8 @@ class Run:
     shards: int = 1
     logits_in_a_chunk: int = 2**28 if ON_GPU else 2**24
 
-    def terms(self) -> tuple[dict[str, float], dict[str, float], dict[str, float]]:
-        """Bytes on each device: at all times, while sampling, and while updating."""
+    def terms(self) -> tuple[dict[str, float], ...]:
+        """Bytes on each device: at all times, while sampling, while updating, and while checking the fast paths."""
         h, i, size, tokens = self.hidden, self.intermediate, self.size, self.prompt + self.completion
         keys, head = h // self.heads * self.key_heads, _VOCABULARY * h
         weights = 2 * head + self.layers * h * (2 * h + 2 * keys + 3 * i)
@@ -57,11 +57,11 @@ class Run:
             "a chunk of logits": (4 + size % 4) * self.logits_in_a_chunk,
             "the LM head, whole, with its gradient": (4 + 4 * size) * head * (self.shards > 1),
         }
-        return always, sampling, updating
+        return always, sampling, updating, {"six copies of 128 tokens' logits": 6 * 4 * 128 * _VOCABULARY}
 
     def peak(self) -> float:
-        always, sampling, updating = (sum(terms.values()) for terms in self.terms())
-        return always + max(sampling, updating)
+        always, *phases = (sum(terms.values()) for terms in self.terms())
+        return always + max(phases)
 
 
 MEASURED = {

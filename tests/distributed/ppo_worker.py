@@ -129,6 +129,13 @@ def large_logits_in_bf16(folder):
     return logged(trainer, "clip_fraction")[0]
 
 
+def checked_collator(folder):
+    """Whether the model that the collator checked was sharded."""
+    model = trainer_for(folder).model
+    SFTCollator(byte_tokenizer(), padding_free=True, skip_unused_logits=True, model=model)
+    return all(weight.numel() == 0 for weight in model.model.layers.parameters())
+
+
 def reward_raises_on_one(folder):
     def brittle(completion_texts, trainer_state):
         return [1 / (RANK == 0 or trainer_state.global_step < 4)] * len(completion_texts)

@@ -112,8 +112,8 @@ def test_a_launch_that_would_go_wrong_in_silence_is_refused(monkeypatch, variabl
 @needs_deepspeed
 @pytest.mark.parametrize("stage", [2, 3])
 def test_deepspeed_trains_saves_and_resumes_like_one_process(tmp_path, alone, stage):
-    launch(f"deepspeed_zero{stage}", ppo_worker.__file__, tmp_path, *PPO, "reward_raises_on_one")
-    for scenario in PPO:
+    launch(f"deepspeed_zero{stage}", ppo_worker.__file__, tmp_path, *PPO, "tied", "reward_raises_on_one")
+    for scenario in [*PPO, "tied"]:
         for found in results(tmp_path, scenario):
             assert found["engine"] == "DEEPSPEED"
             assert_like_one_process(found, alone(scenario))
@@ -134,3 +134,10 @@ def test_e2_e3_fsdp2_trains_saves_and_resumes_like_one_process(tmp_path, alone):
     saved = AutoModelForCausalLM.from_pretrained(tmp_path / "whole/first").state_dict()
     assert_same_weights(saved, {name: results(tmp_path, "whole")[0]["weights"][name] for name in saved})
     assert max(results(tmp_path, "large_logits_in_bf16")) < 0.01
+
+
+@pytest.mark.slow
+@needs_deepspeed
+def test_e3_e7_zero3_keeps_logits_in_float32_and_lets_the_collator_check_its_model(tmp_path):
+    launch("deepspeed_zero3", ppo_worker.__file__, tmp_path, "checked_collator", "large_logits_in_bf16")
+    assert all(results(tmp_path, "checked_collator")) and max(results(tmp_path, "large_logits_in_bf16")) < 0.01

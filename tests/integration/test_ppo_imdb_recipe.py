@@ -1,14 +1,17 @@
 import json
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from hf_rlhf_ext import PPOConfig
 from hf_rlhf_ext.scripting import parse_arguments, run
 from recipes import ppo_imdb
 from tests.tiny import byte_tokenizer, tiny_model
+from tests.tiny_ppo import assert_same_weights
 
 TRLX_RUN = Path(ppo_imdb.__file__).parent / "configs" / "ppo_trlx_imdb.yaml"
 NO_MODELS = ["--model_name_or_path", "./no/model", "--reward_model", "./no/judge"]
@@ -160,3 +163,55 @@ def test_the_console_gets_the_main_metrics_and_the_history_all_of_them(tiny_run,
     logged = json.loads(Path("runs/ppo_imdb/checkpoint-2/trainer_state.json").read_text())["log_history"][0]
     assert f"kl {logged['kl']:.2f}" in line and "arc_rate" in line and len(line) <= 140
     assert "value_loss" in logged and "value_loss" not in line
+
+
+@pytest.mark.parametrize(
+    "argv, warms_up",
+    [
+        ([], True),
+        (["--model_name_or_path", "mine"], False),
+        (["--model_name_or_path", "mine", "--warm_up"], True),
+        (["--warm_up", "false"], False),
+        (["--reward", "positive"], False),
+        (["--output_dir", "old", "--resume_from_checkpoint", "true"], False),
+    ],
+)
+def test_only_the_main_job_warms_up_unasked_and_a_run_of_format_1_keeps_its_settings(argv, warms_up):
+    shutil.copytree(Path(__file__).parents[1] / "saved/format_1/whole/checkpoint-5", "old/checkpoint-5")
+    script, config = parsed(*argv)
+    found = script.warm_up, config.max_completion_length, config.cliprange_reward, script.variety_weight
+    assert found == ((True, 36, 4, 1.5) if warms_up else (False, 16, 6, 0))
+
+
+def test_the_warm_up_is_saved_is_the_reference_and_is_not_repeated_on_resume(tiny_run, capsys):
+    flags = [*tiny_run, "--dataset", "reviews.csv", "--warm_up", "--save_steps", "1", "--save_total_limit", "9"]
+    ppo_imdb.main([*flags, "--output_dir", "first"])
+    errors = capsys.readouterr().err
+    assert "Warm-up" in errors and "built-in reviews are added" in errors
+    plain, warm, trained = (load_file(f"{name}/model.safetensors") for name in ("policy", "first/warm_up", "first"))
+    frozen_in_ppo = "transformer.h.0.mlp.c_fc.weight"
+    assert trained[frozen_in_ppo].equal(warm[frozen_in_ppo]) and not warm[frozen_in_ppo].equal(plain[frozen_in_ppo])
+    assert json.loads(Path("first/checkpoint-2/trainer_state.json").read_text())["log_history"][0][
+        "kl"
+    ] == pytest.approx(0, abs=1e-3)
+
+    resume = ["--resume_from_checkpoint", "first/checkpoint-1"]
+    ppo_imdb.main([*flags, "--output_dir", "second", *resume])
+    assert "Warm-up" not in capsys.readouterr().err
+    assert_same_weights(load_file("second/model.safetensors"), trained)
+    with pytest.raises(ValueError, match="the warm-up's seed was 42 and is 1"):
+        ppo_imdb.main([*flags, "--output_dir", "third", *resume, "--seed", "1"])
+
+
+def test_a_warm_up_row_is_two_sentences_about_the_film_and_starts_with_no_held_out_opening():
+    reviews = [
+        "The plot of this one makes no sense. We had tea.<br />The cast is dull too.",
+        "I rented this film on a whim last week. The ending is a real mess.",
+    ]
+    assert ppo_imdb.short_reviews(reviews, "R: {prompt}", [{"prompt": "R: I rented this film"}]) == [
+        {"prompt": "R: The plot of this", "completion": " one makes no sense. The cast is dull too."}
+    ]
+
+
+def test_a_pair_of_tokens_costs_as_often_as_it_comes_again_in_the_rollout():
+    assert ppo_imdb.variety([[1, 2, 3], [1, 2], [4], [5, 1, 2]]) == [[0, -0.5, 0], [0, -0.5], [0], [0, 0, -0.5]]

@@ -90,7 +90,7 @@ def test_every_recipe_takes_the_common_flags(capsys, recipe):
 
 def test_inspect_keeps_its_flags(capsys):
     flags = "help kind model model_name_or_path max_length max-length rows sample columns split json"
-    flags += " as_chat as-chat no-as_chat no-as-chat on_error on-error"
+    flags += " as_chat as-chat no-as_chat no-as-chat on_error on-error encoding delimiter"
     assert set(re.findall(r"--([\w-]+)", help_of(capsys, "inspect"))) == set(flags.split())
 
 
