@@ -303,7 +303,7 @@ class PPOTrainer(Guarded, Trainer):
                 if self._resumed is not None:
                     self._resumed.check_reference(self._signature, is_exact(self._policy.model))
             self._policy.sampling_is_checked = False
-            if self._rollout is not None and not is_sharded(self.accelerator):
+            if self._rollout is not None:
                 self._policy.check(self._rollout)
 
     def _rate(self) -> float:
