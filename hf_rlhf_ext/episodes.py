@@ -48,17 +48,30 @@ class Episodes:
     """False until the policy has filled in those three, if the sampler did not."""
     trunk: Tensor | None = field(default=None, kw_only=True)
     """(batch, P + T - 1, hidden): the frozen blocks' output, where the fast policy keeps it."""
+    columns: dict[str, list[Any]] = field(default_factory=dict, kw_only=True)
+    """Arguments for the rewards, from a sampler whose episodes may have several turns."""
+    metrics: dict[str, list[float]] = field(default_factory=dict, kw_only=True)
+    """The sampler's own, as values to average."""
 
     @classmethod
     def from_ids(
-        cls, prompts: Prompts, completions: Sequence[Sequence[int]], finished: Sequence[bool], device: torch.device
+        cls,
+        prompts: Prompts,
+        completions: Sequence[Sequence[int]],
+        finished: Sequence[bool],
+        device: torch.device,
+        sampled: Sequence[Sequence[bool]] = (),
     ) -> "Episodes":
+        """`sampled` is false on an environment's tokens, if there are any."""
         (count, length), width = prompts.uniforms.shape, max(map(len, prompts.ids))
         input_ids, mask = torch.zeros(2, count, width + length, dtype=torch.long)
         for row, (prompt, completion) in enumerate(zip(prompts.ids, completions, strict=True)):
             columns = slice(width - len(prompt), width + len(completion))
             input_ids[row, columns], mask[row, columns] = torch.tensor([*prompt, *completion]), 1
-        tensors = input_ids, mask, prompts.group, torch.tensor(finished), mask[:, width:].bool()
+        loss_mask = mask[:, width:].bool()
+        for row, flags in enumerate(sampled):
+            loss_mask[row, : len(flags)] = torch.tensor(flags)
+        tensors = input_ids, mask, prompts.group, torch.tensor(finished), loss_mask
         unknown = (torch.zeros(count, length) for _ in range(3))
         return Episodes(*(tensor.to(device) for tensor in (*tensors, *unknown)), recorded=False)
 

@@ -11,6 +11,8 @@ from ..episodes import Episodes
 from .layers import causal_lm, model_inputs, takes_positions
 from .value_head import ValueHead
 
+_TOKENS_AT_A_TIME = 256
+
 TokenLoss = Callable[[Tensor, slice], Tensor]
 """Takes the log-probs of a slice of the tokens, and that slice; returns a loss for each of them."""
 
@@ -118,9 +120,13 @@ class Policy:
             return episodes
         lines = []
         for part in episodes.batches(self.batch_size):
-            distribution = self.distribution(prediction := self.forward_on_rollout(part))
-            logprobs = distribution.gather(1, part.targets[:, None])[:, 0]
-            lines.append(torch.stack([logprobs, prediction.values, entropy_of(distribution)]))
+            whole = self.forward_on_rollout(part)
+            tensors = whole.hidden, whole.logits, whole.values, part.targets
+            for hidden, logits, values, targets in zip(*(x.split(_TOKENS_AT_A_TIME) for x in tensors), strict=True):
+                distribution = self.distribution(Prediction(hidden, logits, values, None))
+                lines.append(
+                    torch.stack([distribution.gather(1, targets[:, None])[:, 0], values, entropy_of(distribution)])
+                )
         logprobs, values, entropy = map(episodes.spread_out, torch.cat(lines, 1))
         return replace(episodes, logprobs=logprobs, values=values, entropy=entropy, recorded=True)
 

@@ -85,17 +85,22 @@ def _largest(rows: Iterable[Sequence[float]]) -> float:
 
 def _episode(episode: Episode, reward_scale: float, advantage_scale: float) -> str:
     marks = [f'<span class="prompt">{escape(prompt_text(episode.prompt))}</span>']
+    extra = dict(episode.extra)
+    sampled = extra.pop("env_mask", None)
     few_rewards = sum(reward != 0 for reward in episode.rewards) <= 8
     for index, (token, reward, advantage) in enumerate(
         zip(episode.tokens, episode.rewards, episode.advantages, strict=True)
     ):
         shown = token.replace("\n", "↵") or ("∎" if index == len(episode.tokens) - 1 else "")
+        if sampled and not sampled[index]:
+            marks.append(f'<span class="environment">{escape(shown)}</span>')
+            continue
         style = f"background:{_colour(0.6 * advantage / advantage_scale)};border-color:{_colour(reward / reward_scale)}"
         title = f"reward {reward:+.2f}, advantage {advantage:+.2f}"
         marks.append(f'<span class="token" style="{style}" title="{title}">{escape(shown)}</span>')
         if reward and few_rewards:
             marks.append(f"<sup>{reward:+.1f}</sup>")
-    marks += [f"<br><small>{escape(f'{name}: {value}')}</small>" for name, value in episode.extra.items()]
+    marks += [f"<br><small>{escape(f'{name}: {value}')}</small>" for name, value in extra.items()]
     return "".join(marks)
 
 

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from numbers import Integral
 from os.path import commonprefix
 from typing import Any, NamedTuple
@@ -14,6 +15,13 @@ class Placed(NamedTuple):
     scores: dict[int, float]
     """By the token's index in the completion."""
     from_spans: bool
+
+
+class Turn(NamedTuple):
+    """A run of tokens that the model wrote."""
+
+    tokens: range
+    characters: tuple[int, int]
 
 
 def decode(tokenizer: Any, ids: Sequence[int]) -> str:
@@ -47,8 +55,17 @@ def token_holding(ends: Sequence[int], end: int) -> int:
     return min(bisect_left(ends, end), len(ends) - 1)
 
 
-def place(reward: Any, ids: Sequence[int], text: str, tokenizer: Any) -> Placed | None:
-    """Raises ValueError, saying what is wrong with `reward`, unless it is one of the protocol's four kinds."""
+def turns_of(tokenizer: Any, ids: Sequence[int], text: str, sampled: Sequence[bool]) -> list[Turn]:
+    edges = [0, *token_ends(tokenizer, ids, text)]
+    runs = (list(run) for is_sampled, run in groupby(range(len(ids)), sampled.__getitem__) if is_sampled)
+    return [Turn(range(run[0], run[-1] + 1), (edges[run[0]], edges[run[-1] + 1])) for run in runs]
+
+
+def place(reward: Any, ids: Sequence[int], text: str, tokenizer: Any, turns: Sequence[Turn] = ()) -> Placed | None:
+    """Raises ValueError, saying what is wrong with `reward`, unless it is one of the protocol's four kinds.
+
+    With `turns`, no score lands outside them.
+    """
     if hasattr(reward, "tolist"):
         reward = reward.tolist()
     if reward is None:
@@ -56,7 +73,7 @@ def place(reward: Any, ids: Sequence[int], text: str, tokenizer: Any) -> Placed 
     if isinstance(reward, Span):
         reward = [reward]
     if isinstance(reward, str | bytes | Mapping) or not isinstance(reward, Sequence):
-        return Placed({len(ids) - 1: _number(reward)}, from_spans=False)
+        return Placed({turns[-1].tokens[-1] if turns else len(ids) - 1: _number(reward)}, from_spans=False)
 
     if all(isinstance(part, Span) for part in reward):
         ends = token_ends(tokenizer, ids, text) if reward else []
@@ -64,14 +81,23 @@ def place(reward: Any, ids: Sequence[int], text: str, tokenizer: Any) -> Placed 
         for span in reward:
             if not all(isinstance(edge, Integral) for edge in span[:2]) or not 0 <= span.start <= span.end <= len(text):
                 raise ValueError(f"{span} is not inside the text, which has {len(text)} characters")
-            token = token_holding(ends, span.end)
+            token = _within(turns, token_holding(ends, span.end), span.end)
             scores[token] = scores.get(token, 0.0) + _number(span.score)
         return Placed(scores, from_spans=True)
 
     numbers = [_number(score) for score in reward]
     if len(numbers) != len(ids):
         raise ValueError(f"{len(numbers)} scores for {len(ids)} tokens; give one for each id in completion_ids")
-    return Placed(dict(enumerate(numbers)), from_spans=False)
+    tokens = [token for turn in turns for token in turn.tokens] or range(len(ids))
+    return Placed({token: numbers[token] for token in tokens}, from_spans=False)
+
+
+def _within(turns: Sequence[Turn], token: int, end: int) -> int:
+    """A span that ends with a turn, or in what the environment replied to it, lands on that turn's last token."""
+    begun = [turn for turn in turns if turn.tokens[0] <= token or turn.characters[1] <= end]
+    if not begun:
+        return turns[0].tokens[0] if turns else token
+    return begun[-1].tokens[-1] if begun[-1].characters[1] <= end else token
 
 
 def _number(score: Any) -> float:

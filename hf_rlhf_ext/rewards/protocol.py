@@ -19,6 +19,7 @@ ARGUMENTS = (
     "prompt_ids",
     "logprobs",
     "finished",
+    "turns",
     "trainer_state",
     "log_metric",
     "log_extra",

@@ -2,18 +2,17 @@
 
 import asyncio
 import inspect
-import threading
 from collections import defaultdict
-from collections.abc import Awaitable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .placing import place
+from ..background import EventLoop
+from .placing import Turn, place
 from .protocol import RewardError, RewardFunction, call_by_keyword, name_of
 
 
@@ -42,19 +41,22 @@ class Scorer:
         weights: Sequence[float] | None,
         tokenizer: Any,
         taken: Collection[str] = (),
+        loop: EventLoop | None = None,
     ) -> None:
         self.functions, self.tokenizer = list(functions), tokenizer
         self.weights = [1.0] * len(functions) if weights is None else list(weights)
         names = [name_of(function) for function in functions]
         self.names = [f"{name}_{i}" if names.count(name) > 1 else name for i, name in enumerate(names)]
         self.taken = {*taken, *(f"rewards/{name}/mean" for name in self.names)}
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self.loop = loop or EventLoop()
         for function in functions:
             if hasattr(function, "_use_tokenizer"):
                 function._use_tokenizer(tokenizer)
 
-    def score(self, arguments: dict[str, Any], width: int, rows: Sequence[int]) -> Scores:
-        """Scores on `width` token positions. `rows` are the prompts' places in the dataset, for error messages."""
+    def score(
+        self, arguments: dict[str, Any], width: int, rows: Sequence[int], turns: Sequence[Sequence[Turn]] = ()
+    ) -> Scores:
+        """Scores on `width` token positions, within any `turns`. `rows`, places in the dataset, are for errors."""
         ids, texts = arguments["completion_ids"], arguments["completion_texts"]
         tokens = torch.zeros(len(self.functions), len(ids), width)
         placed_at, span_ends = torch.zeros(2, *tokens.shape, dtype=torch.bool)
@@ -64,7 +66,7 @@ class Scorer:
             name = self.names[index]
             for row, reward in enumerate(rewards):
                 try:
-                    placed = place(reward, ids[row], texts[row], self.tokenizer)
+                    placed = place(reward, ids[row], texts[row], self.tokenizer, turns[row] if turns else ())
                 except (ValueError, TypeError) as error:
                     raise RewardError(f"Reward function {name}, {_where(rows[row], texts[row])}: {error}.") from None
                 if placed is not None:
@@ -93,7 +95,7 @@ class Scorer:
                 own = {key: list(value) if isinstance(value, list) else value for key, value in arguments.items()}
                 own["completion_ids"] = [list(ids) for ids in own["completion_ids"]]
                 result = call_by_keyword(function, own | self._loggers(name, scores))
-                results.append(self._start(result) if inspect.isawaitable(result) else result)
+                results.append(self.loop.start(result) if inspect.isawaitable(result) else result)
             except (Exception, SystemExit) as error:
                 raise self._blame(function, error, arguments, rows) from error
 
@@ -125,36 +127,12 @@ class Scorer:
             one = {key: value[row : row + 1] if isinstance(value, list) else value for key, value in arguments.items()}
             try:
                 if inspect.isawaitable(result := call_by_keyword(function, one | silent)):
-                    self._start(result).result()
+                    self.loop.start(result).result()
             except (Exception, SystemExit) as again:
                 if type(again) is type(error):
                     where = f"on {_where(rows[row], texts[row])}"
                     break
         return RewardError(f"Reward function {name_of(function)} raised {type(error).__name__} ({error}) {where}.")
-
-    def _start(self, awaitable: Awaitable[Any]) -> Future[Any]:
-        # One loop for the whole run, in its own thread: users' clients are tied to the loop that first used them,
-        # and a notebook's main thread already runs one.
-        if self._loop is None:
-            self._loop = asyncio.new_event_loop()
-            threading.Thread(target=_run_forever, args=[self._loop], daemon=True).start()
-
-        outcome: Future[Any] = Future()
-
-        async def wait() -> None:
-            try:
-                outcome.set_result(await awaitable)
-            except BaseException as error:  # left to asyncio, a SystemExit would end the loop, and nobody be told
-                outcome.set_exception(error)
-
-        asyncio.run_coroutine_threadsafe(wait(), self._loop)
-        return outcome
-
-
-def _run_forever(loop: asyncio.AbstractEventLoop) -> None:
-    while True:
-        with suppress(SystemExit):  # from a task that a reward made. Whoever awaits the task gets it too.
-            loop.run_forever()
 
 
 def _where(row: int, text: str) -> str:

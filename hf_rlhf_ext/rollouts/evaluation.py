@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from accelerate.utils import gather_object
 
 from ..algorithms.statistics import no_reduce
-from ..episodes import Prompts
 from ..rewards.placing import token_ends
 from ..rewards.protocol import call_by_keyword
 from ..runtime.processes import all_reduce_sum
@@ -26,7 +25,7 @@ class Episode(NamedTuple):
     """Weighted and added up over the reward functions, before the KL penalty and any shaping."""
     advantages: list[float]
     extra: dict[str, Any]
-    """What reward functions passed to `log_extra`."""
+    """What reward functions passed to `log_extra`; and `env_mask`, where an environment wrote some of the tokens."""
 
 
 class Evaluation(NamedTuple):
@@ -57,7 +56,8 @@ def evaluate(
     metrics = rollout_metrics(experience, grouped=generations > 1, shared=shared)
 
     about = collector.rewards.about(prompts, experience.episodes)
-    readable = _readable(prompts, experience, about, encoder.tokenizer)
+    about.pop("environments", None)  # they may not travel between processes
+    readable = _readable(experience, about, encoder.tokenizer)
     entries = list(zip(own.tolist(), readable, zip(*about.values(), strict=True), strict=True))
     _, episodes, values = zip(*sorted(gather_object(entries) if shared else entries), strict=True)
     if compute_metrics is not None:
@@ -68,11 +68,13 @@ def evaluate(
     return Evaluation(metrics, list(episodes))
 
 
-def _readable(prompts: Prompts, experience: Experience, about: dict[str, Any], tokenizer: Any) -> Iterator[Episode]:
+def _readable(experience: Experience, about: dict[str, Any], tokenizer: Any) -> Iterator[Episode]:
     rollout, episodes, scores, _ = experience
     rewards, advantages = episodes.lists(scores.tokens.sum(0)), episodes.lists(rollout.advantages)
+    sampled = episodes.lists(episodes.loss_mask)
     for row, (text, ids) in enumerate(zip(about["completion_texts"], about["completion_ids"], strict=True)):
         ends = token_ends(tokenizer, ids, text)
         tokens = [text[start:end] for start, end in zip([0, *ends], ends, strict=False)]
         extra = {name: values[row] for name, values in scores.extra.items() if row < len(values)}
-        yield Episode(prompts.rows[row]["prompt"], text, tokens, rewards[row], advantages[row], extra)
+        extra |= {} if all(sampled[row]) else {"env_mask": sampled[row]}
+        yield Episode(about["prompts"][row], text, tokens, rewards[row], advantages[row], extra)

@@ -14,6 +14,7 @@ from .collecting import Experience
 NAMES = (
     *("reward", "reward_std", "frac_reward_zero_std", "kl", "kl_coef", "entropy", "explained_variance"),
     *("completions/mean_length", "completions/clipped_ratio", "completions/unscored_ratio"),
+    *("tools/call_frequency", "tools/failure_frequency"),
     *("policy_loss", "value_loss", "clip_fraction", "approx_kl", "episodes", "episodes_per_second"),
     *("loss", "grad_norm", "learning_rate", "epoch", "step"),
 )
@@ -30,13 +31,15 @@ def rollout_metrics(experience: Experience, *, grouped: bool, shared: bool = Tru
         "reward_std": std.expand_as(totals)[scores.scored],
         "kl": kl.sum(1),
         "entropy": masked_sum(episodes.entropy, mask) / mask.sum(1),
-        "completions/mean_length": episodes.completion_mask.sum(1),
+        "completions/mean_length": mask.sum(1),
         "completions/clipped_ratio": ~episodes.finished,
         "completions/unscored_ratio": ~scores.scored,
     }
     if grouped:
         per_row["frac_reward_zero_std"] = group_std(totals, episodes.group, scores.scored, all_reduce) < 1e-8
-    return means({name: values.tolist() for name, values in per_row.items()} | scores.logged, gather=shared)
+    return means(
+        {name: values.tolist() for name, values in per_row.items()} | scores.logged | episodes.metrics, gather=shared
+    )
 
 
 class Logs:

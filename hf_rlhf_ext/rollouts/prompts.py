@@ -1,6 +1,7 @@
 """A dataset's rows as prompts to sample."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..data.errors import RowError
+from ..data.errors import RowError, add_and_tell
 from ..data.messages import as_content
 from ..data.tokens.encoding import Encoder
 from ..episodes import Prompts
@@ -28,6 +29,7 @@ class PromptEncoder:
         self.tokenizer, self.max_length, self.template_kwargs = tokenizer, max_length, dict(template_kwargs or {})
         self._encoder = Encoder(tokenizer)
         self._checked: set[str] = set()
+        self._counts: Counter[str] = Counter()
 
     def check(self, dataset: Any, name: str) -> str:
         """Encodes every prompt, so that a bad one is found before any training. Returns a hash of them all."""
@@ -48,6 +50,15 @@ class PromptEncoder:
         rows = {place: dataset[place] for place in dict.fromkeys(places)}
         ids = dict(zip(rows, map(self._fit, self._encode(rows, name)), strict=True))
         return Prompts(places, [rows[place] for place in places], [ids[place] for place in places], group, uniforms)
+
+    def fitted(self, rows: Mapping[int, Row]) -> list[list[int]]:
+        """For prompts that are known only as they are sampled, by their places in the dataset."""
+        whole = self._encode(rows, "With its tools, the dataset")
+        cut = sum(len(self._fit(ids)) < len(ids) for ids in whole)
+        add_and_tell(
+            "Prompts with tools", self._counts, +Counter({f"cut at the start, to {self.max_length} tokens": cut})
+        )
+        return list(map(self._fit, whole))
 
     def _encode(self, rows: Mapping[int, Row], name: str) -> list[list[int]]:
         texts = []

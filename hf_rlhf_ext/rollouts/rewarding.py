@@ -10,7 +10,7 @@ from trl.chat_template_utils import add_response_schema, parse_response
 
 from ..episodes import Episodes, Prompts
 from ..records import Content, Row
-from ..rewards.placing import decode
+from ..rewards.placing import Turn, decode, turns_of
 from ..rewards.scoring import Scorer, Scores
 from ..runtime.signals import interruptible
 from ..terminal import get_logger
@@ -18,7 +18,7 @@ from .prompts import columns_of
 
 logger = get_logger(__name__)
 
-_COLUMN_WINS = ("prompt_ids", "logprobs", "finished")
+_COLUMN_WINS = ("prompt_ids", "logprobs", "finished", "turns", "environments", "turn_rewards")
 
 
 class Rewards:
@@ -30,9 +30,10 @@ class Rewards:
 
     def score(self, prompts: Prompts, episodes: Episodes) -> Scores:
         """On the episodes' device. The penalty for not finishing counts as one more function."""
-        arguments, device = self.arguments(prompts.rows, self.about(prompts, episodes)), episodes.input_ids.device
+        turns, device = self._turns(episodes), episodes.input_ids.device
+        arguments = self.arguments(prompts.rows, self.about(prompts, episodes, turns))
         with interruptible(), torch.autocast(device.type, enabled=False):  # a judge keeps its own precision
-            scores = self.scorer.score(arguments, episodes.loss_mask.shape[1], prompts.places)
+            scores = self.scorer.score(arguments, episodes.loss_mask.shape[1], prompts.places, turns)
         if not scores.scored.all() and not self._told_of_none:
             self._told_of_none = True
             logger.warning(
@@ -43,19 +44,31 @@ class Rewards:
         scores = replace(scores, **moved)
         return self._with_penalty(scores, episodes) if self.missing_eos_penalty else scores
 
-    def about(self, prompts: Prompts, episodes: Episodes) -> dict[str, list[Any]]:
+    def about(
+        self, prompts: Prompts, episodes: Episodes, turns: list[list[Turn]] | None = None
+    ) -> dict[str, list[Any]]:
         """The arguments that are not the dataset's other columns."""
+        spans = [[turn.characters for turn in row] for row in turns or self._turns(episodes)]
+        prompt_ids = episodes.columns.get("prompt_ids", prompts.ids)
         given, ids = [copy.deepcopy(row["prompt"]) for row in prompts.rows], episodes.ids()
         texts = [decode(self.scorer.tokenizer, row) for row in ids]
         return {
             "prompts": given,
-            "completions": list(map(self._completion, given, prompts.ids, ids, texts)),
+            "completions": episodes.columns.get("completions")
+            or list(map(self._completion, given, prompt_ids, ids, texts)),
             "completion_ids": ids,
             "completion_texts": texts,
-            "prompt_ids": [list(row) for row in prompts.ids],
+            "prompt_ids": [list(row) for row in prompt_ids],
             "logprobs": episodes.lists(episodes.logprobs),
             "finished": episodes.finished.tolist(),
-        }
+            "turns": spans or [[(0, len(text))] for text in texts],
+        } | episodes.columns
+
+    def _turns(self, episodes: Episodes) -> list[list[Turn]]:
+        """Empty for a sampler whose episodes are always one turn."""
+        tokenizer = self.scorer.tokenizer
+        rows = zip(episodes.ids(), episodes.lists(episodes.loss_mask), strict=True) if episodes.columns else ()
+        return [turns_of(tokenizer, ids, decode(tokenizer, ids), sampled) for ids, sampled in rows]
 
     def arguments(self, rows: Sequence[Row], about: dict[str, list[Any]]) -> dict[str, Any]:
         columns = columns_of(rows)

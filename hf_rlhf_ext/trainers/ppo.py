@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, cast
@@ -29,6 +29,12 @@ from ..runtime.devices import without_cudnn_attention
 from ..runtime.guarding import Guarded
 from ..runtime.processes import all_reduce_sum
 from ..runtime.resuming import description_of_model, description_of_trained
+from ..sampling.protocol import Sampler
+from ..sampling.rollout_func import FunctionSampler
+from ..sampling.stopping import eos_ids_of
+from ..sampling.tool_calls import ToolFormat
+from ..sampling.tools import Toolbox
+from ..sampling.turns import TurnSampler
 from . import ppo_models, ppo_setup
 from .ppo_config import PPOConfig
 
@@ -57,6 +63,7 @@ class PPOTrainer(Guarded, Trainer):
         peft_config: Train this adapter in place of the weights.
         value_model: A critic in place of a head on `model`: a reward model or a language model, or its name.
         ref_model: The reference for the KL penalty, or its name. By default, `model` as it is now.
+        tools, environment_factory, rollout_func: As in TRL's `GRPOTrainer`. See docs/agents.md.
 
     The rest are `Trainer`'s.
     """
@@ -64,7 +71,7 @@ class PPOTrainer(Guarded, Trainer):
     def __init__(
         self,
         model: Any,
-        reward_funcs: Any,
+        reward_funcs: Any = None,
         args: PPOConfig | None = None,
         train_dataset: Any = None,
         eval_dataset: Any = None,
@@ -77,16 +84,28 @@ class PPOTrainer(Guarded, Trainer):
         peft_config: Any = None,
         value_model: Any = None,
         ref_model: Any = None,
+        tools: Sequence[Callable[..., Any]] | None = None,
+        environment_factory: Any = None,
+        rollout_func: Callable[[list[Any], Any], dict[str, Any]] | None = None,
     ) -> None:
         args = PPOConfig() if args is None else copy.copy(args)
         if not isinstance(args, PPOConfig):
             raise TypeError(f"args is a {type(args).__name__}; expected hf_rlhf_ext.PPOConfig.")
+        toolbox = Toolbox(tools or (), environment_factory, args.tool_timeout) if tools or environment_factory else None
+        if toolbox and rollout_func:
+            raise ValueError("rollout_func samples whole episodes, so it takes the place of tools and environments.")
+        self._sources = toolbox, rollout_func is not None
+        train_dataset = ppo_setup.with_prompts(train_dataset, toolbox, args)
+        if eval_dataset is not None and not isinstance(eval_dataset, dict):
+            eval_dataset = ppo_setup.with_prompts(eval_dataset, toolbox, args)
         datasets = {"train_dataset": train_dataset, **_named(eval_dataset, "eval_dataset")}
         for name, dataset in datasets.items():
             check_has_prompts(dataset, name)
         if optimizers[0] is not None and peft_config is not None:
             raise ValueError("Your optimiser cannot hold an adapter that is not made yet. Pass a model that has it.")
-        functions = ppo_setup.reward_functions(reward_funcs, reward_processing_classes, args, list(datasets.values()))
+        functions = ppo_setup.reward_functions(
+            reward_funcs, reward_processing_classes, args, list(datasets.values()), *self._sources
+        )
         model, tokenizer = ppo_models.model_and_tokenizer(model, processing_class, peft_config, args)
         value_model = value_model and ppo_models.value_model_for(value_model, model, tokenizer, args)
         ref_model = ref_model and ppo_models.ref_model_for(ref_model, model, tokenizer, args)
@@ -94,6 +113,7 @@ class PPOTrainer(Guarded, Trainer):
             name: companion and description_of_model(companion)
             for name, companion in (("value_model", value_model), ("ref_model", ref_model))
         }
+        self._fixed["tools"] = toolbox and str([x["function"]["name"] for own in toolbox.schemas.values() for x in own])
 
         prompt_limit = ppo_models.prompt_limit([model, value_model, ref_model], args)
         self._encoder = PromptEncoder(tokenizer, prompt_limit, cast(Any, args.chat_template_kwargs))
@@ -121,7 +141,10 @@ class PPOTrainer(Guarded, Trainer):
         if self.optimizer is not None and self._policy.value_head is not None:
             ppo_setup.give_critic_its_rate(self.optimizer, self.lr_scheduler, self._policy.value_head, args)
         with self._whole_weights():
-            self._collector = ppo_setup.collector_of(self._policy, tokenizer, functions, value_model, ref_model, args)
+            self._collector = ppo_setup.collector_of(
+                self._policy, tokenizer, functions, value_model, ref_model, toolbox, args
+            )
+        self._collector.sampler = self._sampler(toolbox, rollout_func)
         if args.critic_warmup_steps:
             self.add_callback(_CriticWarmup(self._policy.value_head))
         self._generation_config = ppo_models.generation_config_of(model, tokenizer, args)
@@ -130,6 +153,16 @@ class PPOTrainer(Guarded, Trainer):
         self._resumed: SavedState | None = None
         self._signature: list[float] = []
         self._steps_taken, self._clips_head_apart = 0, args.detach_critic
+
+    def _sampler(self, toolbox: Toolbox | None, rollout_func: Callable[..., Any] | None) -> Sampler:
+        sampler, tokenizer, args = self._collector.sampler, self.processing_class, self.args
+        if rollout_func is not None:
+            ends = {*eos_ids_of(self._policy.model, tokenizer), tokenizer.pad_token_id}
+            return FunctionSampler(lambda prompts: rollout_func(prompts, self), ends, args.device)
+        if toolbox is None:
+            return sampler
+        encode, options = self._encoder.fitted, self._encoder.template_kwargs
+        return TurnSampler(sampler, toolbox, ToolFormat(tokenizer), encode, options, args.max_tool_calling_iterations)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         self._steps_taken, self._rollout, self._resumed = 0, None, None
@@ -145,7 +178,7 @@ class PPOTrainer(Guarded, Trainer):
         """`train_dataset` may have been changed or replaced since the trainer was made."""
         dataset, args = self.train_dataset, self.args
         fingerprint = self._encoder.check(dataset, "train_dataset")
-        ppo_setup.check_rewards_fit(self._collector.rewards.scorer.functions, dataset)
+        ppo_setup.check_rewards_fit(self._collector.rewards.scorer.functions, dataset, *self._sources)
         if args.max_steps == self._derived_steps:
             args.max_steps = self._derived_steps = self._steps_through(dataset, args)
         self._fixed |= {

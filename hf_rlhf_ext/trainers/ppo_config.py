@@ -33,9 +33,19 @@ _COUNTS = (
     "per_device_train_batch_size",
     "gradient_accumulation_steps",
 )
-_POSITIVE = ("temperature", "top_p", "kl_target", "cliprange", "epsilon_high", "cliprange_value", "cliprange_reward")
+_POSITIVE = (
+    "tool_timeout",
+    "temperature",
+    "top_p",
+    "kl_target",
+    "cliprange",
+    "epsilon_high",
+    "cliprange_value",
+    "cliprange_reward",
+)
 _NOT_NEGATIVE = (
     "top_k",
+    "max_tool_calling_iterations",
     "kl_coef",
     "vf_coef",
     "entropy_coef",
@@ -108,6 +118,9 @@ class PPOConfig(TrainingArguments):
     stop_strings: list[str] | None = _setting(None, "A completion ends with the token that completes one of these.")
     chat_template_kwargs: dict[str, Any] | str | None = _keyword(None, "For the chat template. A row's own win.")
     local_rollout_forward_batch_size: int = _setting(64, "Most completions that a process samples together.")
+
+    max_tool_calling_iterations: int | None = _keyword(None, "Most turns whose tool calls are answered.")
+    tool_timeout: float = _keyword(60.0, "Seconds after which a tool call gives the model an error.")
 
     use_cuda_graphs: bool = _setting(
         False, "On a GPU, replay each decoding step as a CUDA graph, where the model allows."

@@ -28,6 +28,7 @@ from ..rollouts.schedule import Schedule
 from ..rollouts.shaping import Shaping
 from ..sampling.local import LocalSampler
 from ..sampling.stopping import Stopping, eos_ids_of, stop_strings_of
+from ..sampling.tools import Toolbox
 from ..terminal import get_logger
 from .ppo_config import PPOConfig
 
@@ -42,8 +43,13 @@ def collector_of(
     functions: list[RewardFunction],
     value_model: Any,
     ref_model: Any,
+    toolbox: Toolbox | None,
     args: PPOConfig,
 ) -> Collector:
+    """With a sampler of single turns."""
+    own = toolbox.reward_functions() if toolbox else []
+    weights = args.reward_weights and [*args.reward_weights, *[1.0] * len(own)]
+    scorer = Scorer([*functions, *own], weights or None, tokenizer, metrics.NAMES, toolbox.loop if toolbox else None)
     stopping = Stopping(tokenizer, eos_ids_of(policy.model, tokenizer), stop_strings_of(tokenizer, args.stop_strings))
     mixed_precision = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
     decoder = GraphDecoder(policy, args.top_k, args.top_p)
@@ -52,7 +58,7 @@ def collector_of(
         policy,
         _critic(policy, value_model, args),
         Reference(policy, args.device, ref_model and _frozen_policy(ref_model, args), mixed_precision),
-        Rewards(Scorer(functions, args.reward_weights, tokenizer, metrics.NAMES), args.missing_eos_penalty),
+        Rewards(scorer, args.missing_eos_penalty),
         from_settings(Shaping, args),
         _estimator(args),
     )
@@ -121,33 +127,57 @@ def _frozen_policy(model: Any, args: PPOConfig) -> FastPolicy:
     return policy
 
 
-def reward_functions(given: Any, tokenizers: Any, args: PPOConfig, datasets: Sequence[Any]) -> list[RewardFunction]:
-    given = list(given) if isinstance(given, list | tuple) else [given]
-    if not given or not all(callable(function) or isinstance(function, str | Path) for function in given):
+def reward_functions(
+    given: Any,
+    tokenizers: Any,
+    args: PPOConfig,
+    datasets: Sequence[Any],
+    toolbox: Toolbox | None,
+    has_own_columns: bool,
+) -> list[RewardFunction]:
+    given = list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+    if not (given or toolbox and toolbox.reward_functions()) or not all(
+        callable(function) or isinstance(function, str | Path) for function in given
+    ):
         raise ValueError(f"reward_funcs is {given!r:.80}; expected a function, a reward model, or a list of them.")
     tokenizers = tokenizers if isinstance(tokenizers, list | tuple) else [tokenizers] * len(given)
     for name, values in (("reward_weights", args.reward_weights), ("reward_processing_classes", tokenizers)):
         if values is not None and len(values) != len(given):
             raise ValueError(f"{name} has {len(values)} entries for {len(given)} reward functions.")
     for dataset in datasets:
-        check_rewards_fit(given, dataset)
+        check_rewards_fit(given, dataset, toolbox, has_own_columns)
     return [
         RewardModel(function, tokenizer) if _is_model(function) else function
         for function, tokenizer in zip(given, tokenizers, strict=True)
     ]
 
 
-def check_rewards_fit(functions: Sequence[Any], dataset: Any) -> None:
+def check_rewards_fit(functions: Sequence[Any], dataset: Any, toolbox: Toolbox | None, has_own_columns: bool) -> None:
+    """`has_own_columns` says that the sampler adds some, which nobody knows beforehand."""
     rows = [dataset[0]] if hasattr(dataset, "column_names") else dataset  # a list's rows may differ
     columns = dict.fromkeys(name for row in rows for name in row)
+    columns |= dict.fromkeys(["environments", "turn_rewards"] if toolbox and toolbox.kinds else [])
+    if toolbox is not None:
+        toolbox.check_rows(dataset)
     for function in filterfalse(_is_model, functions):
-        check_arguments(function, columns)
+        if not has_own_columns:
+            check_arguments(function, columns)
         if hasattr(function, "check_dataset"):
             function.check_dataset(dataset)
 
 
 def _is_model(function: Any) -> bool:
     return isinstance(function, str | Path) or isinstance(function, nn.Module) and hasattr(function, "config")
+
+
+def with_prompts(dataset: Any, toolbox: Toolbox | None, args: PPOConfig) -> Any:
+    """An environment's `reset` can supply the whole prompt, and with one environment no dataset is needed."""
+    empty = [{"role": "user", "content": ""}]
+    if not (toolbox and toolbox.kinds):
+        return dataset
+    if dataset is None and not toolbox.is_routed and (args.max_steps > 0 or args.total_episodes):
+        return [{"prompt": empty}] * (args.num_rollouts // args.num_generations)
+    return [{"prompt": empty, **row} for row in dataset] if dataset and "prompt" not in dataset[0] else dataset
 
 
 def schedule_of(args: PPOConfig) -> Schedule:

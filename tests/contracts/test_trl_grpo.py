@@ -1,6 +1,7 @@
 """With one score a completion, our groups are TRL's. TRL's trainers are given the samples that ours drew."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -55,10 +56,10 @@ def run_ours(folder, rewards=(by_tokens, now_and_then), **settings):
     return trainer, first, samples
 
 
-def theirs(kind, config, model, rewards=(by_tokens, now_and_then)):
+def theirs(kind, config, model, rewards=(by_tokens, now_and_then), **more):
     tokenizer = byte_tokenizer()
     tokenizer.pad_token = tokenizer.eos_token
-    return kind(model, list(rewards), config, Dataset.from_list(PROMPTS * 12), processing_class=tokenizer)
+    return kind(model, list(rewards), config, Dataset.from_list(PROMPTS * 12), processing_class=tokenizer, **more)
 
 
 def assert_same_updates(folder, rewards=(by_tokens, now_and_then), **settings):
@@ -111,3 +112,26 @@ def test_our_rloo_advantages_equal_those_of_trls_rloo(tmp_path):
     expected = trl._generate_and_score_completions(PROMPTS * 12)["advantages"]
     assert expected.std() > 0.5
     torch.testing.assert_close(ours._rollout.advantages, expected[:, None] * ours._rollout.loss_mask)
+
+
+@pytest.mark.parametrize("loss_type", ["dapo", "grpo", "dr_grpo"])
+def test_on_the_same_episodes_with_an_env_mask_our_updates_equal_trls(tmp_path, monkeypatch, loss_type):
+    def rollout_func(prompts, trainer):
+        rng = random.Random(trainer.state.global_step)
+        ids = [rng.choices(range(1, 257), k=rng.randint(2, 6)) for _ in prompts]
+        masks = [[1, *rng.choices([0, 1], k=len(row) - 1)] for row in ids]
+        own = {"prompt_ids": [[5, 6, 7][: rng.randint(1, 3)] for _ in ids], "luck": [rng.random() for _ in ids]}
+        return own | {"completion_ids": ids, "env_mask": masks, "logprobs": [[0.0] * len(row) for row in ids]}
+
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+    model, settings = tiny_model("phi", byte_tokenizer()), SHARED | {"max_steps": 6, "loss_type": loss_type}
+    rewards, extra, first = [by_tokens, lambda luck, **_: luck], {"rollout_func": rollout_func}, copy.deepcopy(model)
+    own = {"advantage_estimator": "grpo", "num_rollouts": 12, "kl_coef": 0, "num_ppo_epochs": 3}
+    ours = make_trainer(tmp_path, copy.deepcopy(model), rewards, prompts=PROMPTS, trainer=extra, **settings | own)
+    trl = theirs(
+        GRPOTrainer, GRPOConfig(str(tmp_path), num_iterations=3, beta=0.0, **settings), model, rewards, **extra
+    )
+    ours.train()
+    trl.train()
+    assert_same_weights(weights(ours), weights(trl), atol=1e-6)
+    assert (model.lm_head.weight - first.lm_head.weight).abs().max() > 1e-3

@@ -63,7 +63,8 @@ def trainer_for(folder, reward=halves, *, lora=False, critic=False, model=None, 
 
 def outcome(trainer):
     with trainer._whole_weights():
-        found = {"weights": weights(trainer), "engine": trainer.accelerator.distributed_type.value}
+        whole = {name: x.detach().cpu().clone() for name, x in trainer.model.named_parameters(remove_duplicate=False)}
+        found = {"weights": whole, "engine": trainer.accelerator.distributed_type.value}
     found["logs"] = {name: logged(trainer, name) for name in LOGS}
     evaluations = [trainer.sample(PROMPTS), trainer.sample(PROMPTS[:1]), trainer.sample(PROMPTS, reference=True)]
     return found | {"evaluations": [evaluation.summary() for evaluation in evaluations]}
@@ -153,7 +154,7 @@ def signal_reaches_one(folder):
     except SystemExit:
         trainer = trainer_for(folder)
         trainer.train(True)
-        return weights(trainer)
+        return outcome(trainer)["weights"]
 
 
 def sft(folder):

@@ -177,4 +177,4 @@ def test_each_engine_trains_saves_and_resumes(tmp_path, config):
                 tmp_path / "alone", lora=scenario == "lora", num_layers_unfrozen=1 if scenario == "top" else None
             )
             alone.train()
-            assert_same_weights(found["weights"], weights(alone), atol=1e-4)
+            assert_same_weights(found["weights"], ppo_worker.outcome(alone)["weights"], atol=1e-4)

@@ -11,6 +11,7 @@ ORDER = [
     "versions",
     "terminal",
     "engines",
+    "background",
     "algorithms",
     "episodes",
     "data",

@@ -6,6 +6,8 @@ Where a template rewrites earlier turns those renderings are no prefixes of the 
 marker, and the text around the marker shows where it lay.
 """
 
+import copy
+import json
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -128,6 +130,15 @@ class ChatTemplate:
         return False
 
     @cached_property
+    def _wants_json_arguments(self) -> bool:
+        """True for the templates that take a call's arguments only as text, as DeepSeek-V3's do."""
+        try:
+            self.tokenizer.apply_chat_template([_QUESTION, _call("f")], tokenize=False)
+        except Exception as error:
+            return isinstance(error, TypeError)
+        return False
+
+    @cached_property
     def _ending(self) -> str:
         """All that follows the last answer."""
         trial = self._attempt([_QUESTION, turn("assistant", _MARKER)], {})
@@ -151,21 +162,16 @@ class ChatTemplate:
     @cached_property
     def _shown(self) -> set[str]:
         """Which optional parts of a chat reach the output. Many templates pass over the others in silence."""
-
-        def call(name: str) -> Message:
-            function = {"name": name, "arguments": {"a": 1}}
-            return turn("assistant", "") | {"tool_calls": [{"id": "a" * 9, "type": "function", "function": function}]}
-
         parameters = {"type": "object", "properties": {"a": {"type": "integer", "description": "A"}}, "required": ["a"]}
         tool = {"type": "function", "function": {"name": _MARKER, "description": "D", "parameters": parameters}}
         result = turn("tool", _MARKER) | {"name": "f", "tool_call_id": "a" * 9}
         trials = {
             "system messages": self._attempt([turn("system", _MARKER), _QUESTION], {}),
             "tools": self._attempt([_QUESTION], {"tools": [tool]}),
-            "tool calls": self._attempt([_QUESTION, call(_MARKER)], {}),
-            "tool results": self._attempt([_QUESTION, call("f"), result], {}),
+            "tool calls": self._attempt([_QUESTION, _call(_MARKER)], {}),
+            "tool results": self._attempt([_QUESTION, _call("f"), result], {}),
             "text after results": self._attempt(
-                [_QUESTION, call("f") | {"content": _MARKER}, result | {"content": "R7"}], {}
+                [_QUESTION, _call("f") | {"content": _MARKER}, result | {"content": "R7"}], {}
             ).partition("R7")[2],
             "reasoning": self._attempt([_QUESTION, turn("assistant", "A") | {"reasoning_content": _MARKER}], {}),
             "think tags": self._attempt([_QUESTION, turn("assistant", f"<think>{_MARKER}</think>A")], {}),
@@ -205,6 +211,7 @@ class ChatTemplate:
     def _render(self, messages: list[Message], options: dict[str, Any], **flags: bool) -> str:
         try:
             messages = _in_parts(messages) if self._wants_parts else messages
+            messages = list(map(_with_json_arguments, messages)) if self._wants_json_arguments else messages
             text = self.tokenizer.apply_chat_template(messages, tokenize=False, **options | flags)
             return text.replace(_HIDDEN_TAG, "</think>")
         except Exception as error:  # a template is a program, and may raise anything
@@ -216,6 +223,18 @@ class ChatTemplate:
             return self._render(messages, options, **flags) if messages else ""
         except RowError:
             return ""
+
+
+def _call(name: str) -> Message:
+    function = {"name": name, "arguments": {"a": 1}}
+    return turn("assistant", "") | {"tool_calls": [{"id": "a" * 9, "type": "function", "function": function}]}
+
+
+def _with_json_arguments(message: Message) -> Message:
+    calls = copy.deepcopy(message.get("tool_calls", []))
+    for function in (call["function"] for call in calls if not isinstance(call["function"]["arguments"], str)):
+        function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _results_as_user_turns(messages: list[Message]) -> list[Message]:

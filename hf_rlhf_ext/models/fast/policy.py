@@ -67,6 +67,11 @@ class FastPolicy(Policy):
         with self.trunk.replaying(episodes.trunk):
             return super().forward_on_rollout(episodes, engine)
 
+    def fill(self, episodes: Episodes) -> Episodes:
+        if not (episodes.recorded or self.sampling_is_checked):  # they were sampled elsewhere
+            self.sampling_is_checked = self.check(episodes)
+        return super().fill(episodes)
+
     def recording_trunk(self) -> AbstractContextManager[list[Tensor]]:
         return nullcontext([]) if self.trunk is None else self.trunk.recording()
 

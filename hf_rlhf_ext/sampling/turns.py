@@ -1,0 +1,134 @@
+"""Episodes of several turns: the model writes, its tool calls are answered, and it writes on."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..background import in_a_thread
+from ..episodes import Episodes, Prompts
+from ..records import Message, Row
+from ..runtime.signals import interruptible
+from .protocol import Sampler
+from .tool_calls import ToolFormat
+from .tools import Session, Toolbox
+
+
+@dataclass
+class _Episode:
+    session: Session
+    row: Row
+    prompt_ids: list[int]
+    ids: list[int] = field(default_factory=list)
+    sampled: list[bool] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
+    finished: bool = False
+
+    def extend(self, ids: list[int], *, sampled: bool) -> None:
+        self.ids += ids
+        self.sampled += [sampled] * len(ids)
+
+
+@dataclass
+class TurnSampler:
+    """`sampler` writes each turn. `encode` gives the ids of rows' prompts, and `options` go to the chat template."""
+
+    sampler: Sampler
+    toolbox: Toolbox
+    form: ToolFormat
+    encode: Callable[[Mapping[int, Row]], list[list[int]]]
+    options: Mapping[str, Any]
+    most_iterations: int | None
+
+    def sync_weights(self) -> None:
+        self.sampler.sync_weights()
+
+    def sample(self, prompts: Prompts) -> Episodes:
+        episodes = self._begin(prompts)
+        going, iteration = dict(enumerate(episodes)), 0
+        while going:
+            calls, device = self._write_turns(prompts, going)
+            may_go_on = iteration != self.most_iterations
+            with interruptible():
+                steps = [partial(_step, going[row].session, calls[row] if may_go_on else []) for row in going]
+                results = [outcome.result() for outcome in list(map(in_a_thread, steps))]
+            answered = zip(going.items(), results, strict=True)
+            going = {
+                row: each for (row, each), own in answered if own and self._add(each, own, prompts.uniforms.shape[1])
+            }
+            iteration += 1
+        return _recorded(prompts, episodes, device)
+
+    def _begin(self, prompts: Prompts) -> list[_Episode]:
+        episodes = []
+        for place, row, session in zip(prompts.places, prompts.rows, self.toolbox.sessions(prompts.rows), strict=True):
+            *earlier, last = row["prompt"]
+            if session.environment is not None:
+                own = {name: x for name, x in row.items() if name != "environment" or not self.toolbox.is_routed}
+                with interruptible():
+                    last = last | {"content": last["content"] + (session.ask("reset", **own) or "")}
+            row = row | {"prompt": [*earlier, last], "tools": session.schemas}
+            episodes.append(_Episode(session, row, *self.encode({place: row})))
+        return episodes
+
+    def _write_turns(
+        self, prompts: Prompts, going: dict[int, _Episode]
+    ) -> tuple[dict[int, list[Message]], torch.device]:
+        """Adds a turn to each episode, and returns its calls. A token's random number follows from its place."""
+        limit, contexts = prompts.uniforms.shape[1], [each.prompt_ids + each.ids for each in going.values()]
+        room = limit - min(len(each.ids) for each in going.values())
+        uniforms = torch.stack([prompts.uniforms[row].roll(-len(each.ids))[:room] for row, each in going.items()])
+        places, rows = ([values[row] for row in going] for values in (prompts.places, prompts.rows))
+        turns = self.sampler.sample(Prompts(places, rows, contexts, prompts.group[list(going)], uniforms))
+        calls = {}
+        for (row, each), context, ids, ended in zip(
+            going.items(), contexts, turns.ids(), turns.finished.tolist(), strict=True
+        ):
+            kept = ids[: limit - len(each.ids)]
+            message, own = self.form.parse(context, kept, each.session.schemas)
+            each.extend(kept, sampled=True)
+            each.messages.append(message)
+            each.finished = ended and kept == ids
+            calls[row] = own if each.finished else []
+        return calls, turns.input_ids.device
+
+    def _add(self, episode: _Episode, results: list[Message], limit: int) -> bool:
+        """False if the results would leave no room for another token."""
+        ids = self.form.results(
+            results, episode.ids[-1], {**self.options, **(episode.row.get("chat_template_kwargs") or {})}
+        )
+        episode.finished = len(episode.ids) + len(ids) < limit
+        if episode.finished:
+            episode.extend(ids, sampled=False)
+            episode.messages += results
+        return episode.finished
+
+
+def _step(session: Session, calls: list[Message]) -> list[Message]:
+    results = session.answer(calls)
+    session.end_turn()
+    return results
+
+
+def _recorded(prompts: Prompts, episodes: list[_Episode], device: torch.device) -> Episodes:
+    prompts, sessions = (
+        replace(prompts, ids=[each.prompt_ids for each in episodes]),
+        [each.session for each in episodes],
+    )
+    ids, finished, sampled = ([getattr(each, name) for each in episodes] for name in ("ids", "finished", "sampled"))
+    record = Episodes.from_ids(prompts, ids, finished, device, sampled)
+    record.columns = {
+        "prompts": [each.row["prompt"] for each in episodes],
+        "prompt_ids": prompts.ids,
+        "completions": [each.messages for each in episodes],
+    }
+    if sessions[0].environment is not None:
+        record.columns["environments"] = [session.environment for session in sessions]
+        record.columns["turn_rewards"] = [session.turn_rewards for session in sessions]
+    record.metrics = {
+        "tools/call_frequency": [len(session.failures) for session in sessions],
+        "tools/failure_frequency": [failed for session in sessions for failed in session.failures],
+    }
+    return record
