@@ -48,6 +48,8 @@ class Episodes:
     """False until the policy has filled in those three, if the sampler did not."""
     trunk: Tensor | None = field(default=None, kw_only=True)
     """(batch, P + T - 1, hidden): the frozen blocks' output, where the fast policy keeps it."""
+    sampler_logprobs: Tensor | None = field(default=None, kw_only=True)
+    """(batch, T): the sampler's own, where they may differ from the policy's."""
     columns: dict[str, list[Any]] = field(default_factory=dict, kw_only=True)
     """Arguments for the rewards, from a sampler whose episodes may have several turns."""
     metrics: dict[str, list[float]] = field(default_factory=dict, kw_only=True)

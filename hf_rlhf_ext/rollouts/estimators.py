@@ -7,9 +7,13 @@ import torch
 from torch import Tensor
 
 from ..algorithms.advantages import generalized_advantages, group_advantages, group_scale, rewards_to_go
-from ..algorithms.statistics import AllReduce, whiten
+from ..algorithms.importance import importance_weights
+from ..algorithms.statistics import AllReduce, moments, whiten
 from ..episodes import Episodes, Rollout
+from ..sampling.vllm_server import ServerError
 from .shaping import ShapedRewards
+
+_LARGEST_GAP = 0.5
 
 
 class AdvantageEstimator(Protocol):
@@ -83,3 +87,34 @@ class GroupBaseline(_Estimator):
 
 def _scored(episodes: Episodes, rewards: ShapedRewards) -> Tensor:
     return episodes.loss_mask & rewards.scored[:, None]
+
+
+@dataclass
+class ImportanceSampling:
+    """Weights each token's loss, through its advantage, where the sampler was not quite the policy."""
+
+    estimator: AdvantageEstimator
+    top_k: int
+    top_p: float
+    vllm_importance_sampling_correction: bool
+    vllm_importance_sampling_mode: str
+    vllm_importance_sampling_clip_min: float | None
+    vllm_importance_sampling_clip_max: float | None
+
+    def advantages(self, episodes: Episodes, rewards: ShapedRewards, all_reduce: AllReduce) -> Rollout:
+        rollout, mask = self.estimator.advantages(episodes, rewards, all_reduce), episodes.loss_mask
+        assert episodes.sampler_logprobs is not None
+        log_ratio, rollout.sampler_logprobs = episodes.logprobs - episodes.sampler_logprobs, None
+        episodes.metrics["sampling/sampling_logp_difference/mean"] = log_ratio[mask].abs().tolist()
+        gap = float(moments(log_ratio[mask].abs(), all_reduce)[0])
+        if gap > _LARGEST_GAP and not self.top_k and self.top_p == 1:  # cutting the distribution makes a gap too
+            raise ServerError(
+                f"vLLM's log-probs are {gap:.1f} a token from the policy's, so it holds another model or another "
+                "run's weights, or lacks --logprobs-mode processed_logprobs. Start it again."
+            )
+        if self.vllm_importance_sampling_correction:
+            limits = self.vllm_importance_sampling_clip_min, self.vllm_importance_sampling_clip_max
+            weights = importance_weights(log_ratio, mask, self.vllm_importance_sampling_mode, *limits)
+            episodes.metrics["sampling/importance_sampling_ratio/mean"] = weights[mask].tolist()
+            rollout.advantages = rollout.advantages * weights
+        return rollout

@@ -15,6 +15,7 @@ NAMES = (
     *("reward", "reward_std", "frac_reward_zero_std", "kl", "kl_coef", "entropy", "explained_variance"),
     *("completions/mean_length", "completions/clipped_ratio", "completions/unscored_ratio"),
     *("tools/call_frequency", "tools/failure_frequency"),
+    *("sampling/sampling_logp_difference/mean", "sampling/importance_sampling_ratio/mean"),
     *("policy_loss", "value_loss", "clip_fraction", "approx_kl", "episodes", "episodes_per_second"),
     *("loss", "grad_norm", "learning_rate", "epoch", "step"),
 )

@@ -127,14 +127,14 @@ def _schema_of(tool: Tool) -> dict[str, Any]:
         raise ValueError(f"A tool must be a function with type hints and a Google-style docstring: {error}") from None
 
 
-def _episode_reward(kind: type) -> RewardFunction:
+def _episode_reward(kind: Any) -> RewardFunction:
     def plain(environments: list[Any]) -> list[Any]:
         return [each.get_reward() if type(each) is kind else None for each in environments]
 
     async def awaited(environments: list[Any]) -> list[Any]:
         return [None if score is None else await score for score in plain(environments)]
 
-    reward: RewardFunction = awaited if inspect.iscoroutinefunction(getattr(kind, "get_reward", None)) else plain
+    reward: RewardFunction = awaited if inspect.iscoroutinefunction(kind.get_reward) else plain
     reward.__name__ = kind.__name__
     return reward
 
@@ -142,7 +142,7 @@ def _episode_reward(kind: type) -> RewardFunction:
 def _turn_reward(kind: type) -> RewardFunction:
     def reward(environments: list[Any], turns: list[list[Any]], turn_rewards: list[list[Any]]) -> list[Any]:
         return [
-            [Span(*turn, score) for turn, score in zip(spans, scores, strict=True) if score is not None]
+            [Span(start, end, score) for (start, end), score in zip(spans, scores, strict=True) if score is not None]
             if type(environment) is kind
             else None
             for environment, spans, scores in zip(environments, turns, turn_rewards, strict=True)

@@ -24,6 +24,7 @@ class _Episode:
     ids: list[int] = field(default_factory=list)
     sampled: list[bool] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
+    sampler_logprobs: list[float] = field(default_factory=list)
     finished: bool = False
 
     def extend(self, ids: list[int], *, sampled: bool) -> None:
@@ -70,7 +71,7 @@ class TurnSampler:
                 with interruptible():
                     last = last | {"content": last["content"] + (session.ask("reset", **own) or "")}
             row = row | {"prompt": [*earlier, last], "tools": session.schemas}
-            episodes.append(_Episode(session, row, *self.encode({place: row})))
+            episodes.append(_Episode(session, row, self.encode({place: row})[0]))
         return episodes
 
     def _write_turns(
@@ -80,7 +81,7 @@ class TurnSampler:
         limit, contexts = prompts.uniforms.shape[1], [each.prompt_ids + each.ids for each in going.values()]
         room = limit - min(len(each.ids) for each in going.values())
         uniforms = torch.stack([prompts.uniforms[row].roll(-len(each.ids))[:room] for row, each in going.items()])
-        places, rows = ([values[row] for row in going] for values in (prompts.places, prompts.rows))
+        places, rows = [prompts.places[row] for row in going], [prompts.rows[row] for row in going]
         turns = self.sampler.sample(Prompts(places, rows, contexts, prompts.group[list(going)], uniforms))
         calls = {}
         for (row, each), context, ids, ended in zip(
@@ -92,6 +93,9 @@ class TurnSampler:
             each.messages.append(message)
             each.finished = ended and kept == ids
             calls[row] = own if each.finished else []
+        if turns.sampler_logprobs is not None:
+            for each, logprobs in zip(going.values(), turns.lists(turns.sampler_logprobs), strict=True):
+                each.sampler_logprobs += logprobs[: sum(each.sampled) - len(each.sampler_logprobs)]
         return calls, turns.input_ids.device
 
     def _add(self, episode: _Episode, results: list[Message], limit: int) -> bool:
@@ -119,6 +123,8 @@ def _recorded(prompts: Prompts, episodes: list[_Episode], device: torch.device) 
     )
     ids, finished, sampled = ([getattr(each, name) for each in episodes] for name in ("ids", "finished", "sampled"))
     record = Episodes.from_ids(prompts, ids, finished, device, sampled)
+    if line := [logprob for each in episodes for logprob in each.sampler_logprobs]:
+        record.sampler_logprobs = record.spread_out(torch.tensor(line, device=device))
     record.columns = {
         "prompts": [each.row["prompt"] for each in episodes],
         "prompt_ids": prompts.ids,

@@ -92,8 +92,8 @@ class PPOTrainer(Guarded, Trainer):
         if not isinstance(args, PPOConfig):
             raise TypeError(f"args is a {type(args).__name__}; expected hf_rlhf_ext.PPOConfig.")
         toolbox = Toolbox(tools or (), environment_factory, args.tool_timeout) if tools or environment_factory else None
-        if toolbox and rollout_func:
-            raise ValueError("rollout_func samples whole episodes, so it takes the place of tools and environments.")
+        if rollout_func and (toolbox or args.use_vllm):
+            raise ValueError("rollout_func samples by itself, so it takes the place of tools, environments and vLLM.")
         self._sources = toolbox, rollout_func is not None
         train_dataset = ppo_setup.with_prompts(train_dataset, toolbox, args)
         if eval_dataset is not None and not isinstance(eval_dataset, dict):

@@ -35,6 +35,7 @@ _COUNTS = (
 )
 _POSITIVE = (
     "tool_timeout",
+    "vllm_server_timeout",
     "temperature",
     "top_p",
     "kl_target",
@@ -122,6 +123,20 @@ class PPOConfig(TrainingArguments):
     max_tool_calling_iterations: int | None = _keyword(None, "Most turns whose tool calls are answered.")
     tool_timeout: float = _keyword(60.0, "Seconds after which a tool call gives the model an error.")
 
+    use_vllm: bool = _keyword(False, "Sample with vLLM. See docs/vllm.md.")
+    vllm_mode: str = _keyword("server", "Where vLLM runs.", choices=["server"])
+    vllm_server_base_url: str = _keyword("http://127.0.0.1:8000", "Of a server started with `vllm serve`.")
+    vllm_server_timeout: float = _keyword(240.0, "Seconds to wait for each answer.")
+    vllm_importance_sampling_correction: bool = _keyword(
+        True, "Weight the loss by the policy's probability over vLLM's."
+    )
+    vllm_importance_sampling_mode: str = _keyword(
+        "sequence_mask",
+        "Whose ratio, and what becomes of one outside the limits.",
+        choices=["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"],
+    )
+    vllm_importance_sampling_clip_min: float | None = _keyword(None, "The lower limit of that ratio.")
+    vllm_importance_sampling_clip_max: float | None = _keyword(3.0, "Its upper limit.")
     use_cuda_graphs: bool = _setting(
         False, "On a GPU, replay each decoding step as a CUDA graph, where the model allows."
     )

@@ -22,13 +22,15 @@ from ..rewards.protocol import RewardFunction, check_arguments
 from ..rewards.scoring import Scorer
 from ..rollouts import metrics
 from ..rollouts.collecting import Collector
-from ..rollouts.estimators import GAE, AdvantageEstimator, GroupBaseline
+from ..rollouts.estimators import GAE, AdvantageEstimator, GroupBaseline, ImportanceSampling
 from ..rollouts.rewarding import Rewards
 from ..rollouts.schedule import Schedule
 from ..rollouts.shaping import Shaping
 from ..sampling.local import LocalSampler
+from ..sampling.protocol import Sampler
 from ..sampling.stopping import Stopping, eos_ids_of, stop_strings_of
 from ..sampling.tools import Toolbox
+from ..sampling.vllm_server import Server, VLLMServerSampler
 from ..terminal import get_logger
 from .ppo_config import PPOConfig
 
@@ -52,15 +54,14 @@ def collector_of(
     scorer = Scorer([*functions, *own], weights or None, tokenizer, metrics.NAMES, toolbox.loop if toolbox else None)
     stopping = Stopping(tokenizer, eos_ids_of(policy.model, tokenizer), stop_strings_of(tokenizer, args.stop_strings))
     mixed_precision = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
-    decoder = GraphDecoder(policy, args.top_k, args.top_p)
     return Collector(
-        LocalSampler(decoder, stopping, args.local_rollout_forward_batch_size),
+        _sampler(policy, stopping, args),
         policy,
         _critic(policy, value_model, args),
         Reference(policy, args.device, ref_model and _frozen_policy(ref_model, args), mixed_precision),
         Rewards(scorer, args.missing_eos_penalty),
         from_settings(Shaping, args),
-        _estimator(args),
+        from_settings(ImportanceSampling, args, estimator=_estimator(args)) if args.use_vllm else _estimator(args),
     )
 
 
@@ -68,6 +69,18 @@ def from_settings(kind: type[Part], args: PPOConfig, **given: Any) -> Part:
     """A dataclass whose fields are named after settings."""
     names = (field.name for field in fields(kind) if field.init and field.name not in given)  # type: ignore[arg-type]
     return kind(**{name: getattr(args, name) for name in names}, **given)
+
+
+def _sampler(policy: FastPolicy, stopping: Stopping, args: PPOConfig) -> Sampler:
+    if not args.use_vllm:
+        return LocalSampler(
+            GraphDecoder(policy, args.top_k, args.top_p), stopping, args.local_rollout_forward_batch_size
+        )
+    settings = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p")}
+    folder = Path(args.output_dir, "for_vllm") if args.process_index == 0 else None
+    return VLLMServerSampler(
+        Server(args.vllm_server_base_url, args.vllm_server_timeout), policy, stopping, settings, folder
+    )
 
 
 def _estimator(args: PPOConfig) -> AdvantageEstimator:

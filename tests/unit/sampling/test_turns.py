@@ -51,7 +51,9 @@ class Script:
         for row, ids in zip(prompts.places, completions, strict=True):
             self.said[row] += ids[:room]
         finished = [len(ids) <= room for ids in completions]
-        return Episodes.from_ids(prompts, [ids[:room] for ids in completions], finished, torch.device("cpu"))
+        episodes = Episodes.from_ids(prompts, [ids[:room] for ids in completions], finished, torch.device("cpu"))
+        episodes.sampler_logprobs = episodes.spread_out(-episodes.targets.float())
+        return episodes
 
     def ids_of(self, turn):
         chat = Encoder(self.tokenizer).chat([user("Q"), turn], {})
@@ -91,6 +93,7 @@ def test_exactly_the_sampled_tokens_are_trained_or_the_template_is_refused(name)
     for row, own in enumerate(words):
         completion, mask = episodes.input_ids[row, -episodes.loss_mask.shape[1] :], episodes.loss_mask[row]
         assert completion[mask].tolist() == script.said[row]
+        assert episodes.sampler_logprobs[row].equal(-completion.float() * mask)
         rest = tokenizer.decode(completion[episodes.completion_mask[row] & ~mask])
         assert all(word.upper() in rest and word not in rest for word in own)
 

@@ -1,0 +1,100 @@
+"""Against a real vLLM server on this machine's CPU, which the script in ../shared/vllm starts."""
+
+import socket
+import subprocess
+import time
+from urllib.request import urlopen
+
+import pytest
+from peft import LoraConfig
+
+from hf_rlhf_ext.runtime.checkpoints import is_whole
+from hf_rlhf_ext.sampling import vllm_server
+from tests.launching import ROOT
+from tests.tiny import byte_tokenizer, tiny_model
+from tests.tiny_ppo import AtStep, logged, make_trainer
+
+SERVE = ROOT.parent / "shared/vllm/serve"
+LONG = [{"prompt": "The same start, long enough to fill a block of the prefix cache. " * 3 + end} for end in "ab"]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    if not SERVE.exists():
+        pytest.skip("../shared/vllm is not beside this checkout")
+    base, tokenizer, port = tmp_path_factory.mktemp("vllm") / "tiny", byte_tokenizer(), free_port()
+    tiny_model("llama", tokenizer, hidden_size=128, initializer_range=0.05, tie_word_embeddings=True).save_pretrained(
+        base
+    )
+    tokenizer.save_pretrained(base)
+    with (base.parent / "log").open("w") as log:
+        process = subprocess.Popen([SERVE, base, str(port), "--enable-lora"], stdout=log, stderr=log)
+    try:
+        while process.poll() is None:
+            try:
+                urlopen(f"http://127.0.0.1:{port}/health", timeout=5).close()
+                break
+            except OSError:
+                time.sleep(1)
+        assert process.poll() is None, (base.parent / "log").read_text()[-3000:]
+        yield str(base), f"http://127.0.0.1:{port}"
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def on_server(folder, base, url, **settings):
+    own = {"num_rollouts": 16, "per_device_train_batch_size": 16, "num_ppo_epochs": 1, "temperature": 0.7}
+    own |= {"advantage_estimator": "grpo", "num_generations": 8, "kl_coef": 0, "lr_scheduler_type": "constant"}
+    return make_trainer(folder, base, prompts=LONG, use_vllm=True, vllm_server_base_url=url, **own | settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [True, False])  # in this order: whole weights replace the server's base model
+def test_the_servers_log_probs_stay_the_policys_and_the_reward_rises(server, tmp_path, lora):
+    adapter = {"peft_config": LoraConfig(target_modules="all-linear") if lora else None}
+    trainer = on_server(tmp_path, *server, trainer=adapter, max_steps=16, learning_rate=2e-2 if lora else 3e-3)
+    gaps, estimator = [], trainer._collector.estimator
+    plain = estimator.advantages
+    estimator.advantages = lambda e, *rest: (
+        gaps.append((e.logprobs - e.sampler_logprobs).abs().max()) or plain(e, *rest)
+    )
+    trainer.train()
+    assert len(gaps) == 16 and max(gaps) < 1e-3
+    assert logged(trainer, "sampling/importance_sampling_ratio/mean")[-1] == pytest.approx(1, abs=1e-3)
+    assert logged(trainer, "frac_reward_zero_std")[0] == 0
+    assert max(logged(trainer, "reward")[-3:]) > logged(trainer, "reward")[0] + 1.5
+
+
+@pytest.mark.slow
+def test_a_server_with_another_model_is_refused_and_one_that_goes_away_leaves_the_run_saved(server, tmp_path):
+    tiny_model("gpt2", byte_tokenizer()).save_pretrained(tmp_path / "other")
+    with pytest.raises(ValueError, match="holds .*tiny, and the policy is .*other"):
+        on_server(tmp_path / "run", str(tmp_path / "other"), server[1])
+
+    gone = AtStep(2, lambda _: setattr(trainer._collector.sampler.server, "url", f"http://127.0.0.1:{free_port()}"))
+    trainer = on_server(tmp_path / "run", *server, trainer={"callbacks": [gone]})
+    with pytest.raises(ValueError, match="gives no answer"):
+        trainer.train()
+    assert is_whole(tmp_path / "run/checkpoint-2")
+
+    on_server(tmp_path / "whole", *server, max_steps=4, learning_rate=0.05).train()
+    with pytest.raises(ValueError, match="another run's weights"):
+        on_server(tmp_path / "lora", *server, trainer={"peft_config": LoraConfig()}).train()
+
+
+def test_a_server_that_never_answers_is_tried_four_times_and_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(vllm_server, "_PAUSES", (0, 0, 0))
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        with pytest.raises(ValueError, match=f"{url} gives no answer .*vllm_server_timeout=0.1"):
+            on_server(tmp_path, "gpt2", url, vllm_server_timeout=0.1)
+        silent.settimeout(1)
+        for _ in range(4):
+            silent.accept()[0].close()
