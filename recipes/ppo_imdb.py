@@ -174,9 +174,13 @@ def warmed_up(script: Arguments, config: PPOConfig, reviews: list[str], held_out
 
 
 def variety(completion_ids: list[list[int]], **_columns: Any) -> list[list[float]]:
-    """Each token pays the share of the rollout in which it follows the same token as here, so stock phrases cost."""
+    """Each token pays the share of the rollout in which it follows the same token as here, so stock phrases cost.
+
+    The last is free: nearly all reviews end in a full stop and EOS, and a price on that would teach them to run on.
+    """
     counts = Counter(pair for ids in completion_ids for pair in pairwise(ids))
-    return [[0.0, *((1 - counts[pair]) / len(completion_ids) for pair in pairwise(ids))] for ids in completion_ids]
+    prices = ([(1 - counts[pair]) / len(completion_ids) for pair in pairwise(ids)] for ids in completion_ids)
+    return [[0.0, *own][:-1] + [0.0] for own in prices]
 
 
 def main(argv: list[str] | None = None) -> None:

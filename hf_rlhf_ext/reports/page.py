@@ -8,6 +8,7 @@ from typing import Any
 
 from ..rewards.protocol import prompt_text
 from ..rollouts.evaluation import Episode, Evaluation
+from ..rollouts.metrics import NAMES
 from .charts import line_chart
 
 _SAMPLES = 32
@@ -23,7 +24,7 @@ def write_report(trainer: Any, *, before: Evaluation, after: Evaluation) -> None
     path = Path(trainer.args.output_dir, "report.html")
     episodes = history[-1]["episodes"] if history else 0
     page = Template(Path(__file__).with_suffix(".html").read_text(encoding="utf-8")).substitute(
-        title=escape(f"PPO: {trainer.model.config.name_or_path or path.parent.name}"),
+        title=escape(f"PPO: {path.absolute().parent.name}"),
         subtitle=f"{episodes:,} episodes in {trainer.state.global_step:,} steps. "
         f"Each evaluation has {len(after.episodes):,} completions; KL is in nats a completion.",
         figures=_figures(before, after),
@@ -47,7 +48,8 @@ def _gist(before: Evaluation, after: Evaluation) -> str:
 
 
 def _compared(before: Evaluation, after: Evaluation) -> list[tuple[str, float, float]]:
-    return [(name, before.metrics[name], now) for name, now in after.metrics.items() if name in before.metrics]
+    rows = [(name, before.metrics[name], now) for name, now in after.metrics.items() if name in before.metrics]
+    return sorted(rows, key=lambda row: (row[0] in NAMES or "/" in row[0], "/" in row[0]))  # the run's own first
 
 
 def _figures(before: Evaluation, after: Evaluation) -> str:
@@ -62,7 +64,7 @@ def _figures(before: Evaluation, after: Evaluation) -> str:
 def _chart_names(history: Sequence[dict[str, Any]], after: Evaluation) -> list[str]:
     logged = list(dict.fromkeys(name for entry in history for name in entry))
     each_function = [name for name in logged if name.startswith("rewards/")]
-    own = [name for name in logged if name in after.metrics and name not in (*_CHARTED, *each_function)]
+    own = [name for name in logged if name in after.metrics and name not in (*NAMES, *each_function)]
     evaluated = [name for name in logged if name.removeprefix("eval_") in (*own, "reward") and name.startswith("eval_")]
     return [*own, *_CHARTED, *(each_function if len(each_function) > 1 else []), *evaluated, "episodes_per_second"]
 
@@ -87,7 +89,8 @@ def _episode(episode: Episode, reward_scale: float, advantage_scale: float) -> s
     marks = [f'<span class="prompt">{escape(prompt_text(episode.prompt))}</span>']
     extra = dict(episode.extra)
     sampled = extra.pop("env_mask", None)
-    few_rewards = sum(reward != 0 for reward in episode.rewards) <= 8
+    least = max(map(abs, episode.rewards), default=0) / 10
+    few_rewards = sum(abs(reward) > least for reward in episode.rewards) <= 8
     for index, (token, reward, advantage) in enumerate(
         zip(episode.tokens, episode.rewards, episode.advantages, strict=True)
     ):
@@ -98,7 +101,7 @@ def _episode(episode: Episode, reward_scale: float, advantage_scale: float) -> s
         style = f"background:{_colour(0.6 * advantage / advantage_scale)};border-color:{_colour(reward / reward_scale)}"
         title = f"reward {reward:+.2f}, advantage {advantage:+.2f}"
         marks.append(f'<span class="token" style="{style}" title="{title}">{escape(shown)}</span>')
-        if reward and few_rewards:
+        if abs(reward) > least and few_rewards:
             marks.append(f"<sup>{reward:+.1f}</sup>")
     marks += [f"<br><small>{escape(f'{name}: {value}')}</small>" for name, value in extra.items()]
     return "".join(marks)

@@ -213,5 +213,6 @@ def test_a_warm_up_row_is_two_sentences_about_the_film_and_starts_with_no_held_o
     ]
 
 
-def test_a_pair_of_tokens_costs_as_often_as_it_comes_again_in_the_rollout():
-    assert ppo_imdb.variety([[1, 2, 3], [1, 2], [4], [5, 1, 2]]) == [[0, -0.5, 0], [0, -0.5], [0], [0, 0, -0.5]]
+def test_a_pair_of_tokens_costs_as_often_as_it_comes_again_in_the_rollout_unless_it_ends_the_review():
+    found = ppo_imdb.variety([[1, 2, 3, 0], [1, 2, 0], [0], [5, 1, 2, 0]])
+    assert found == [[0, -0.5, 0, 0], [0, -0.5, 0], [0], [0, 0, -0.5, 0]]
