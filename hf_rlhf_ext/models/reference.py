@@ -45,7 +45,11 @@ class Reference:
     def first_weights(self) -> Iterator[None]:
         model, device = self.policy.model, self.policy.device
         parameters = {name: model.get_parameter(name) for name in self.weights}
-        as_kept = self.halved & autocast_weights(model).keys() if torch.is_autocast_enabled(device.type) else set()
+        as_kept = (
+            self.halved & parameters.keys() & autocast_weights(model).keys()
+            if torch.is_autocast_enabled(device.type)
+            else set()
+        )
         weights = {name: self.weights[name].to(device if name in as_kept else p) for name, p in parameters.items()}
         if self.other is None:  # they are needed for every rollout, so they stay where the engine has put the model
             self.weights = weights

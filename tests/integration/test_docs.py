@@ -35,4 +35,5 @@ def test_links_lead_somewhere(page):
 
 def test_every_ppo_setting_is_documented():
     own = {field.name for field in dataclasses.fields(PPOConfig)} - set(TrainingArguments.__dataclass_fields__)
-    assert {name for name in own if f"`{name}`" not in (ROOT / "docs/ppo.md").read_text()} == set()
+    pages = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("ppo", "vllm"))
+    assert {name for name in own if f"`{name}`" not in pages} == set()

@@ -163,8 +163,10 @@ def test_train_attention_only_leaves_the_rest_of_the_blocks_as_they_were(tmp_pat
     assert moved == {name for name in before if re.search(r"layers\.[12]\.self_attn|value_head", name)}
 
 
-def test_a_model_that_changes_its_logits_takes_the_plain_head_and_says_so(tmp_path, caplog):
-    trainer = make_trainer(tmp_path, with_early_ends("gemma2", head_dim=8, final_logit_softcapping=1.0), max_steps=1)
+def test_a_model_that_changes_its_logits_in_a_way_of_its_own_takes_the_plain_head_and_says_so(tmp_path, caplog):
+    model = with_early_ends("llama")
+    model.register_forward_hook(lambda _model, _args, output: output.__setitem__("logits", output.logits.sin()))
+    trainer = make_trainer(tmp_path, model, max_steps=1)
     trainer.train()
     assert "LM head in chunks does not match" in caplog.text
     assert logged(trainer, "approx_kl")[0] < 1e-10

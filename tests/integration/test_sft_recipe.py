@@ -6,7 +6,7 @@ import pytest
 from hf_rlhf_ext.recipes import sft
 from transformers import AutoModelForCausalLM, TrainingArguments
 
-from hf_rlhf_ext.data.files.sources import parse_sources
+from hf_rlhf_ext.data.files.sources import Source, parse_sources
 from hf_rlhf_ext.scripting import parse_arguments
 from tests.tiny import tiny_model
 
@@ -42,7 +42,7 @@ def test_the_hub_config_names_six_sources(tmp_path):
     config = Path(sft.__file__).parent / "configs" / "sft_gpt2_hub.yaml"
     flags = ["--config", str(config), "--output_dir", str(tmp_path)]
     script, args = parse_arguments(sft.Arguments, TrainingArguments, flags, name="sft", defaults=sft.DEFAULTS)
-    sources = parse_sources(script.dataset, "train", None)
+    sources = parse_sources(script.dataset, Source(None))
     assert len(sources) == 6 and sources[2].name == "generics_kb_simplewiki"
     assert (args.learning_rate, args.per_device_train_batch_size, args.save_total_limit) == (2e-5, 2, 2)
 
