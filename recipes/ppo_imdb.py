@@ -12,7 +12,7 @@ from typing import Any
 
 from hf_rlhf_ext import PPOConfig, PPOTrainer, load_rows
 from hf_rlhf_ext.compat.trlx import imdb_reward
-from hf_rlhf_ext.rewards import Sentiment, SentimentArc
+from hf_rlhf_ext.rewards import Sentiment, SentimentArc, Span
 from hf_rlhf_ext.scripting import (
     RecipeArguments,
     parse_arguments,
@@ -56,7 +56,7 @@ WITH_WARM_UP = {
     "learning_rate": 5e-4,
     "kl_coef": 0.17,
     "kl_target": 13.5,
-    "variety_weight": 1.5,
+    "style_weight": 1.5,
 }
 WITH_POSITIVE = {"total_episodes": 768, "kl_coef": 0.1, "kl_target": None}
 WITH_LORA = {"learning_rate": 4e-3}
@@ -84,8 +84,8 @@ class Arguments(RecipeArguments):
     warm_up: bool | None = field(
         default=None, metadata={"help": "SFT on the reviews first. By default, for the arc with the default model."}
     )
-    variety_weight: float = field(
-        default=0.0, metadata={"help": "Of a penalty for stock phrases; 1.5 after a warm-up."}
+    style_weight: float = field(
+        default=0.0, metadata={"help": "Of the rewards for variety and two sentences; 1.5 after a warm-up."}
     )
 
     def __post_init__(self) -> None:
@@ -183,6 +183,15 @@ def variety(completion_ids: list[list[int]], **_columns: Any) -> list[list[float
     return [[0.0, *own][:-1] + [0.0] for own in prices]
 
 
+def two_sentences(completion_texts: list[str], finished: list[bool], **_columns: Any) -> list[float | list[Span]]:
+    """Stopping after one sentence costs, and so does starting a third: each on the token that does it."""
+    starts = ([match.end() for match in re.finditer(r"[.!?]\s+(?=\S)", text)] for text in completion_texts)
+    return [
+        [Span(own[1], own[1] + 1, -2.0)] if len(own) > 1 else -2.0 * (ended and not own)
+        for own, ended in zip(starts, finished, strict=True)
+    ]
+
+
 def main(argv: list[str] | None = None) -> None:
     script, config = parse_arguments(
         Arguments, PPOConfig, argv, name="ppo_imdb", defaults=DEFAULTS, defaults_for=defaults_for
@@ -205,12 +214,12 @@ def main(argv: list[str] | None = None) -> None:
             "distinct_bigrams": len(set(bigrams)) / max(len(bigrams), 1),
         }
 
-    rewards = [reward, variety] if script.variety_weight else [reward]
-    config.reward_weights = [*(config.reward_weights or [1.0]), script.variety_weight][: len(rewards)]
+    style = [variety, two_sentences] if script.style_weight else []
+    config.reward_weights = [*(config.reward_weights or [1.0]), *[script.style_weight] * len(style)]
 
     start = warmed_up(script, config, reviews, eval_rows) if script.warm_up else script
     model, tokenizer = start.load_model(), start.load_tokenizer()
-    trainer = PPOTrainer(model, rewards, config, train_rows, eval_rows, tokenizer, compute_metrics=measure)
+    trainer = PPOTrainer(model, [reward, *style], config, train_rows, eval_rows, tokenizer, compute_metrics=measure)
     train_and_save(trainer, script)
 
     before, after = trainer.sample(reference=True), trainer.sample()

@@ -179,7 +179,7 @@ def test_the_console_gets_the_main_metrics_and_the_history_all_of_them(tiny_run,
 def test_only_the_main_job_warms_up_unasked_and_a_run_of_format_1_keeps_its_settings(argv, warms_up):
     shutil.copytree(Path(__file__).parents[1] / "saved/format_1/whole/checkpoint-5", "old/checkpoint-5")
     script, config = parsed(*argv)
-    found = script.warm_up, config.max_completion_length, config.cliprange_reward, script.variety_weight
+    found = script.warm_up, config.max_completion_length, config.cliprange_reward, script.style_weight
     assert found == ((True, 36, 4, 1.5) if warms_up else (False, 16, 6, 0))
 
 
@@ -216,3 +216,8 @@ def test_a_warm_up_row_is_two_sentences_about_the_film_and_starts_with_no_held_o
 def test_a_pair_of_tokens_costs_as_often_as_it_comes_again_in_the_rollout_unless_it_ends_the_review():
     found = ppo_imdb.variety([[1, 2, 3, 0], [1, 2, 0], [0], [5, 1, 2, 0]])
     assert found == [[0, -0.5, 0, 0], [0, -0.5, 0], [0], [0, 0, -0.5, 0]]
+
+
+def test_a_review_pays_where_it_stops_too_soon_or_starts_a_third_sentence():
+    texts, finished = [" bad.", " bad and", " bad. Good.", " bad. Good! And"], [True, False, True, False]
+    assert ppo_imdb.two_sentences(texts, finished) == [-2, 0, 0, [(12, 13, -2)]]
