@@ -124,6 +124,11 @@ class Episodes:
         """Ids and attention mask for a forward pass whose last T positions predict the completion."""
         return self.input_ids[:, :-1].contiguous(), self.attention_mask[:, :-1].contiguous()
 
+    def sources(self) -> tuple[Tensor, Tensor]:
+        """For each of the `targets`: the place in the flattened `context` that predicts it, and its column of T."""
+        rows, columns = self.loss_mask.nonzero(as_tuple=True)
+        return (rows + 1) * (self.input_ids.shape[1] - 1) - self.loss_mask.shape[1] + columns, columns
+
 
 @dataclass
 class Rollout(Episodes):

@@ -1,5 +1,6 @@
 """Extending a batch by one token at a time."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from ..algorithms.sampling import draw_tokens
 from ..episodes import Episodes
 from .policy import Policy, Prediction
+from .swapping import weights_cast_once
 
 
 class Step(NamedTuple):
@@ -28,18 +30,18 @@ class Decoder:
     top_k: int = 0
     top_p: float = 1.0
 
-    def start(self, input_ids: Tensor, attention_mask: Tensor) -> None:
-        """Begin a batch, from prompts that are padded on the left."""
+    def sampling(self) -> AbstractContextManager[None]:
+        """Around all the batches that are decoded with the weights as they are now."""
+        return weights_cast_once(self.policy.model, self.policy.device.type)
+
+    def start(self, input_ids: Tensor, attention_mask: Tensor, groups: Tensor | None = None) -> None:
+        """Begin a batch, from prompts that are padded on the left. Those of a group start alike."""
         self.input_ids, self.attention_mask = input_ids, attention_mask
         self.cache: Any = None
         self.written = input_ids.new_zeros(())
 
     def step(self, uniforms: Tensor) -> Step:
-        ids = self.input_ids if self.cache is None else self.input_ids[:, -1:]
-        inputs = self.policy.inputs(ids, self.attention_mask)
-        if self.policy.use_cache:
-            inputs |= {"use_cache": True, "cache": self.cache}
-        step, self.cache = self._draw(inputs, uniforms)
+        step = self._draw(self._predict(), uniforms)
         self.input_ids = torch.cat([self.input_ids, step.tokens[:, None]], 1)
         self.attention_mask = torch.nn.functional.pad(self.attention_mask, (0, 1), value=1)
         return step
@@ -66,13 +68,21 @@ class Decoder:
         """False if a speed-up decoded `episodes` wrongly. It is then switched off, and they must be sampled again."""
         return True
 
-    def _draw(self, inputs: dict[str, Any], uniforms: Tensor) -> tuple[Step, Any]:
-        """The step, and the model's cache."""
-        prediction = self.policy.predict(self.written, **inputs)
+    def _predict(self) -> Prediction:
+        prediction = self.policy.predict(None, self.written, **self._inputs())
+        self.cache = prediction.cache
+        return prediction
+
+    def _inputs(self) -> dict[str, Any]:
+        ids = self.input_ids if self.cache is None else self.input_ids[:, -1:]
+        cached = {"use_cache": True, "cache": self.cache} if self.policy.use_cache else {}
+        return self.policy.inputs(ids, self.attention_mask) | cached
+
+    def _draw(self, prediction: Prediction, uniforms: Tensor) -> Step:
         self.written += 1
         logprobs = self._distribution(prediction)
         tokens, entropy = draw_tokens(logprobs, uniforms, self.top_k, self.top_p)
-        return Step(tokens, logprobs.gather(1, tokens[:, None])[:, 0], prediction.values, entropy), prediction.cache
+        return Step(tokens, logprobs.gather(1, tokens[:, None])[:, 0], prediction.values, entropy)
 
     def _distribution(self, prediction: Prediction) -> Tensor:
         return self.policy.distribution(prediction)

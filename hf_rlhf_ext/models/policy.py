@@ -59,20 +59,16 @@ class Policy:
     def inputs(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Any]:
         return model_inputs(input_ids, attention_mask, self.takes_positions)
 
-    def predict(self, where: Tensor, *, engine: Any = None, **inputs: Any) -> Prediction:
+    def predict(self, places: Tensor | None, written: Tensor, *, engine: Any = None, **inputs: Any) -> Prediction:
         """One forward pass. `engine` is the model as DDP, DeepSpeed or FSDP wrapped it.
 
-        `where` is a mask (batch, completion's columns), or while sampling the count of tokens so far, which means each
-        row's last position.
+        `places` are the chosen positions in the flattened `input_ids`, or None for each row's last. `written` counts
+        the completion's tokens so far, at each of them.
         """
         found: dict[str, Tensor] = {}
 
         def before_head(_head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-            if where.ndim == 0:
-                hidden, written = args[0][:, -1], where
-            else:
-                rows, written = where.to(args[0].device).nonzero(as_tuple=True)
-                hidden = args[0][rows, written - where.shape[1]]
+            hidden = args[0][:, -1] if places is None else args[0].flatten(0, 1).index_select(0, places)
             found.update(hidden=hidden, values=self._values(hidden, written / self.horizon))
             return hidden[None]
 
@@ -87,7 +83,7 @@ class Policy:
 
     def forward_on_rollout(self, episodes: Episodes, engine: Any = None) -> Prediction:
         """The prediction for each of `episodes.targets`."""
-        return self.predict(episodes.loss_mask, engine=engine, **self.inputs(*episodes.context()))
+        return self.predict(*episodes.sources(), engine=engine, **self.inputs(*episodes.context()))
 
     def distribution(self, prediction: Prediction) -> Tensor:
         """Log-probs (tokens, vocabulary), after temperature."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..algorithms.statistics import AllReduce
@@ -37,14 +38,14 @@ class Collector:
     shaping: Shaping
     estimator: AdvantageEstimator
 
-    def collect(self, prompts: Prompts, all_reduce: AllReduce, *, training: bool) -> Experience:
+    def collect(self, prompts: Prompts, all_reduce: AllReduce, *, training: bool, with_kl: bool = True) -> Experience:
         self.sampler.sync_weights()
         with failing_together():  # in here, each process works alone
             episodes = self.sampler.sample(prompts)
             episodes = self.policy.fill(episodes)
             episodes = self.critic.fill(episodes)
             scores = self.rewards.score(prompts, episodes)
-            kl = self.reference.kl(episodes)
+            kl = self.reference.kl(episodes) if with_kl else torch.zeros_like(episodes.logprobs)
         rewards = self.shaping.rewards(scores, kl, all_reduce, training=training)
         rollout = self.estimator.advantages(episodes, rewards, all_reduce)
         return Experience(rollout, episodes, scores, kl)

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ..episodes import Episodes, Prompts
 from ..models.decoding import Decoder
-from ..models.swapping import weights_cast_once
 from .stopping import Stopping
 
 _STEPS_BETWEEN_LOOKS = 16
@@ -38,7 +37,7 @@ class LocalSampler:
         lengths = torch.tensor([len(ids) for ids in prompts.ids])
 
         # Prompts of like length go together, so that little of each batch is padding.
-        with weights_cast_once(policy.model, policy.device.type):
+        with self.decoder.sampling():
             for rows in (-lengths).argsort(stable=True).tensor_split(-(-count // self.batch_size)):
                 uniforms = prompts.uniforms[rows].to(policy.device)
                 self._complete(episodes, rows.to(policy.device), int(lengths[rows].max()), uniforms)
@@ -54,7 +53,7 @@ class LocalSampler:
         length, decoder = uniforms.shape[1], self.decoder
         width = episodes.input_ids.shape[1] - length
         prompt = slice(width - longest_prompt, width)
-        decoder.start(episodes.input_ids[rows, prompt], episodes.attention_mask[rows, prompt])
+        decoder.start(episodes.input_ids[rows, prompt], episodes.attention_mask[rows, prompt], episodes.group[rows])
         interval = 1 if rows.is_cpu else _STEPS_BETWEEN_LOOKS
         all_rows, ends, seen = rows, dict.fromkeys(rows.tolist()), 0
 

@@ -24,7 +24,8 @@ class _Episode:
     ids: list[int] = field(default_factory=list)
     sampled: list[bool] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
-    sampler_logprobs: list[float] = field(default_factory=list)
+    records: dict[str, list[float]] = field(default_factory=dict)
+    """What the sampler knew of each sampled token, by its name in `Episodes`."""
     finished: bool = False
 
     def extend(self, ids: list[int], *, sampled: bool) -> None:
@@ -34,7 +35,11 @@ class _Episode:
 
 @dataclass
 class TurnSampler:
-    """`sampler` writes each turn. `encode` gives the ids of rows' prompts, and `options` go to the chat template."""
+    """`sampler` writes each turn. `encode` gives the ids of rows' prompts, and `options` go to the chat template.
+
+    A value head reads how far the episode has come, which `sampler` does not know. So `with_values`, the policy works
+    out its records again.
+    """
 
     sampler: Sampler
     toolbox: Toolbox
@@ -42,6 +47,7 @@ class TurnSampler:
     encode: Callable[[Mapping[int, Row]], list[list[int]]]
     options: Mapping[str, Any]
     most_iterations: int | None
+    with_values: bool = True
 
     def sync_weights(self) -> None:
         self.sampler.sync_weights()
@@ -93,9 +99,10 @@ class TurnSampler:
             each.messages.append(message)
             each.finished = ended and kept == ids
             calls[row] = own if each.finished else []
-        if turns.sampler_logprobs is not None:
-            for each, logprobs in zip(going.values(), turns.lists(turns.sampler_logprobs), strict=True):
-                each.sampler_logprobs += logprobs[: sum(each.sampled) - len(each.sampler_logprobs)]
+        known = ["logprobs", "entropy"] if turns.recorded and not self.with_values else []
+        for name in known if turns.sampler_logprobs is None else ["sampler_logprobs"]:
+            for each, numbers in zip(going.values(), turns.lists(getattr(turns, name)), strict=True):
+                each.records[name] = [*each.records.get(name, ()), *numbers][: sum(each.sampled)]
         return calls, turns.input_ids.device
 
     def _add(self, episode: _Episode, results: list[Message], limit: int) -> bool:
@@ -123,8 +130,10 @@ def _recorded(prompts: Prompts, episodes: list[_Episode], device: torch.device) 
     )
     ids, finished, sampled = ([getattr(each, name) for each in episodes] for name in ("ids", "finished", "sampled"))
     record = Episodes.from_ids(prompts, ids, finished, device, sampled)
-    if line := [logprob for each in episodes for logprob in each.sampler_logprobs]:
-        record.sampler_logprobs = record.spread_out(torch.tensor(line, device=device))
+    for name in episodes[0].records:
+        line = [number for each in episodes for number in each.records[name]]
+        setattr(record, name, record.spread_out(torch.tensor(line, device=device)))
+    record.recorded = "logprobs" in episodes[0].records
     record.columns = {
         "prompts": [each.row["prompt"] for each in episodes],
         "prompt_ids": prompts.ids,

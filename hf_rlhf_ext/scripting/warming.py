@@ -16,8 +16,10 @@ from transformers import TrainingArguments, get_linear_schedule_with_warmup, set
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from ..collators.supervised import SFTCollator
+from ..data.tokens.padding import IGNORE
 from ..engines import unsharded_loading
-from ..models.fast.onednn import faster_linear_layers
+from ..episodes import Episodes
+from ..models.fast.policy import FastPolicy
 from ..models.loading import load_model
 from ..runtime.checkpoints import locked, saving_into, starting_point
 from ..runtime.processes import failing_together
@@ -78,16 +80,20 @@ def _trained(
         model = load_model(script.model_name_or_path, revision=script.model_revision).to(config.device)
     tokenizer = script.load_tokenizer()
     model.get_input_embeddings().requires_grad_(False)
-    collator = SFTCollator(tokenizer, skip_unused_logits=True, model=model)
+    collator = SFTCollator(tokenizer, padding_side="right")
     prepared = collator.prepare(Dataset.from_list(list(rows)))
     order = LengthGroupedSampler(_BATCH_SIZE, prepared)
     batches = DataLoader(prepared, _BATCH_SIZE, sampler=order, collate_fn=collator)
     steps, optimizer = epochs * len(batches), torch.optim.AdamW(model.parameters(), learning_rate, fused=True)
     schedule = get_linear_schedule_with_warmup(optimizer, steps // 16, steps)
+    policy = FastPolicy(model, temperature=1.0, horizon=1)
     with tqdm(desc="Warm-up", total=steps, disable=config.disable_tqdm) as bar:
-        for batch in (batch for _ in range(epochs) for batch in batches):
-            with faster_linear_layers(model):
-                loss = model(**{name: x.to(config.device) for name, x in batch.items()}, use_cache=False).loss
+        for step, batch in enumerate(batch for _ in range(epochs) for batch in batches):
+            episodes = _as_episodes(batch, config.device)
+            if step == 0:
+                policy.check(episodes)
+            targets = episodes.targets
+            loss = policy.summed_loss(policy.forward_on_rollout(episodes), targets, lambda x, _: -x)[0] / len(targets)
             loss.backward()
             if not torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
                 raise FloatingPointError("The warm-up diverged: a gradient is NaN or infinite.")
@@ -97,6 +103,15 @@ def _trained(
             bar.set_postfix(loss=f"{loss.item():.2f}", refresh=False)
             bar.update()
     return model, tokenizer
+
+
+def _as_episodes(batch: Mapping[str, torch.Tensor], device: torch.device) -> Episodes:
+    """So that the policy's speed-ups serve here too. All but the first column counts as completion."""
+    ids, mask, trained = (
+        x.to(device) for x in (batch["input_ids"], batch["attention_mask"], batch["labels"] != IGNORE)
+    )
+    unused = torch.zeros_like(ids[:, 1:], dtype=torch.float32)
+    return Episodes(ids, mask, unused[:, 0], unused[:, 0], trained[:, 1:], unused, unused, unused)
 
 
 def _save(folder: Path, record: dict[str, Any], model: Any, tokenizer: Any) -> None:

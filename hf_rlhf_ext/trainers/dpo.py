@@ -14,14 +14,13 @@ from torch import Tensor
 from ..algorithms.preference import dpo_loss, sft_loss
 from ..collators.preference import DPOCollator
 from ..data.pairs import PAIR_NUMBERS
-from ..models.fast.shared_prompt import right_padded
 from ..models.loading import fitted_to, keep_4bit_trainable, tokenizer_of
 from ..models.swapping import swapped_attributes
 from ..runtime.guarding import Guarded
 from .dpo_config import DPOConfig
 from .dpo_rows import check_columns, check_honoured, has_images, in_one_file, prepared_stream
 from .float_targets import sealed, unsealed
-from .pair_passes import TOKENS, PairPasses
+from .pair_passes import TOKENS, PairPasses, right_padded
 
 _REFERENCE = ("ref_chosen_logps", "ref_rejected_logps")
 

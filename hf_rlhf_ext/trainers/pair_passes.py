@@ -1,22 +1,36 @@
-"""Chooses the layout of each batch of pairs, and checks the shared prompt against the plain forward pass."""
+"""The forward pass of preference pairs: the prompt runs once for both answers, and the LM head on answers only."""
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import is_peft_model
 from torch import Tensor, nn
 
-from ..models.fast.shared_prompt import Layout, Pairs, laid_out, widest_joined_row
-from ..models.layers import causal_lm
+from ..models.fast.packing import Packing, longest_packed_row
+from ..models.layers import causal_lm, replaced_forward
 from ..terminal import get_logger
 
 logger = get_logger(__name__)
 
 TOKENS = ("attention_mask", "input_ids", "completion_mask")
+_PER_TOKEN_OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 
 # Mean absolute difference of a token's log-probability that rounding alone can explain.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.1}
+
+
+class Layout(NamedTuple):
+    """How a batch of B pairs, (2B, T) with the chosen side first, is run."""
+
+    inputs: dict[str, Tensor]
+    """What the model gets in place of the batch."""
+    sources: Tensor
+    """(N,) For each answer token, the place in the flattened `inputs` whose hidden state predicts it."""
+    targets: Tensor
+    """(N,) The answer tokens."""
+    scored: Tensor
+    """(2B, T - 1) Where in the batch they are, shifted as labels are."""
 
 
 class PairPasses:
@@ -45,21 +59,21 @@ class PairPasses:
         if not self._enabled or batch.keys() != set(TOKENS):
             return nullcontext()
         lm = self._causal_lm(model)
-        pairs = Pairs(**batch, multiple=self._args.pad_to_multiple_of or 1)
-        share = (
-            self._sharing
-            and pairs.joined_width <= widest_joined_row(lm)
-            and pairs.sharing_saves_work(lm.config.get_text_config().hidden_size)
-        )
-        layout = pairs.joined(lm.dtype) if share else pairs.apart()
+        ids, mask, scored = batch["input_ids"], batch["attention_mask"], batch["completion_mask"][:, 1:].bool()
+        row, column = scored.nonzero(as_tuple=True)
+        inputs = {"input_ids": ids, "attention_mask": mask}
+        layout = apart = Layout(inputs, row * ids.shape[1] + column, ids[row, column + 1], scored)
+        packing = Packing(ids, mask, lm) if self._sharing and ids.shape[1] <= longest_packed_row(lm) else None
+        if packing and packing.saves_work():
+            layout = apart._replace(inputs=packing.inputs(), sources=packing.places[row, column])
 
         # Each model is checked before any update and again after one: until then, a new adapter does nothing.
         # Sharded weights need every process in every pass, so all check if one has something to check.
         occasion = id(lm), self._trainer.state.global_step > 0
-        if self._sharing and occasion not in self._checked and self._on_any_process(share):
+        if self._sharing and occasion not in self._checked and self._on_any_process(layout is not apart):
             self._checked.add(occasion)
-            self._check(model, layout, pairs.apart())
-        return laid_out(lm, layout if self._sharing or not share else pairs.apart())
+            self._check(model, layout, apart)
+        return _laid_out(lm, layout if self._sharing else apart)
 
     def _check(self, model: nn.Module, joined: Layout, apart: Layout) -> None:
         expected = self._logps(model, apart)
@@ -81,7 +95,7 @@ class PairPasses:
         was_training = model.training
         model.eval()
         try:
-            with torch.no_grad(), self._accelerator.autocast(), laid_out(self._causal_lm(model), layout):
+            with torch.no_grad(), self._accelerator.autocast(), _laid_out(self._causal_lm(model), layout):
                 return model(**layout.inputs, fused_lm_head=True).log_probs[layout.scored]
         finally:
             model.train(was_training)
@@ -100,3 +114,31 @@ class PairPasses:
 
     def _causal_lm(self, model: nn.Module) -> Any:
         return causal_lm(self._accelerator.unwrap_model(model))
+
+
+def right_padded(attention_mask: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+    """The mask and `others`, all (rows, T), with each row's padding moved to its end."""
+    order = (attention_mask == 0).to(torch.uint8).argsort(dim=1, stable=True)
+    return tuple(tensor.gather(1, order) for tensor in (attention_mask, *others))
+
+
+def _laid_out(model: Any, layout: Layout) -> AbstractContextManager[None]:
+    """Inside, a call to TRL's fused LM head on this causal LM runs `layout`, and answers in the batch's own shape."""
+    plain_forward = model.forward
+
+    def keep_sources(module: nn.Module, args: Any, output: Any) -> None:
+        states = output.last_hidden_state.flatten(0, 1)
+        output.last_hidden_state = states.index_select(0, layout.sources.to(states.device))[None]
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("fused_lm_head"):
+            return plain_forward(*args, **kwargs)
+        with model.base_model.register_forward_hook(keep_sources):
+            output = plain_forward(**kwargs | layout.inputs | {"shift_labels": layout.targets[None]})
+        for name in _PER_TOKEN_OUTPUTS:
+            if (values := getattr(output, name)) is not None:
+                scored = layout.scored.to(values.device)
+                output[name] = values.new_zeros(scored.shape).masked_scatter(scored, values)
+        return output
+
+    return replaced_forward(model, forward)

@@ -50,16 +50,17 @@ def assert_like_trl(tmp_path, architecture, shared_prompt=True, config=None, **s
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 def test_loss_gradients_and_metrics_equal_trls(tmp_path, architecture, shared_prompt, attention):
     rows = assert_like_trl(tmp_path, architecture, shared_prompt, {"attn_implementation": attention})
-    assert rows == (4 if shared_prompt else 8)
+    assert rows == (1 if shared_prompt and attention == "sdpa" else 8)
 
 
 @pytest.mark.parametrize(
     ("architecture", "config", "rows"),
     [
-        ("qwen2", {}, 4),
-        ("gpt_neox", {}, 4),
-        ("gemma2", {"head_dim": 8}, 4),
-        ("mistral", {"sliding_window": 128}, 4),
+        ("qwen2", {}, 1),
+        ("gpt_neox", {}, 1),
+        ("gemma3_text", {"head_dim": 8}, 1),
+        ("gemma2", {"head_dim": 8}, 8),
+        ("mistral", {"sliding_window": 128}, 1),
         ("mistral", {"sliding_window": 6}, 8),
         ("gpt_neo", {"num_layers": 2, "attention_types": [[["global", "local"], 1]], "window_size": 6}, 8),
         ("bloom", {}, 8),
@@ -85,7 +86,7 @@ def test_the_prompt_is_shared_only_where_that_is_exact(tmp_path, architecture, c
     ],
 )
 def test_trls_other_settings_give_trls_result(tmp_path, settings):
-    assert assert_like_trl(tmp_path, "llama", **settings) == 4
+    assert assert_like_trl(tmp_path, "llama", **settings) == 1
 
 
 @pytest.mark.parametrize("precompute", [False, True])
@@ -132,13 +133,15 @@ def test_random_pairs_with_a_prompt_for_each_side_get_their_plain_log_probs(tmp_
             prompt = "?" + text(longest)
             other = prompt + text(4) if generator.random() < 0.3 else prompt
             rows.append({"prompt": prompt, "rejected_prompt": other, "chosen": text(30), "rejected": text(30) + "!"})
+        if longest == 1:  # nothing to share, and no padding
+            rows = [{"prompt": "?", "rejected_prompt": "?", "chosen": "a" * 20, "rejected": "b" * 20}]
         expected = [
             torch.stack([plain_logps(trainer.ref_model, row[prompt], row[side]).sum() for row in rows])
             for prompt, side in (("prompt", "chosen"), ("rejected_prompt", "rejected"))
         ]
         found = trainer.compute_ref_log_probs(trainer.ref_model, collator(rows))
         torch.testing.assert_close(list(found), expected, atol=1e-4, rtol=1e-5)
-        seen[-1] = "shared" if seen[-1] == len(rows) else "apart"
+        seen[-1] = "shared" if seen[-1] == 1 else "apart"
     assert seen.count("shared") > 10 and "apart" in seen
 
 
@@ -247,4 +250,4 @@ def test_bf16_keeps_the_shared_prompt(tmp_path):
     seen = rows_seen(trainer.model)
     expected = build(tmp_path / "fp32", "llama", max_steps=2).train().training_loss
     assert trainer.train().training_loss == pytest.approx(expected, abs=0.02)
-    assert seen[-1] == 4
+    assert seen[-1] == 1

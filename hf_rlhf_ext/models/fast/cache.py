@@ -25,8 +25,8 @@ class _RoomyLayer(DynamicLayer):
         self.key_room, self.value_room = self.keys, self.values = _as_attended(layer.keys), _as_attended(layer.values)
 
     def update(self, key_states: Tensor, value_states: Tensor, *_args: Any, **_kwargs: Any) -> tuple[Tensor, Tensor]:
-        self.keys, self.key_room = _appended(self.keys, _as_attended(key_states), self.key_room)
-        self.values, self.value_room = _appended(self.values, _as_attended(value_states), self.value_room)
+        self.keys, self.key_room = appended(self.keys, self.key_room, _as_attended(key_states))
+        self.values, self.value_room = appended(self.values, self.value_room, _as_attended(value_states))
         return self.keys, self.values
 
     def reorder_cache(self, beam_idx: Any) -> None:
@@ -40,7 +40,7 @@ def _as_attended(states: Tensor) -> Tensor:
     return states.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else states
 
 
-def _appended(held: Any, new: Tensor, room: Tensor) -> tuple[Tensor, Tensor]:
+def appended(held: Any, room: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
     """`held` and `new` (batch, heads, positions, size) joined, and the tensor of which that is the start."""
     start, end = held.shape[-2], held.shape[-2] + new.shape[-2]
     if end > room.shape[-2] or held.data_ptr() != room.data_ptr():

@@ -25,8 +25,8 @@ class GraphDecoder(FastDecoder):
 
     latest: list[Any] = field(default_factory=list)
 
-    def start(self, input_ids: Tensor, attention_mask: Tensor) -> None:
-        super().start(input_ids, attention_mask)
+    def start(self, input_ids: Tensor, attention_mask: Tensor, groups: Tensor | None = None) -> None:
+        super().start(input_ids, attention_mask, groups)
         self.is_static = False
         if self.policy.use_graphs and input_ids.is_cuda and self.policy.horizon >= _FEWEST_STEPS:
             self._make_static()
@@ -80,7 +80,7 @@ class GraphDecoder(FastDecoder):
 
     def _advance(self, inputs: dict[str, Any]) -> Step:
         fixed = {"attention_mask": self.whole_mask, "use_cache": True, "cache": self.cache}
-        step, _ = self._draw(inputs | fixed, self.uniforms)
+        step = self._draw(self._recorded(inputs | fixed), self.uniforms)
         self.tokens.copy_(step.tokens[:, None])
         return step
 

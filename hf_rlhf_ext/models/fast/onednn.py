@@ -24,6 +24,13 @@ def add_product(into: Tensor, left: Tensor, right: Tensor) -> None:
         into.addmm_(left, right)
 
 
+def affine(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`inputs` (..., n) @ `weight` (n, m) + `bias`."""
+    if not _takes_onednn(inputs, weight):
+        return nn.functional.linear(inputs, weight.T, bias)
+    return _Affine.apply(inputs.reshape(-1, inputs.shape[-1]), weight, bias).view(*inputs.shape[:-1], -1)
+
+
 @contextmanager
 def faster_linear_layers(model: Any) -> Iterator[None]:
     """For the length of a forward pass, the model's plain linear layers use oneDNN if it is the faster."""
@@ -67,8 +74,7 @@ def _onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 def _forward(layer: Any, inputs: Tensor) -> Tensor:
     if not _takes_onednn(inputs, layer.weight):
         return type(layer).forward(layer, inputs)
-    weight = layer.weight if type(layer) is Conv1D else layer.weight.T
-    return _Affine.apply(inputs.reshape(-1, inputs.shape[-1]), weight, layer.bias).view(*inputs.shape[:-1], -1)
+    return affine(inputs, layer.weight if type(layer) is Conv1D else layer.weight.T, layer.bias)
 
 
 class _Affine(torch.autograd.Function):

@@ -14,6 +14,7 @@ from ..layers import causal_lm, is_exact, replaced_forward
 from ..policy import Policy, Prediction, TokenLoss
 from .chunked_head import Head, logits_of, summed_token_loss, token_logprobs
 from .onednn import faster_linear_layers
+from .packing import Packing, longest_packed_row
 from .trunk import FrozenTrunk
 
 logger = get_logger(__name__)
@@ -21,10 +22,16 @@ logger = get_logger(__name__)
 _CHECKED_ROWS, _CHECKED_POSITIONS = 2, 64
 _TOLERANCE = {"float32": 1e-3, "coarser": 0.1}
 """Of the mean absolute difference between log-probs, at temperature 1 or above."""
+_SAMPLING = {
+    "use_graphs": "Sampling with CUDA graphs",
+    "folds_adapter": "Folding the adapter in while sampling",
+    "shares_cache": "Sampling with a group's prompt held once",
+    "use_cache": "Sampling with a cache",
+}
 
 
 class FastPolicy(Policy):
-    """`chunked_head`, `trunk`, `use_cache` and `use_graphs` are the fast paths. Each can be switched off.
+    """The fast paths are `chunked_head`, `trunk`, `packs` and, for sampling, those in `_SAMPLING`. Each can be off.
 
     With `chunked_head`, the model's forward pass skips its LM head, and a prediction's `logits` are not to be read.
     """
@@ -37,9 +44,21 @@ class FastPolicy(Policy):
         self.trunk = None if sharded else FrozenTrunk.find(self.model)
         self.has_fixed_shapes = self.takes_positions and _has_fixed_shapes(self.model)
         self.use_graphs = use_graphs and not sharded and self.has_fixed_shapes
+        self.folds_adapter = not sharded and self.model is not causal_lm(self.model)
+        self.longest_packed_row = longest_packed_row(causal_lm(self.model))
+        self.packs: bool | None = None
+        """None until it is checked."""
+        self.shares_cache = self.longest_packed_row > 0
         self.sampling_is_checked = False
 
-    def predict(self, where: Tensor, *, engine: Any = None, **inputs: Any) -> Prediction:
+    def packing(self, input_ids: Tensor, attention_mask: Tensor, to_come: int = 0) -> Packing | None:
+        """Where it is exact and saves work, for rows that will grow by `to_come` tokens."""
+        if not self.packs or input_ids.shape[1] + to_come > self.longest_packed_row:
+            return None
+        packing = Packing(input_ids, attention_mask, self.model)
+        return packing if packing.saves_work() else None
+
+    def predict(self, places: Tensor | None, written: Tensor, *, engine: Any = None, **inputs: Any) -> Prediction:
         copies: list[Tensor] = []
 
         def skip_head(hidden: Tensor) -> Tensor:
@@ -54,7 +73,7 @@ class FastPolicy(Policy):
                 stack.enter_context(replaced_forward(self.head, skip_head))
             if not self.sharded:
                 stack.enter_context(faster_linear_layers(self.model))
-            return replace(super().predict(where, engine=engine, **inputs), head_weights=tuple(copies))
+            return replace(super().predict(places, written, engine=engine, **inputs), head_weights=tuple(copies))
 
     def _head(self, prediction: Prediction | None = None) -> Head:
         copies = prediction.head_weights if prediction else ()
@@ -62,10 +81,13 @@ class FastPolicy(Policy):
         return Head(weight, bias, *self.scale_and_cap)
 
     def forward_on_rollout(self, episodes: Episodes, engine: Any = None) -> Prediction:
-        if self.trunk is None or episodes.trunk is None:
-            return super().forward_on_rollout(episodes, engine)
-        with self.trunk.replaying(episodes.trunk):
-            return super().forward_on_rollout(episodes, engine)
+        (ids, mask), (places, written), hidden = episodes.context(), episodes.sources(), episodes.trunk
+        inputs = self.inputs(ids, mask)
+        if packing := self.packing(ids, mask * episodes.attention_mask[:, 1:]):  # a row's last token predicts nothing
+            inputs, places = packing.inputs(), packing.places.flatten()[places]
+            hidden = None if hidden is None else hidden.flatten(0, 1)[None, packing.origins]
+        with nullcontext() if self.trunk is None or hidden is None else self.trunk.replaying(hidden):
+            return self.predict(places, written, engine=engine, **inputs)
 
     def fill(self, episodes: Episodes) -> Episodes:
         if not (episodes.recorded or self.sampling_is_checked):  # they were sampled elsewhere
@@ -98,6 +120,7 @@ class FastPolicy(Policy):
     @torch.no_grad()
     def check(self, episodes: Episodes, *, just_sampled: bool = False) -> bool:
         """Switch off a path that is wrong. False if `episodes` came from it, and so must be sampled again."""
+        self.check_packing()
         # The shortest prompts have the most padding, which is what a cache is likeliest to get wrong.
         prompt_lengths = episodes.attention_mask.sum(1) - episodes.completion_mask.sum(1)
         sample = episodes.select(prompt_lengths.argsort(stable=True)[:_CHECKED_ROWS])
@@ -107,7 +130,7 @@ class FastPolicy(Policy):
             torch.arange(sample.loss_mask.shape[1]).to(chosen), chosen
         )
         assumed, (plain, head_is_all) = self.scale_and_cap, self._plain_logprobs(sample)
-        tolerance = _TOLERANCE["float32" if is_exact(self.model) else "coarser"] / min(self.temperature, 1)
+        tolerance = self._tolerance() / min(self.temperature, 1)
 
         def agrees(logprobs: Tensor) -> bool:
             return bool((logprobs[sample.loss_mask] - plain).abs().mean() <= tolerance)
@@ -118,11 +141,10 @@ class FastPolicy(Policy):
         if just_sampled and self.scale_and_cap != assumed:
             return False
         if just_sampled and self.use_cache and not agrees(sample.logprobs):
-            if self.use_graphs and self.device.type == "cuda":
-                self.use_graphs = False
-                return self._failed("Sampling with CUDA graphs")
-            self.use_cache = False
-            return self._failed("Sampling with a cache")
+            self.use_graphs &= self.device.type == "cuda"
+            suspect = next(name for name in _SAMPLING if getattr(self, name))
+            setattr(self, suspect, False)
+            return self._failed(_SAMPLING[suspect])
         if self.trunk is not None and sample.trunk is not None:
             try:
                 trunk_agrees = agrees(self.logprobs(sample))
@@ -134,6 +156,32 @@ class FastPolicy(Policy):
                 self.trunk = episodes.trunk = None
                 self._failed("Reusing the frozen blocks' output")
         return True
+
+    @torch.no_grad()
+    def check_packing(self) -> None:
+        """Once, before it is first used, on two rows that start alike. It depends on the architecture alone."""
+        if self.packs is not None or not self.longest_packed_row:
+            return
+        ids = torch.tensor([[11, 12, 13, 14, 15, 16], [11, 12, 17, 18, 19, 20]], device=self.device)
+        ids = ids[:, : self.longest_packed_row] % self.model.config.get_text_config().vocab_size
+        mask, packing = torch.ones_like(ids), Packing(ids, torch.ones_like(ids), self.model)
+
+        def logprobs(places: Tensor, inputs: dict[str, Tensor]) -> Tensor:
+            return self.target_logprobs(self.predict(places, ids.new_zeros(()), **inputs), ids.flatten())
+
+        plain = logprobs(torch.arange(ids.numel(), device=ids.device), self.inputs(ids, mask))
+        try:
+            gap = (logprobs(packing.places.flatten(), packing.inputs()) - plain).abs().mean()
+            self.packs = bool(gap <= self._tolerance() / min(self.temperature, 1))
+        except torch.OutOfMemoryError:
+            raise
+        except (TypeError, ValueError, LookupError, RuntimeError):  # it does more with its mask than hand it on
+            self.packs = False
+        if not self.packs:
+            self.shares_cache = self._failed("Running a batch as one line of tokens")
+
+    def _tolerance(self) -> float:
+        return _TOLERANCE["float32" if is_exact(self.model) else "coarser"]
 
     def _plain_logprobs(self, sample: Episodes) -> tuple[Tensor, bool]:
         """The targets' log-probs, and whether the logits follow from the head's output. Sets `scale_and_cap`."""
