@@ -2,7 +2,6 @@
 
 import json
 import time
-import zlib
 from functools import partial
 from http.client import HTTPException
 from pathlib import Path
@@ -21,6 +20,7 @@ from ..runtime.processes import failing_together
 from ..runtime.signals import interruptible
 from ..terminal import without_secrets
 from .stopping import Stopping
+from .vllm import Completion, episodes_of, settings_of_row
 
 _ADAPTER, _PAUSES, _REQUESTS_AT_ONCE = "hf-rlhf-ext-policy", (1, 2, 4), 256
 
@@ -55,7 +55,7 @@ class Server:
 
 
 class VLLMServerSampler:
-    """`settings` are a request's, such as `temperature`. Only the main process has a `folder`, and writes to it."""
+    """`settings` come from `sampling_settings`. Only the main process has a `folder`, and writes to it."""
 
     def __init__(
         self, server: Server, policy: Policy, stopping: Stopping, settings: dict[str, Any], folder: Path | None
@@ -69,11 +69,8 @@ class VLLMServerSampler:
             raise server.error(
                 f"holds {theirs[0]}, and the policy is {ours}. If they are the same, use --served-model-name"
             )
-        # Whatever is left unsaid, vLLM takes from the model's generation config.
-        neutral = {"min_p": 0.0, "repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
-        stops = {"stop_token_ids": sorted(stopping.eos_ids), "stop": stopping.stop_strings}
-        wanted = {"model": _ADAPTER if self.has_adapter else served[0]["id"], "logprobs": 0, "return_token_ids": True}
-        self.settings = neutral | stops | wanted | settings
+        wanted = {"model": _ADAPTER if self.has_adapter else served[0]["id"], "return_token_ids": True}
+        self.settings = settings | wanted
 
     def sync_weights(self) -> None:
         with failing_together():
@@ -102,25 +99,15 @@ class VLLMServerSampler:
 
     def sample(self, prompts: Prompts) -> Episodes:
         requests = [partial(self._complete, *row) for row in zip(prompts.ids, prompts.uniforms, strict=True)]
-        rows: list[tuple[list[int], list[float], bool]] = []
+        rows: list[Completion] = []
         with interruptible():
             for start in range(0, len(requests), _REQUESTS_AT_ONCE):
                 rows += [
                     outcome.result() for outcome in list(map(in_a_thread, requests[start : start + _REQUESTS_AT_ONCE]))
                 ]
-        ids, logprobs, finished = zip(*rows, strict=True)
-        episodes = Episodes.from_ids(prompts, ids, finished, self.policy.device)
-        line = torch.tensor([logprob for own in logprobs for logprob in own], device=self.policy.device)
-        episodes.sampler_logprobs = episodes.spread_out(line)
-        return episodes
+        return episodes_of(prompts, rows, self.stopping, self.policy.device)
 
-    def _complete(self, prompt: list[int], uniforms: torch.Tensor) -> tuple[list[int], list[float], bool]:
-        """A request for each completion: with one seed, vLLM would give a group's equal prompts equal samples."""
-        own = {"prompt": prompt, "max_tokens": len(uniforms), "seed": zlib.crc32(uniforms.numpy().tobytes())}
-        (choice,) = json.loads(self.server.ask("/v1/completions", self.settings | own))["choices"]
-        end = self.stopping.length(choice["token_ids"], len(choice["token_ids"]))
-        return (
-            choice["token_ids"][:end],
-            choice["logprobs"]["token_logprobs"][:end],
-            choice["finish_reason"] == "stop" or end is not None,
-        )
+    def _complete(self, prompt: list[int], uniforms: torch.Tensor) -> Completion:
+        body = self.settings | {"prompt": prompt, **settings_of_row(uniforms)}
+        (choice,) = json.loads(self.server.ask("/v1/completions", body))["choices"]
+        return choice["token_ids"], choice["logprobs"]["token_logprobs"], choice["finish_reason"]

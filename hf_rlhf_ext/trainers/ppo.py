@@ -38,6 +38,8 @@ from ..sampling.turns import TurnSampler
 from . import ppo_models, ppo_setup
 from .ppo_config import PPOConfig
 
+_ROLLOUTS_BETWEEN_KLS = 16
+"""With no KL penalty, the reference runs only for the logs."""
 _FIXED_ON_RESUME = (
     "seed",
     "data_seed",
@@ -140,11 +142,11 @@ class PPOTrainer(Guarded, Trainer):
         self._policy = ppo_setup.policy_of(model, args, with_head=with_head, sharded=is_sharded(self.accelerator))
         if self.optimizer is not None and self._policy.value_head is not None:
             ppo_setup.give_critic_its_rate(self.optimizer, self.lr_scheduler, self._policy.value_head, args)
+        sampler = self._sampler(toolbox, rollout_func)
         with self._whole_weights():
             self._collector = ppo_setup.collector_of(
-                self._policy, tokenizer, functions, value_model, ref_model, toolbox, args
+                self._policy, tokenizer, functions, value_model, ref_model, toolbox, sampler, args
             )
-        self._collector.sampler = self._sampler(toolbox, rollout_func)
         if args.critic_warmup_steps:
             self.add_callback(_CriticWarmup(self._policy.value_head))
         self._generation_config = ppo_models.generation_config_of(model, tokenizer, args)
@@ -155,14 +157,16 @@ class PPOTrainer(Guarded, Trainer):
         self._steps_taken, self._clips_head_apart = 0, args.detach_critic
 
     def _sampler(self, toolbox: Toolbox | None, rollout_func: Callable[..., Any] | None) -> Sampler:
-        sampler, tokenizer, args = self._collector.sampler, self.processing_class, self.args
+        tokenizer, args = self.processing_class, self.args
         if rollout_func is not None:
             ends = {*eos_ids_of(self._policy.model, tokenizer), tokenizer.pad_token_id}
             return FunctionSampler(lambda prompts: rollout_func(prompts, self), ends, args.device)
+        sampler = ppo_setup.sampler_of(self._policy, tokenizer, self.accelerator, args)
         if toolbox is None:
             return sampler
         encode, options = self._encoder.fitted, self._encoder.template_kwargs
-        return TurnSampler(sampler, toolbox, ToolFormat(tokenizer), encode, options, args.max_tool_calling_iterations)
+        most, with_values = args.max_tool_calling_iterations, self._policy.value_head is not None
+        return TurnSampler(sampler, toolbox, ToolFormat(tokenizer), encode, options, most, with_values)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         self._steps_taken, self._rollout, self._resumed = 0, None, None
@@ -220,6 +224,8 @@ class PPOTrainer(Guarded, Trainer):
         self._logs.start_step(started, self.args.num_rollouts / self._schedule.steps_per_rollout)
 
         rows = self._schedule.minibatch_rows(step).to(device)
+        if self.args.num_generations > 1:  # a group shares its prompt only within a micro-batch
+            rows = rows.sort().values
         batches = [self._rollout.select(part if len(part) else rows[:1]) for part in rows.tensor_split(num_batches)]
         for batch in batches[len(rows) :]:  # a short minibatch leaves these empty, but the engines count them
             batch.loss_mask = torch.zeros_like(batch.loss_mask)
@@ -236,11 +242,15 @@ class PPOTrainer(Guarded, Trainer):
         places = schedule.prompt_rows(index, len(self.train_dataset))
         uniforms = schedule.uniforms(index, args.max_completion_length)
         prompts = self._encoder.prompts(self.train_dataset, "train_dataset", places, schedule.groups(), uniforms)
+        with_kl = args.kl_coef > 0 or index % _ROLLOUTS_BETWEEN_KLS == 0
         with self._inference():
-            rollout, episodes, _, kl = experience = collector.collect(prompts, all_reduce_sum, training=True)
+            experience = collector.collect(prompts, all_reduce_sum, training=True, with_kl=with_kl)
+            rollout, episodes, _, kl = experience
             collector.critic.calibrate(episodes, all_reduce_sum)
 
         metrics = rollout_metrics(experience, grouped=args.num_generations > 1) | {"kl_coef": collector.shaping.kl_coef}
+        if not with_kl:
+            metrics["kl"] = self._logs.latest.get("kl", 0.0)
         if args.advantage_estimator == "gae":
             values, returns = rollout.values[rollout.loss_mask], rollout.returns[rollout.loss_mask]
             metrics["explained_variance"] = explained_variance(values, returns, all_reduce_sum)

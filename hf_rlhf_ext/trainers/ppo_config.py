@@ -1,6 +1,7 @@
 """PPO's settings."""
 
 import math
+import os
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -28,6 +29,7 @@ _COUNTS = (
     "num_ppo_epochs",
     "max_prompt_length",
     "max_completion_length",
+    "vllm_max_model_length",
     "local_rollout_forward_batch_size",
     "kl_horizon",
     "per_device_train_batch_size",
@@ -36,6 +38,7 @@ _COUNTS = (
 _POSITIVE = (
     "tool_timeout",
     "vllm_server_timeout",
+    "vllm_gpu_memory_utilization",
     "temperature",
     "top_p",
     "kl_target",
@@ -59,7 +62,7 @@ _NOT_NEGATIVE = (
     "seed",
     "data_seed",
 )
-_AT_MOST_ONE = ("top_p", "gamma", "lam")
+_AT_MOST_ONE = ("top_p", "gamma", "lam", "vllm_gpu_memory_utilization")
 _UNSUPPORTED = {
     "auto_find_batch_size": "the minibatch's size is part of the algorithm",
     "neftune_noise_alpha": "noise would make the update's log-probs differ from the sampled ones",
@@ -124,8 +127,14 @@ class PPOConfig(TrainingArguments):
     tool_timeout: float = _keyword(60.0, "Seconds after which a tool call gives the model an error.")
 
     use_vllm: bool = _keyword(False, "Sample with vLLM. See docs/vllm.md.")
-    vllm_mode: str = _keyword("server", "Where vLLM runs.", choices=["server"])
-    vllm_server_base_url: str = _keyword("http://127.0.0.1:8000", "Of a server started with `vllm serve`.")
+    vllm_mode: str = _keyword(
+        None, "By default, server if vllm_server_base_url is given, and else colocate.", choices=["colocate", "server"]
+    )
+    vllm_gpu_memory_utilization: float = _keyword(0.3, "The share of each GPU that a colocated vLLM takes.")
+    vllm_max_model_length: int | None = _keyword(
+        None, "Its most tokens in prompt and completion. By default, the model's."
+    )
+    vllm_server_base_url: str | None = _keyword(None, "Of a `vllm serve`. By default, http://127.0.0.1:8000.")
     vllm_server_timeout: float = _keyword(240.0, "Seconds to wait for each answer.")
     vllm_importance_sampling_correction: bool = _keyword(
         True, "Weight the loss by the policy's probability over vLLM's."
@@ -209,10 +218,16 @@ class PPOConfig(TrainingArguments):
             raise ValueError(f"num_rollouts is {self.num_rollouts}, which {self.world_size} processes cannot share.")
         if self.critic_warmup_steps and self.weight_decay and self.deepspeed_plugin is not None:
             raise ValueError("Under DeepSpeed, weight_decay would move the policy during critic_warmup_steps.")
+        is_sharded = (
+            self.fsdp or os.environ.get("ACCELERATE_USE_FSDP") or getattr(self.deepspeed_plugin, "zero_stage", 0) == 3
+        )
+        if self.use_vllm and self.vllm_mode == "colocate" and is_sharded:
+            raise ValueError("A colocated vLLM does not work with ZeRO-3 or FSDP. Use vllm_mode='server'.")
         self._tell_what_has_no_effect()
 
     def _fill_in_defaults(self) -> None:
-        """Those that depend on the estimator. Under grpo and rloo they are TRL's."""
+        """Those that depend on another setting. Under grpo and rloo they are TRL's."""
+        self.vllm_mode = self.vllm_mode or ("server" if self.vllm_server_base_url else "colocate")
         if self.scale_rewards is None:
             self.scale_rewards = "group" if self.advantage_estimator == "grpo" else "none"
         elif isinstance(self.scale_rewards, bool):

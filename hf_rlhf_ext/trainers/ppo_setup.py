@@ -30,6 +30,7 @@ from ..sampling.local import LocalSampler
 from ..sampling.protocol import Sampler
 from ..sampling.stopping import Stopping, eos_ids_of, stop_strings_of
 from ..sampling.tools import Toolbox
+from ..sampling.vllm import VLLMSampler, sampling_settings
 from ..sampling.vllm_server import Server, VLLMServerSampler
 from ..terminal import get_logger
 from .ppo_config import PPOConfig
@@ -46,16 +47,15 @@ def collector_of(
     value_model: Any,
     ref_model: Any,
     toolbox: Toolbox | None,
+    sampler: Sampler,
     args: PPOConfig,
 ) -> Collector:
-    """With a sampler of single turns."""
     own = toolbox.reward_functions() if toolbox else []
     weights = args.reward_weights and [*args.reward_weights, *[1.0] * len(own)]
     scorer = Scorer([*functions, *own], weights or None, tokenizer, metrics.NAMES, toolbox.loop if toolbox else None)
-    stopping = Stopping(tokenizer, eos_ids_of(policy.model, tokenizer), stop_strings_of(tokenizer, args.stop_strings))
     mixed_precision = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
     return Collector(
-        _sampler(policy, stopping, args),
+        sampler,
         policy,
         _critic(policy, value_model, args),
         Reference(policy, args.device, ref_model and _frozen_policy(ref_model, args), mixed_precision),
@@ -71,16 +71,22 @@ def from_settings(kind: type[Part], args: PPOConfig, **given: Any) -> Part:
     return kind(**{name: getattr(args, name) for name in names}, **given)
 
 
-def _sampler(policy: FastPolicy, stopping: Stopping, args: PPOConfig) -> Sampler:
+def sampler_of(policy: FastPolicy, tokenizer: Any, accelerator: Any, args: PPOConfig) -> Sampler:
+    """Of single turns."""
+    stopping = Stopping(tokenizer, eos_ids_of(policy.model, tokenizer), stop_strings_of(tokenizer, args.stop_strings))
     if not args.use_vllm:
-        return LocalSampler(
-            GraphDecoder(policy, args.top_k, args.top_p), stopping, args.local_rollout_forward_batch_size
-        )
-    settings = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p")}
-    folder = Path(args.output_dir, "for_vllm") if args.process_index == 0 else None
-    return VLLMServerSampler(
-        Server(args.vllm_server_base_url, args.vllm_server_timeout), policy, stopping, settings, folder
-    )
+        decoder = GraphDecoder(policy, args.top_k, args.top_p)
+        return LocalSampler(decoder, stopping, args.local_rollout_forward_batch_size)
+    settings = sampling_settings(stopping, args.temperature, args.top_k, args.top_p)
+    if args.vllm_mode == "server":
+        server = Server(args.vllm_server_base_url or "http://127.0.0.1:8000", args.vllm_server_timeout)
+        folder = Path(args.output_dir, "for_vllm") if args.process_index == 0 else None
+        return VLLMServerSampler(server, policy, stopping, settings, folder)
+    engine = {
+        "gpu_memory_utilization": args.vllm_gpu_memory_utilization,
+        "max_model_length": args.vllm_max_model_length,
+    }
+    return VLLMSampler(policy, stopping, settings, accelerator, engine)
 
 
 def _estimator(args: PPOConfig) -> AdvantageEstimator:

@@ -1,0 +1,22 @@
+"""Trains with a colocated vLLM, under the Python that has it, and prints the largest gap and the rewards."""
+
+import json
+import sys
+from functools import partial
+
+from peft import LoraConfig
+from trl.generation import vllm_generation
+
+from tests.integration.test_vllm import gaps_of, on_vllm
+from tests.tiny_ppo import logged
+
+if __name__ == "__main__":
+    folder, base, lora = *sys.argv[1:3], sys.argv[3] == "True"
+    on_a_cpu = {"worker_cls": "torch_worker.TorchWorker", "dtype": "float32", "enforce_eager": True}
+    on_a_cpu |= {"compilation_config": {"custom_ops": ["none"]}, "kv_cache_memory_bytes": 2**28}
+    vllm_generation.LLM = partial(vllm_generation.LLM, **on_a_cpu)
+    adapter = {"peft_config": LoraConfig(target_modules="all-linear") if lora else None}
+    trainer = on_vllm(folder, base, None, trainer=adapter, max_steps=16, learning_rate=2e-2 if lora else 3e-3)
+    gaps = gaps_of(trainer)
+    trainer.train()
+    print("RESULT", json.dumps([gaps, logged(trainer, "reward")]))
