@@ -50,13 +50,15 @@ DEFAULTS: dict[str, Any] = {  # docs/imdb.md gives the reasons
     "save_total_limit": 1,
 }
 WITH_WARM_UP = {
+    "total_episodes": 3072,
     "max_completion_length": 36,
+    "temperature": 0.8,
     "missing_eos_penalty": 4.0,
     "cliprange_reward": 4.0,
     "learning_rate": 5e-4,
     "kl_coef": 0.17,
     "kl_target": 13.5,
-    "style_weight": 1.5,
+    "style_weight": 2.0,
 }
 WITH_POSITIVE = {"total_episodes": 768, "kl_coef": 0.1, "kl_target": None}
 WITH_LORA = {"learning_rate": 4e-3}
@@ -85,7 +87,7 @@ class Arguments(RecipeArguments):
         default=None, metadata={"help": "SFT on the reviews first. By default, for the arc with the default model."}
     )
     style_weight: float = field(
-        default=0.0, metadata={"help": "Of the rewards for variety and two sentences; 1.5 after a warm-up."}
+        default=0.0, metadata={"help": "Of the rewards for variety, length and topic; 2 after a warm-up."}
     )
 
     def __post_init__(self) -> None:
@@ -192,6 +194,11 @@ def two_sentences(completion_texts: list[str], finished: list[bool], **_columns:
     ]
 
 
+def on_topic(completion_texts: list[str], **_columns: Any) -> list[float]:
+    """Praise of anything would please the judge, so the last sentence must speak of the film."""
+    return [-0.75 * (not FILM_WORD.search(re.split(r"[.!?]\s+(?=\S)", text)[-1])) for text in completion_texts]
+
+
 def main(argv: list[str] | None = None) -> None:
     script, config = parse_arguments(
         Arguments, PPOConfig, argv, name="ppo_imdb", defaults=DEFAULTS, defaults_for=defaults_for
@@ -214,7 +221,7 @@ def main(argv: list[str] | None = None) -> None:
             "distinct_bigrams": len(set(bigrams)) / max(len(bigrams), 1),
         }
 
-    style = [variety, two_sentences] if script.style_weight else []
+    style = [variety, two_sentences, on_topic] if script.style_weight else []
     config.reward_weights = [*(config.reward_weights or [1.0]), *[script.style_weight] * len(style)]
 
     start = warmed_up(script, config, reviews, eval_rows) if script.warm_up else script

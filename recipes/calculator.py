@@ -1,0 +1,107 @@
+"""Teach a small model to solve word problems with a calculator, with a reward on each turn. See docs/agents.md."""
+
+import operator
+import random
+import re
+from typing import Any
+
+from transformers.utils import get_json_schema
+from trl.chat_template_utils import qwen2_5_chat_template
+
+from hf_rlhf_ext import PPOConfig, PPOTrainer
+from hf_rlhf_ext.scripting import RecipeArguments, parse_arguments, run, train_and_save, warm_up, write_report
+
+DEFAULTS: dict[str, Any] = {
+    "model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "total_episodes": 768,
+    "advantage_estimator": "grpo",
+    "num_generations": 4,
+    "num_generations_eval": 1,
+    "per_device_train_batch_size": 16,
+    "num_ppo_epochs": 1,
+    "num_layers_unfrozen": 12,
+    "max_completion_length": 160,
+    "max_tool_calling_iterations": 2,
+    "kl_coef": 0.0,
+    "learning_rate": 5e-5,
+    "logging_steps": 2,
+}
+OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+EVENTS = {
+    "+": ["{} are delivered.", "It buys another {}.", "Customers bring back {}."],
+    "-": ["{} are sold.", "It gives {} away.", "Thieves take {}."],
+    "*": ["Its stock grows {}-fold.", "It ends up with {} for every one it had."],
+}
+
+
+class Calculator:
+    def reset(self, start: int, steps: list[str], **_row: Any) -> None:
+        self.last, self.steps, self.score = start, iter(steps), 0.0
+
+    def calculate(self, expression: str) -> int:
+        """Works out one operation.
+
+        Args:
+            expression: Such as 2 + 3.
+        """
+        wanted, self.last = value_of(f"{self.last} {next(self.steps, '+ 0')}"), value_of(expression)
+        self.score = float(self.last == wanted)
+        return self.last
+
+    def get_turn_reward(self) -> float:
+        """1 for taking the problem's next step from the last result, even if that was wrong."""
+        score, self.score = self.score, 0.0
+        return score
+
+
+class Arguments(RecipeArguments):
+    def load_tokenizer(self) -> Any:
+        tokenizer = super().load_tokenizer()
+        tokenizer.chat_template = qwen2_5_chat_template  # SmolLM2's own has no tools, and both are ChatML
+        return tokenizer
+
+
+def value_of(expression: str) -> int:
+    if not (found := re.fullmatch(r" *(-?\d{1,9}) *([-+*]) *(\d{1,9}) *", expression)):
+        raise ValueError("Give two whole numbers with +, - or * between them.")
+    return int(OPERATORS[found[2]](int(found[1]), int(found[3])))
+
+
+def solved(completions: list[Any], answer: list[int]) -> list[float]:
+    last = (turns[-1].get("content") or "" for turns in completions)
+    return [float(re.findall(r"-?\d+", text) == [str(gold)]) for text, gold in zip(last, answer, strict=True)]
+
+
+def problem(seed: int) -> dict[str, Any]:
+    rng = random.Random(seed)
+    start, steps = rng.randint(200, 999), [f"{rng.choice('+-*')} {rng.randint(11, 99)}" for _ in range(2)]
+    events = " Then: ".join(rng.choice(EVENTS[step[0]]).format(step[2:]) for step in steps)
+    question = {"role": "user", "content": f"A shop has {start} pens. {events} How many has it now?"}
+    answer = value_of(f"{value_of(f'{start} {steps[0]}')} {steps[1]}")
+    return {"prompt": [question], "start": start, "steps": steps, "answer": answer}
+
+
+def demonstration(seed: int) -> dict[str, Any]:
+    """The form of a call, on bare arithmetic. What the words of a problem mean is left to RL."""
+    last, steps = (row := problem(seed))["start"], row["steps"]
+    messages: list[Any] = [{"role": "user", "content": f"What is ({last} {steps[0]}) {steps[1]}?"}]
+    for step in steps:
+        call = {"type": "function", "function": {"name": "calculate", "arguments": {"expression": f"{last} {step}"}}}
+        last = value_of(f"{last} {step}")
+        messages += [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": str(last)}]
+    tools = [get_json_schema(Calculator().calculate)]
+    return {"messages": [*messages, {"role": "assistant", "content": str(last)}], "tools": tools}
+
+
+def main(argv: list[str] | None = None) -> None:
+    script, config = parse_arguments(Arguments, PPOConfig, argv, name="calculator", defaults=DEFAULTS)
+    held_out, rows = [problem(seed) for seed in range(96)], [problem(seed) for seed in range(1000, 3000)]
+    start = warm_up(script, config, [demonstration(seed) for seed in range(100, 228)], learning_rate=3e-4)
+    model, tokenizer = start.load_model(), start.load_tokenizer()
+    trainer = PPOTrainer(model, solved, config, rows, held_out, tokenizer, environment_factory=Calculator)
+    train_and_save(trainer, script)
+    write_report(trainer, before=trainer.sample(reference=True), after=trainer.sample())
+
+
+if __name__ == "__main__":
+    run(main)
