@@ -28,7 +28,7 @@ def main(laps: int, only: list[str]) -> None:
     print("\nShare of held-out sums with a right and finished answer, sampled with plain transformers")
     for seed in range(laps):
         script = ppo.Arguments(system_prompt=str(ppo.FOR_SUMS["system_prompt"]))
-        rows = ppo.load_prompts(ppo.sums(), script, seed)
+        rows = script.load_prompts(ppo.sums(), seed)
         held_out = list(split_rows(rows, len(rows) - script.eval_size, script.eval_size, 0, seed=seed).values())[1]
         with tempfile.TemporaryDirectory() as folder:
             flags = ["--reward_funcs", "MathAnswer", "--seed", str(seed), "--output_dir", folder]

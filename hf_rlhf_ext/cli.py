@@ -1,4 +1,4 @@
-"""`hf-rlhf-ext COMMAND ...`: the recipes, and `inspect`."""
+"""`hf-rlhf-ext COMMAND ...`: the recipes, and a few tools."""
 
 import argparse
 import sys
@@ -11,13 +11,21 @@ _RECIPES = {
     "rl_math": "PPO or GRPO with a checked answer",
     "sft": "supervised fine-tuning on any mix of files",
     "dpo": "DPO on preference pairs",
+    "reward": "a reward model, from preference pairs",
     "value_model": "a value model or a step model",
+    "sample": "score a model's own completions, and make training data of them",
 }
+_TOOLS = {
+    "inspect": "show what a data file would train",
+    "report": "make a PPO run's report.html",
+    "merge": "fold a saved adapter into its base model",
+}
+_MODULES = {"report": "reports.report", "merge": "scripting.merging"}
 
 
 def main(argv: list[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
-    commands = {**_RECIPES, "inspect": "show what a data file would train"}
+    commands = _RECIPES | _TOOLS
     parser = argparse.ArgumentParser(
         prog="hf-rlhf-ext",
         epilog="hf-rlhf-ext COMMAND --help lists a command's flags.\n"
@@ -33,5 +41,5 @@ def main(argv: list[str] | None = None) -> None:
     if command == "inspect":
         import_module("hf_rlhf_ext.reports.inspection").main(argv[1:])
     else:
-        recipe = import_module(f"hf_rlhf_ext.recipes.{command}")
-        import_module("hf_rlhf_ext.scripting").run(lambda: recipe.main(argv[1:]))
+        module = import_module("hf_rlhf_ext." + _MODULES.get(command, f"recipes.{command}"))
+        import_module("hf_rlhf_ext.scripting").run(lambda: module.main(argv[1:]))

@@ -22,6 +22,8 @@ class Prompts:
     """(batch): the same number, on every process, for the completions of one prompt."""
     uniforms: Tensor
     """(batch, most new tokens): the random numbers from which tokens are drawn."""
+    greedy: bool = False
+    """Take the likeliest token each time."""
 
 
 @dataclass

@@ -3,14 +3,12 @@
 import re
 import sys
 from dataclasses import dataclass, field
-from typing import Any
 
 from datasets import Dataset
 
-from hf_rlhf_ext import PPOConfig, PPOTrainer, load_rows, split_rows
+from hf_rlhf_ext import PPOConfig, PPOTrainer, split_rows
 from hf_rlhf_ext.scripting import (
-    RecipeArguments,
-    load_rewards,
+    RewardArguments,
     parse_arguments,
     run,
     train_and_save,
@@ -41,32 +39,19 @@ FOR_SUMS = {
 
 
 @dataclass
-class Arguments(RecipeArguments):
-    reward_funcs: list[str] | None = field(
-        default=None, metadata={"help": "Each is file.py:name, module:name or MathAnswer.", "action": "extend"}
-    )
-    reward_model_name_or_path: list[str] | None = field(
-        default=None, metadata={"help": "Reward models. In --reward_weights they come last.", "action": "extend"}
-    )
+class Arguments(RewardArguments):
     value_model_name_or_path: str | None = field(default=None, metadata={"help": "A critic of its own, for gae."})
     ref_model_name_or_path: str | None = field(default=None, metadata={"help": "For the KL penalty to hold on to."})
     eval_dataset: list[str] | None = field(default=None, metadata={"help": "By default, some rows are held out."})
     eval_share: float = field(default=0.1, metadata={"help": "The share of the rows to hold out."})
     eval_size: int = field(default=256, metadata={"help": "The most rows to hold out."})
-    system_prompt: str | None = field(default=None, metadata={"help": "For each prompt that has none of its own."})
-    as_chat: bool | None = field(default=None, metadata={"help": "Whether prompts go through the chat template."})
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("reward_funcs", "reward_model_name_or_path"):
-            if isinstance(getattr(self, name), str):
-                setattr(self, name, [getattr(self, name)])
         if self.dataset and not (self.reward_funcs or self.reward_model_name_or_path):
             raise ValueError("Name a reward: --reward_funcs file.py:name, or --reward_model_name_or_path.")
         if not 0 < self.eval_share < 1 or self.eval_size < 1:
             raise ValueError("--eval_share must lie between 0 and 1, and --eval_size be 1 or more.")
-        if self.system_prompt and self.as_chat is False:
-            raise ValueError("A --system_prompt needs a chat, so it does not go with --as_chat false.")
 
 
 def sums() -> Dataset:
@@ -80,26 +65,14 @@ def right_sum(completion_texts: list[str], answer: list[str], finished: list[boo
     return [float(ended and found == [gold]) for found, gold, ended in zip(last, answer, finished, strict=True)]
 
 
-def load_prompts(sources: Any, script: Arguments, seed: int) -> Dataset:
-    rows = load_rows(sources, kind="prompt", as_chat=bool(script.system_prompt) or script.as_chat, seed=seed)
-    if not script.system_prompt:
-        return rows
-    if own := sum(prompt[0]["role"] == "system" for prompt in rows["prompt"]):
-        print(f"{own:,} of {len(rows):,} prompts keep a system message of their own.", file=sys.stderr)
-    first = [{"role": "system", "content": script.system_prompt}]
-    return rows.map(
-        lambda chat: {"prompt": chat if chat[0]["role"] == "system" else first + chat}, input_columns="prompt"
-    )
-
-
 def main(argv: list[str] | None = None) -> None:
     script, config = parse_arguments(
         Arguments, PPOConfig, argv, name="ppo", defaults=DEFAULTS, defaults_for=lambda x: {} if x.dataset else FOR_SUMS
     )
-    rewards = [*load_rewards(script.reward_funcs or []), *(script.reward_model_name_or_path or [])] or [right_sum]
-    rows = load_prompts(script.dataset or sums(), script, config.seed)
+    rewards = script.load_rewards() or [right_sum]
+    rows = script.load_prompts(script.dataset or sums(), config.seed)
     if script.eval_dataset:
-        eval_rows = load_prompts(script.eval_dataset, script, config.seed)
+        eval_rows = script.load_prompts(script.eval_dataset, config.seed)
     else:
         held_out = max(min(script.eval_size, round(script.eval_share * len(rows))), 1)
         rows, eval_rows, _ = split_rows(rows, len(rows) - held_out, held_out, 0, seed=config.seed).values()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from transformers import Trainer, TrainingArguments
+from trl import pack_dataset
 
 from hf_rlhf_ext import SFTCollator, load_rows, split_rows
 from hf_rlhf_ext.scripting import RecipeArguments, parse_arguments, run, train_and_save, write_summary
@@ -20,6 +21,7 @@ class Arguments(RecipeArguments):
     test_size: float = field(default=200, metadata={"help": "Rows to test on at the end; 0 for none."})
     max_length: int = field(default=256, metadata={"help": "Tokens in a row; longer rows are cut and counted."})
     padding_free: bool = field(default=False, metadata={"help": "Lay each batch out as one row."})
+    packing: bool = field(default=False, metadata={"help": "Fill rows of max_length, padding-free."}, kw_only=True)
     skip_unused_logits: bool = field(default=False, metadata={"help": "Run the LM head only before targets."})
     on_error: str = field(default="raise", metadata={"choices": ["raise", "skip"], "help": "What a bad row does."})
 
@@ -38,11 +40,14 @@ def main(argv: list[str] | None = None) -> None:
     collator = SFTCollator(
         tokenizer,
         script.max_length,
-        padding_free=script.padding_free,
+        padding_free=script.padding_free or script.packing,
         skip_unused_logits=script.skip_unused_logits,
         model=model,
     )
     train, evaluation, test = (collator.prepare(part) for part in parts.values())
+    used = {"train": len(train), "eval": len(evaluation), "test": len(test)}
+    if script.packing:
+        train = collator.prepare(pack_dataset(train, script.max_length))
     if not evaluation:
         args.eval_strategy = "no"
     trainer = Trainer(model, args, collator, train, evaluation or None, processing_class=tokenizer)
@@ -56,7 +61,6 @@ def main(argv: list[str] | None = None) -> None:
         results |= {"test_loss": loss, "test_perplexity": math.exp(min(loss, 700))}
         before = f" (before training: {results['test_loss_before']:.3f})" if "test_loss_before" in results else ""
         trainer.accelerator.print(f"Test loss {loss:.3f}{before}, perplexity {results['test_perplexity']:.1f}")
-    used = {"train": len(train), "eval": len(evaluation), "test": len(test)}
     write_summary(script, args, rows=used, counts=collator.counts, **results)
 
 

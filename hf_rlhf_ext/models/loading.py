@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -101,8 +102,12 @@ def load_with_its_head(name: str | Path) -> Any:
         if find_adapter_config_file(str(name)) is None:
             raise
         task = task_of_adapter(PeftConfig.from_pretrained(str(name)))  # which does not say how many outputs it has
-        labels: dict[str, Any] = {"num_labels": 1} if task == "sequence_classification" else {}
-        return load_model(name, task=task, **labels)
+        if task != "sequence_classification":
+            return load_model(name, task=task)
+        model = load_model(name, task=task, num_labels=1)
+        with suppress(OSError, ValueError):  # `RewardTrainer` took the model's pad token from the tokenizer
+            model.config.get_text_config().pad_token_id = tokenizer_of(name).pad_token_id
+        return model
     return load_model(name, task=task_of((config.architectures or [""])[0]) or "causal_lm", config=config)
 
 
@@ -112,6 +117,19 @@ def tokenizer_of(model: Any, **from_pretrained_kwargs: Any) -> Any:
     if not name:
         raise ValueError("This model has no name to find its tokenizer by; pass it as processing_class=.")
     return AutoTokenizer.from_pretrained(name, **from_pretrained_kwargs)
+
+
+def check_vocabulary(model: Any, name: str, tokenizer: Any) -> None:
+    """`model`, which `name` stands for in the error, is to read the token ids of the policy's `tokenizer`."""
+    ours, theirs = tokenizer.get_vocab(), {}
+    with suppress(OSError, ValueError):  # a model may be saved without its tokenizer
+        theirs = tokenizer_of(model).get_vocab()
+    differing = sum(theirs.get(token, index) != index for token, index in ours.items())
+    if differing > len(tokenizer.added_tokens_decoder) or len(model.get_input_embeddings().weight) < len(ours):
+        raise ValueError(
+            f"{name} ({model.config.name_or_path or type(model).__name__}) has another vocabulary than the policy, "
+            "whose token ids it must read. Use a model of the same family."
+        )
 
 
 def keep_4bit_trainable(model: Any) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from transformers import AutoConfig
-from transformers.utils import cached_file
+from transformers.utils import cached_file, find_adapter_config_file
 
 from ..versions import check_version
 from .layers import causal_lm
@@ -36,6 +36,12 @@ def saved_separator(config: Any) -> str:
 
 def save_beside_adapter(config: Any, folder: str | Path) -> None:
     config.to_json_file(Path(folder, _ADAPTER_FILE))
+
+
+def is_bare_adapter(name: str) -> bool:
+    """One that was saved without its model's config, as TRL saves them."""
+    has_config = cached_file(name, _ADAPTER_FILE, _raise_exceptions_for_missing_entries=False) is not None
+    return not has_config and find_adapter_config_file(name) is not None
 
 
 def load_config(name: str) -> Any:

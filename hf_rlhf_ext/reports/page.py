@@ -1,83 +1,73 @@
 """A PPO run as one self-contained web page. All text from users and models is escaped."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from pathlib import Path
 from string import Template
-from typing import Any
 
 from ..rewards.protocol import prompt_text
 from ..rollouts.evaluation import Episode, Evaluation
 from ..rollouts.metrics import NAMES
+from .advice import History, warnings_of
 from .charts import line_chart
 
-_SAMPLES = 32
-_CHARTED = ("reward", "kl", "entropy", "explained_variance", "clip_fraction", "completions/mean_length")
+SAMPLES = 32
+_CHARTED = (
+    *("kl", "entropy", "clip_fraction", "value_loss", "explained_variance", "grad_norm", "completions/mean_length"),
+    *("completions/clipped_ratio", "frac_reward_zero_std", "tools/failure_frequency", "episodes_per_second"),
+)
 _GOOD, _BAD = "30,130,230", "235,110,20"  # blue and orange: told apart with any common colour blindness
 
 
-def write_report(trainer: Any, *, before: Evaluation, after: Evaluation) -> None:
-    """Write `report.html` in a `PPOTrainer`'s `output_dir`, and print the gist. Give two results of its `sample`."""
-    if not trainer.args.should_save:
-        return
-    history = [entry for entry in trainer.state.log_history if "episodes" in entry]
-    path = Path(trainer.args.output_dir, "report.html")
-    episodes = history[-1]["episodes"] if history else 0
-    page = Template(Path(__file__).with_suffix(".html").read_text(encoding="utf-8")).substitute(
-        title=escape(f"PPO: {path.absolute().parent.name}"),
-        subtitle=f"{episodes:,} episodes in {trainer.state.global_step:,} steps. "
-        f"Each evaluation has {len(after.episodes):,} completions; KL is in nats a completion.",
-        figures=_figures(before, after),
-        charts="".join(line_chart(name, _curve(history, name)) for name in _chart_names(history, after)),
+def page_of(name: str, history: History, samples: Mapping[str, Evaluation]) -> str:
+    history = [entry for entry in history if "episodes" in entry]
+    last = history[-1] if history else {"episodes": 0, "step": 0}
+    return Template(Path(__file__).with_suffix(".html").read_text(encoding="utf-8")).substitute(
+        title=escape(f"PPO: {name}"),
+        subtitle=f"{last['episodes']:,} episodes in {last['step']:,} steps. KL is in nats a completion.",
+        warnings="".join(f'<p class="warning">{escape(text)}</p>' for text in warnings_of(history).values()),
+        figures=_figures(*samples.values()) if len(samples) == 2 else "",
+        charts="".join(line_chart(name, _curve(history, name)) for name in _chart_names(history)),
         key=f'<span style="background:rgba({_GOOD},.4)">above zero</span> or '
         f'<span style="background:rgba({_BAD},.4)">below</span>',
-        samples=_samples(before.episodes[:_SAMPLES], after.episodes[:_SAMPLES]),
+        samples=_samples({name: each.episodes[:SAMPLES] for name, each in samples.items()}),
     )
-    path.write_text(page, encoding="utf-8", errors="replace")
-    print(_gist(before, after), f"\nReport: {path}", sep="\n")
 
 
-def _gist(before: Evaluation, after: Evaluation) -> str:
-    lines = [f"\n{'':32}{'before':>9}{'after':>9}"]
-    lines += [f"{name:32}{was:9.3f}{now:9.3f}" for name, was, now in _compared(before, after)]
-    for label, evaluation in (("Before", before), ("After", after)):
-        lines.append(f"\n{label}:")
-        # repr: a completion may hold newlines, or codes that a terminal would obey.
-        lines += [f"  {prompt_text(one.prompt)[-80:]!r} -> {one.completion!r}" for one in evaluation.episodes[:4]]
-    return "\n".join(lines)
-
-
-def _compared(before: Evaluation, after: Evaluation) -> list[tuple[str, float, float]]:
+def compared(before: Evaluation, after: Evaluation) -> list[tuple[str, float, float]]:
     rows = [(name, before.metrics[name], now) for name, now in after.metrics.items() if name in before.metrics]
     return sorted(rows, key=lambda row: (row[0] in NAMES or "/" in row[0], "/" in row[0]))  # the run's own first
 
 
 def _figures(before: Evaluation, after: Evaluation) -> str:
-    columns = _compared(before, after)
-    return (
-        f"<tr><th></th>{''.join(f'<th>{escape(name)}</th>' for name, _, _ in columns)}</tr>"
-        f"<tr><th>Before</th>{''.join(f'<td>{was:.2f}</td>' for _, was, _ in columns)}</tr>"
-        f"<tr><th>After</th>{''.join(f'<td><b>{now:.2f}</b></td>' for _, _, now in columns)}</tr>"
+    cells = (
+        f"<div><small>{escape(name)}</small>{was:.2f} → <b>{now:.2f}</b></div>"
+        for name, was, now in compared(before, after)
     )
+    return f'<h2>On the evaluation prompts, before and after</h2><div class="figures">{"".join(cells)}</div>'
 
 
-def _chart_names(history: Sequence[dict[str, Any]], after: Evaluation) -> list[str]:
-    logged = list(dict.fromkeys(name for entry in history for name in entry))
+def _chart_names(history: History) -> list[str]:
+    """What the run's own rewards logged comes first."""
+    logged = list(dict.fromkeys(name for entry in history if "loss" in entry for name in entry))
     each_function = [name for name in logged if name.startswith("rewards/")]
-    own = [name for name in logged if name in after.metrics and name not in (*NAMES, *each_function)]
-    evaluated = [name for name in logged if name.removeprefix("eval_") in (*own, "reward") and name.startswith("eval_")]
-    return [*own, *_CHARTED, *(each_function if len(each_function) > 1 else []), *evaluated, "episodes_per_second"]
+    own = [
+        name for name in logged if name not in (*NAMES, *each_function) and not name.startswith(("train_", "num_input"))
+    ]
+    evaluated = [f"eval_{name}" for name in (*own, "reward")]
+    return [*own, "reward", *(each_function if len(each_function) > 1 else []), *evaluated, *_CHARTED]
 
 
-def _curve(history: Sequence[dict[str, Any]], name: str) -> list[tuple[float, float]]:
+def _curve(history: History, name: str) -> list[tuple[float, float]]:
     return [(entry["episodes"], entry[name]) for entry in history if name in entry]
 
 
-def _samples(before: Sequence[Episode], after: Sequence[Episode]) -> str:
-    scales = [_largest(getattr(one, kind) for one in [*before, *after]) for kind in ("rewards", "advantages")]
-    return "".join(
-        f"<tr>{''.join(f'<td>{_episode(one, *scales)}</td>' for one in pair)}</tr>"
-        for pair in zip(before, after, strict=False)
+def _samples(columns: Mapping[str, Sequence[Episode]]) -> str:
+    shown = [one for episodes in columns.values() for one in episodes]
+    scales = [_largest(getattr(one, kind) for one in shown) for kind in ("rewards", "advantages")]
+    return f"<tr>{''.join(f'<th>{escape(name)}</th>' for name in columns)}</tr>" + "".join(
+        f"<tr>{''.join(f'<td>{_episode(one, *scales)}</td>' for one in row)}</tr>"
+        for row in zip(*columns.values(), strict=False)
     )
 
 

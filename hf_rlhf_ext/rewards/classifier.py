@@ -1,6 +1,5 @@
 """Running a sequence-classification model on many texts."""
 
-import copy
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,13 @@ from accelerate import PartialState
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers.utils import find_adapter_config_file
 
 from ..engines import unsharded_loading
 from ..models.fast.onednn import faster_linear_layers
-from ..models.value_settings import is_value_model, longest_input
-from ..records import Message
+from ..models.loading import load_with_its_head
+from ..models.value_settings import longest_input
 from ..terminal import get_logger
-from .protocol import prompt_text, texts_of
 
 logger = get_logger(__name__)
 
@@ -43,11 +42,16 @@ class Classifier:
     def __init__(self, model: Any, tokenizer: Any = None) -> None:
         if isinstance(model, str | Path):
             name, key = str(model), _identity(Path(model))
+            load = (
+                load_with_its_head
+                if find_adapter_config_file(name)
+                else AutoModelForSequenceClassification.from_pretrained
+            )
             with unsharded_loading():
-                model = _LOADED.get(key) or AutoModelForSequenceClassification.from_pretrained(name)
+                model = _LOADED.get(key) or load(name)
             _LOADED[key] = model
         self.model = model.eval()
-        self.name = model.config.name_or_path or type(model).__name__
+        self.name = getattr(model, "loaded_from", None) or model.config.name_or_path or type(model).__name__
         self.tokenizer = tokenizer or AutoTokenizer.from_pretrained(self.name)
         self.max_length = longest_input(model.config, self.tokenizer)
         self._warned = False
@@ -88,45 +92,3 @@ class Classifier:
             with faster_linear_layers(self.model):
                 logits[batch] = self.model(**inputs).logits.float().cpu()
         return logits
-
-
-class RewardModel:
-    """A model with one output, as TRL's `RewardTrainer` makes, scoring prompt and completion together."""
-
-    def __init__(self, model: Any, tokenizer: Any = None) -> None:
-        self.classifier = Classifier(model, tokenizer)
-        self.__name__ = Path(self.classifier.name).name
-        if len(labels := self.classifier.model.config.id2label) != 1:
-            raise ValueError(
-                f"{self.classifier.name} has the labels {', '.join(labels.values())}, where a reward model has one "
-                f"output. Choose a label with Sentiment(label, model={self.classifier.name!r})."
-            )
-        # A prompt that is too long must not push the completion out.
-        self.classifier.tokenizer = copy.deepcopy(self.classifier.tokenizer)
-        self.classifier.tokenizer.truncation_side = "left"
-        self._end = _trained_end(self.classifier.model.config, self.classifier.tokenizer)
-
-    def __call__(self, prompts: list[Any], completions: list[Any], **_columns: Any) -> list[float]:
-        tokenizer, is_chat = self.classifier.tokenizer, not isinstance(prompts[0], str)
-        if is_chat and tokenizer.chat_template:
-            chats = [_joined(prompt, reply) for prompt, reply in zip(prompts, completions, strict=True)]
-            texts = tokenizer.apply_chat_template(chats, tokenize=False)
-            return self.classifier.logits(texts, add_special_tokens=False)[:, 0].tolist()
-        replies = texts_of(completions, None)
-        texts = [prompt_text(prompt) + reply + self._end for prompt, reply in zip(prompts, replies, strict=True)]
-        return self.classifier.logits(texts)[:, 0].tolist()
-
-
-def _joined(prompt: list[Message], reply: list[Message]) -> list[Message]:
-    """A prompt that ends in the assistant's turn was continued."""
-    if prompt[-1]["role"] != "assistant" or prompt[-1].get("tool_calls"):
-        return prompt + reply
-    return [*prompt[:-1], reply[0] | {"content": prompt[-1]["content"] + reply[0]["content"]}, *reply[1:]]
-
-
-def _trained_end(config: Any, tokenizer: Any) -> str:
-    """`RewardTrainer` ends raw text with an EOS, and so trains the score there, unless that is also the pad token."""
-    eos, pad = tokenizer.eos_token_id, config.get_text_config().pad_token_id
-    if eos is None or pad in (None, eos) or is_value_model(config) or tokenizer("a")["input_ids"][-1] == eos:
-        return ""
-    return tokenizer.eos_token

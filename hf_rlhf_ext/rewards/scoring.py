@@ -26,6 +26,8 @@ class Scores:
     """(functions, batch, tokens), true where that score was a span's."""
     scored: Tensor
     """(batch), false where every function gave None."""
+    totals: list[dict[str, float | None]]
+    """For each completion, each function's unweighted total."""
     logged: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     """Values to average: each function's unweighted totals, and what it passed to `log_metric`."""
     extra: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
@@ -60,7 +62,13 @@ class Scorer:
         ids, texts = arguments["completion_ids"], arguments["completion_texts"]
         tokens = torch.zeros(len(self.functions), len(ids), width)
         placed_at, span_ends = torch.zeros(2, *tokens.shape, dtype=torch.bool)
-        scores = Scores(tokens, placed_at, span_ends, torch.zeros(len(ids), dtype=torch.bool))
+        scores = Scores(
+            tokens,
+            placed_at,
+            span_ends,
+            torch.zeros(len(ids), dtype=torch.bool),
+            [dict.fromkeys(self.names) for _ in ids],
+        )
 
         for index, rewards in enumerate(self._call_all(arguments, scores, rows)):
             name = self.names[index]
@@ -75,6 +83,7 @@ class Scorer:
                     scores.placed[index, row, positions] = True
                     scores.span_ends[index, row, positions] = placed.from_spans
                     scores.scored[row] = True
+                    scores.totals[row][name] = sum(values)
                     scores.logged[f"rewards/{name}/mean"].append(sum(values))
         return scores
 

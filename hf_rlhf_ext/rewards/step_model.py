@@ -18,9 +18,16 @@ from ..data.tokens.padding import Padder, pad_id_of
 from ..data.tokens.truncation import fit_steps, fit_whole
 from ..engines import unsharded_loading
 from ..models.layers import causal_lm
-from ..models.loading import load_model
+from ..models.loading import load_model, load_with_its_head
 from ..models.swapping import swapped_attributes
-from ..models.value_settings import load_config, longest_input, saved_separator, task_of
+from ..models.value_settings import (
+    is_bare_adapter,
+    is_value_model,
+    load_config,
+    longest_input,
+    saved_separator,
+    task_of,
+)
 from ..records import Span
 from ..terminal import get_logger
 from .classifier import move_to_accelerator
@@ -62,11 +69,19 @@ class StepModel(DenseReward):
             raise ValueError("step_separator must not be empty, and batch_size must be 1 or more.")
         is_name = isinstance(model, str | Path)
         name = str(model) if is_name else model.config.name_or_path
+        if is_name and is_bare_adapter(name):  # its config says too little, so the model itself is asked
+            with unsharded_loading():
+                model, is_name = load_with_its_head(name), False
         config = load_config(name) if is_name else model.config
         architecture = (config.architectures or [config.model_type])[0] if is_name else type(causal_lm(model)).__name__
         if (task := task_of(architecture)) is None:
             raise ValueError(
                 f"{name or 'This'} is a {architecture}, which has no value head. Train one with ValueTrainer."
+            )
+        if task == "sequence_classification" and config.num_labels == 1 and not is_value_model(config):
+            raise ValueError(
+                f"{name or 'This'} is a reward model, whose scores are not values from 0 to 1. Give it as a reward of "
+                "its own (--reward_model_name_or_path), or train a step model with ValueTrainer."
             )
         self.step_separator = step_separator or saved_separator(config)
         if is_name:
@@ -109,7 +124,8 @@ class StepModel(DenseReward):
                 if token_values is not None:
                     values = token_values[index, [token for _, token in read]].tolist()
                 else:
-                    values = self._prefix_values(prompts[row], [texts[row][: place[1]] for place, _ in read])
+                    prefixes = [texts[row][: place[1]] for place, _ in read]
+                    values = self._whole_values([prompts[row]] * len(read), prefixes)
                 known = dict(zip((place for place, _ in read), values, strict=True))
                 found[row] = [Span(place[0], place[1], known.get(place, 0.0)) for place, _ in steps]
                 unread += len(read) < len(steps)
@@ -137,10 +153,13 @@ class StepModel(DenseReward):
         add_and_tell(f"StepModel(max_length={self._max_length})", self._cut, counts)
         return window.of(tokens.ids), ends
 
-    def _prefix_values(self, prompt: Any, prefixes: list[str]) -> list[float]:
+    def _whole_values(self, prompts: Sequence[Any], answers: Sequence[str]) -> list[float]:
         """A model of whole trajectories values a step by the text up to it, as `ValueCollator` encodes it."""
         encoder = self._encoder
-        texts = [encoder.completion(as_content(prompt, "prompt"), prefix, {}, eos=False) for prefix in prefixes]
+        texts = [
+            encoder.completion(as_content(prompt, "prompt"), answer, {}, eos=False)
+            for prompt, answer in zip(prompts, answers, strict=True)
+        ]
         ids = [
             fit_whole(tokens, encoder.closing, self._max_length, encoder.bos_count(tokens.ids), Counter())
             for tokens in encoder.tokenize(texts)

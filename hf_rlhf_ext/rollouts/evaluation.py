@@ -57,8 +57,8 @@ def evaluate(
 
     about = collector.rewards.about(prompts, experience.episodes)
     about.pop("environments", None)  # they may not travel between processes
-    readable = _readable(experience, about, encoder.tokenizer)
-    entries = list(zip(own.tolist(), readable, zip(*about.values(), strict=True), strict=True))
+    shown = readable(experience, about, encoder.tokenizer)
+    entries = list(zip(own.tolist(), shown, zip(*about.values(), strict=True), strict=True))
     _, episodes, values = zip(*sorted(gather_object(entries) if shared else entries), strict=True)
     if compute_metrics is not None:
         rows = [row for row in dataset for _ in range(generations)]
@@ -68,7 +68,7 @@ def evaluate(
     return Evaluation(metrics, list(episodes))
 
 
-def _readable(experience: Experience, about: dict[str, Any], tokenizer: Any) -> Iterator[Episode]:
+def readable(experience: Experience, about: dict[str, Any], tokenizer: Any) -> Iterator[Episode]:
     rollout, episodes, scores, _ = experience
     rewards, advantages = episodes.lists(scores.tokens.sum(0)), episodes.lists(rollout.advantages)
     sampled = episodes.lists(episodes.loss_mask)

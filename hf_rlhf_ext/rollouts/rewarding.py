@@ -44,6 +44,11 @@ class Rewards:
         scores = replace(scores, **moved)
         return self._with_penalty(scores, episodes) if self.missing_eos_penalty else scores
 
+    def totals(self, scores: Scores) -> list[Row]:
+        """For each completion its `reward`, as it is logged, and each function's own in `rewards`."""
+        rows = zip(scores.tokens.sum((0, 2)).tolist(), scores.scored.tolist(), scores.totals, strict=True)
+        return [{"reward": total if is_scored else None, "rewards": own} for total, is_scored, own in rows]
+
     def about(
         self, prompts: Prompts, episodes: Episodes, turns: list[list[Turn]] | None = None
     ) -> dict[str, list[Any]]:

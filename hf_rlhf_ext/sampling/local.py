@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..episodes import Episodes, Prompts
 from ..models.decoding import Decoder
+from ..models.swapping import swapped_attributes
 from .stopping import Stopping
 
 _STEPS_BETWEEN_LOOKS = 16
@@ -37,7 +38,10 @@ class LocalSampler:
         lengths = torch.tensor([len(ids) for ids in prompts.ids])
 
         # Prompts of like length go together, so that little of each batch is padding.
-        with self.decoder.sampling():
+        with (
+            self.decoder.sampling(),
+            swapped_attributes(self.decoder, top_k=1 if prompts.greedy else self.decoder.top_k),
+        ):
             for rows in (-lengths).argsort(stable=True).tensor_split(-(-count // self.batch_size)):
                 uniforms = prompts.uniforms[rows].to(policy.device)
                 self._complete(episodes, rows.to(policy.device), int(lengths[rows].max()), uniforms)

@@ -45,7 +45,7 @@ class VLLMSampler:
         """Not by TRL's `generate`, which has one seed and one length for all rows."""
         from vllm import SamplingParams
 
-        settings = [SamplingParams(**self.settings, **settings_of_row(uniforms)) for uniforms in prompts.uniforms]
+        settings = [SamplingParams(**self.settings | own) for own in settings_of_rows(prompts)]
         with torch.autocast(self.policy.device.type, enabled=False):
             ids = [{"prompt_token_ids": ids} for ids in prompts.ids]
             outputs = [each.outputs[0] for each in self.generation.llm.generate(ids, settings, use_tqdm=False)]
@@ -63,9 +63,10 @@ def sampling_settings(stopping: Stopping, temperature: float, top_k: int, top_p:
     return neutral | stops | {"temperature": temperature, "top_k": top_k, "top_p": top_p, "logprobs": 0}
 
 
-def settings_of_row(uniforms: torch.Tensor) -> dict[str, int]:
+def settings_of_rows(prompts: Prompts) -> list[dict[str, int]]:
     """With one seed for all, vLLM would give a group's equal prompts equal samples."""
-    return {"max_tokens": len(uniforms), "seed": zlib.crc32(uniforms.numpy().tobytes())}
+    shared = {"max_tokens": prompts.uniforms.shape[1]} | ({"temperature": 0} if prompts.greedy else {})
+    return [shared | {"seed": zlib.crc32(uniforms.numpy().tobytes())} for uniforms in prompts.uniforms]
 
 
 def episodes_of(

@@ -9,8 +9,6 @@ from typing import Any
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
-import torch
-
 from ..background import in_a_thread
 from ..episodes import Episodes, Prompts
 from ..models.layers import causal_lm
@@ -20,7 +18,7 @@ from ..runtime.processes import failing_together
 from ..runtime.signals import interruptible
 from ..terminal import without_secrets
 from .stopping import Stopping
-from .vllm import Completion, episodes_of, settings_of_row
+from .vllm import Completion, episodes_of, settings_of_rows
 
 _ADAPTER, _PAUSES, _REQUESTS_AT_ONCE = "hf-rlhf-ext-policy", (1, 2, 4), 256
 
@@ -98,7 +96,7 @@ class VLLMServerSampler:
         )
 
     def sample(self, prompts: Prompts) -> Episodes:
-        requests = [partial(self._complete, *row) for row in zip(prompts.ids, prompts.uniforms, strict=True)]
+        requests = [partial(self._complete, *row) for row in zip(prompts.ids, settings_of_rows(prompts), strict=True)]
         rows: list[Completion] = []
         with interruptible():
             for start in range(0, len(requests), _REQUESTS_AT_ONCE):
@@ -107,7 +105,7 @@ class VLLMServerSampler:
                 ]
         return episodes_of(prompts, rows, self.stopping, self.policy.device)
 
-    def _complete(self, prompt: list[int], uniforms: torch.Tensor) -> Completion:
-        body = self.settings | {"prompt": prompt, **settings_of_row(uniforms)}
+    def _complete(self, prompt: list[int], settings: dict[str, int]) -> Completion:
+        body = self.settings | settings | {"prompt": prompt}
         (choice,) = json.loads(self.server.ask("/v1/completions", body))["choices"]
         return choice["token_ids"], choice["logprobs"]["token_logprobs"], choice["finish_reason"]

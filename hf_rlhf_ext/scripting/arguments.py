@@ -1,13 +1,17 @@
 """The flags that all recipes share."""
 
+import sys
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
+from datasets import Dataset
 from transformers import AutoTokenizer
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
+from ..data.loading import load_rows
 from ..models.loading import QUANTISED_WITHOUT_ADAPTER, Task, load_model, quantization
 from ..terminal import get_logger
+from .reward_files import load_rewards
 
 logger = get_logger(__name__)
 
@@ -49,3 +53,40 @@ class RecipeArguments(ModelConfig):
         }
         given = {name: value for name, value in settings.items() if value is not None} | from_pretrained_kwargs
         return load_model(self.model_name_or_path, task=task, peft_config=get_peft_config(self), dtype=dtype, **given)
+
+
+@dataclass
+class RewardArguments(RecipeArguments):
+    """For a recipe that scores the completions of prompts."""
+
+    reward_funcs: list[str] | None = field(
+        default=None, metadata={"help": "Each is file.py:name, module:name or MathAnswer.", "action": "extend"}
+    )
+    reward_model_name_or_path: list[str] | None = field(
+        default=None, metadata={"help": "Reward models. In --reward_weights they come last.", "action": "extend"}
+    )
+    system_prompt: str | None = field(default=None, metadata={"help": "For each prompt that has none of its own."})
+    as_chat: bool | None = field(default=None, metadata={"help": "Whether prompts go through the chat template."})
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("reward_funcs", "reward_model_name_or_path"):
+            if isinstance(getattr(self, name), str):
+                setattr(self, name, [getattr(self, name)])
+        if self.system_prompt and self.as_chat is False:
+            raise ValueError("A --system_prompt needs a chat, so it does not go with --as_chat false.")
+
+    def load_rewards(self) -> list[Any]:
+        """The functions, then the names of the models."""
+        return [*load_rewards(self.reward_funcs or []), *(self.reward_model_name_or_path or [])]
+
+    def load_prompts(self, sources: Any, seed: int) -> Dataset:
+        rows = load_rows(sources, kind="prompt", as_chat=bool(self.system_prompt) or self.as_chat, seed=seed)
+        if not self.system_prompt:
+            return rows
+        if own := sum(prompt[0]["role"] == "system" for prompt in rows["prompt"]):
+            print(f"{own:,} of {len(rows):,} prompts keep a system message of their own.", file=sys.stderr)
+        first = [{"role": "system", "content": self.system_prompt}]
+        return rows.map(
+            lambda chat: {"prompt": chat if chat[0]["role"] == "system" else first + chat}, input_columns="prompt"
+        )

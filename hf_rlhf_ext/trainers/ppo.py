@@ -19,6 +19,7 @@ from ..episodes import Rollout
 from ..models.layers import causal_lm, dropout_restored, is_exact, switch_dropout_off
 from ..models.sharding import is_sharded, whole_weights
 from ..models.swapping import swapped_attributes
+from ..reports.watching import Watcher
 from ..rollouts.evaluation import Evaluation, evaluate
 from ..rollouts.loss import PPOLoss
 from ..rollouts.metrics import Logs, rollout_metrics
@@ -150,7 +151,8 @@ class PPOTrainer(Guarded, Trainer):
         if args.critic_warmup_steps:
             self.add_callback(_CriticWarmup(self._policy.value_head))
         self._generation_config = ppo_models.generation_config_of(model, tokenizer, args)
-        self._logs = Logs()
+        self._logs, self._watcher = Logs(), Watcher(self._collector.rewards)
+        self.add_callback(self._watcher)
         self._rollout: Rollout | None = None
         self._resumed: SavedState | None = None
         self._signature: list[float] = []
@@ -170,7 +172,7 @@ class PPOTrainer(Guarded, Trainer):
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         self._steps_taken, self._rollout, self._resumed = 0, None, None
-        self._clips_head_apart = self.args.detach_critic
+        self._clips_head_apart, self._watcher.latest = self.args.detach_critic, None
         self._take_dataset()
         with dropout_restored(self._policy.model), self._sampling_settings(), without_cudnn_attention():
             output = super().train(resume_from_checkpoint, *args, **kwargs)
@@ -217,7 +219,7 @@ class PPOTrainer(Guarded, Trainer):
         started, step = time.perf_counter(), self.state.global_step
         self._check_models()
         if step % self._schedule.steps_per_rollout == 0:
-            self._rollout = None  # let go of it first: it holds the trunk's output
+            self._rollout = self._watcher.latest = None  # let go of them first: they hold the trunk's output
             self._rollout = self._collect(step // self._schedule.steps_per_rollout)
         assert self._rollout is not None
         self._steps_taken += 1
@@ -255,6 +257,7 @@ class PPOTrainer(Guarded, Trainer):
             values, returns = rollout.values[rollout.loss_mask], rollout.returns[rollout.loss_mask]
             metrics["explained_variance"] = explained_variance(values, returns, all_reduce_sum)
         self._logs.add_rollout(metrics)
+        self._watcher.latest = prompts, experience
         if self.state.global_step >= args.critic_warmup_steps:  # until then the KL is 0, whatever its price
             collector.shaping.adapt_kl_coef(kl, all_reduce_sum)
         return rollout
@@ -321,6 +324,7 @@ class PPOTrainer(Guarded, Trainer):
         if is_checkpoint and args.should_save:
             state = SavedState(self._signature, shaping.kl_coef, shaping.running_std, self._logs.latest, args.kl_coef)
             state.save(folder)
+            self._watcher.save(args, self.state, folder)
         if is_checkpoint and self._rollout is not None and self.state.global_step % self._schedule.steps_per_rollout:
             save_rollout(self._rollout, folder, args.process_index)
         with self._sampling_settings():

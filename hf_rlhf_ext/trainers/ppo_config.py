@@ -189,6 +189,7 @@ class PPOConfig(TrainingArguments):
     critic_warmup_steps: int = _keyword(0, "In this many first steps, only the critic learns.")
     detach_critic: bool = _setting(True, "Let the value loss train the value head alone, and not the model under it.")
 
+    log_completions: bool = _keyword(False, "With each log, print a few completions, and save that rollout's.")
     metric_for_best_model: str | None = _setting(None, "For load_best_model_at_end. By default, the reward.")
     learning_rate: float = _setting(1e-5, "For AdamW.")
     logging_steps: float = _setting(10, "Steps between logs, or a share of all steps if below 1.")

@@ -2,7 +2,6 @@
 
 import copy
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from ..models.layers import (
 )
 from ..models.loading import (
     QUANTISED_WITHOUT_ADAPTER,
+    check_vocabulary,
     keep_4bit_trainable,
     load_model,
     load_with_its_head,
@@ -103,7 +103,7 @@ def value_model_for(model: Any, policy: Any, tokenizer: Any, args: PPOConfig) ->
     _choose_trained_weights(model, args, has_float32_copy=False)
     if args.activation_checkpointing:
         model.activation_checkpointing_enable()
-    return _placed(model, args)
+    return placed(model, args)
 
 
 def ref_model_for(model: Any, policy: Any, tokenizer: Any, args: PPOConfig) -> Any:
@@ -112,10 +112,10 @@ def ref_model_for(model: Any, policy: Any, tokenizer: Any, args: PPOConfig) -> A
     _check_companion(model, "ref_model", policy, tokenizer)
     if causal_lm(model).config.is_encoder_decoder or causal_lm(model).get_output_embeddings() is None:
         raise ValueError(f"ref_model must be a causal language model, and {type(causal_lm(model)).__name__} is not.")
-    return _placed(model, args).eval()
+    return placed(model, args).eval()
 
 
-def _placed(model: Any, args: PPOConfig) -> Any:
+def placed(model: Any, args: PPOConfig) -> Any:
     quantise_rows_alike(model)
     return model if getattr(model, "is_quantized", False) else model.to(args.device)
 
@@ -126,15 +126,7 @@ def _check_companion(model: Any, name: str, policy: Any, tokenizer: Any) -> None
         raise ValueError(f"{name} is a {type(model).__name__}; expected a Hub id, a folder or a transformers model.")
     if not {id(weight) for weight in policy.parameters()}.isdisjoint(map(id, model.parameters())):
         raise ValueError(f"{name} shares its weights with the policy. Load it on its own, or leave {name} out.")
-    ours, theirs = tokenizer.get_vocab(), {}
-    with suppress(OSError, ValueError):  # a model may be saved without its tokenizer
-        theirs = tokenizer_of(model).get_vocab()
-    differing = sum(theirs.get(token, index) != index for token, index in ours.items())
-    if differing > len(tokenizer.added_tokens_decoder) or len(model.get_input_embeddings().weight) < len(ours):
-        raise ValueError(
-            f"{name} ({model.config.name_or_path or type(model).__name__}) has another vocabulary than the policy, "
-            "whose token ids it must read. Use a model of the same family."
-        )
+    check_vocabulary(model, name, tokenizer)
 
 
 def _choose_trained_weights(model: Any, args: PPOConfig, has_float32_copy: bool) -> None:

@@ -17,8 +17,8 @@ from ..models.fast.policy import FastPolicy
 from ..models.layers import causal_lm
 from ..models.reference import Reference
 from ..models.value_model import ValueModel
-from ..rewards.classifier import RewardModel
 from ..rewards.protocol import RewardFunction, check_arguments
+from ..rewards.reward_model import RewardModel
 from ..rewards.scoring import Scorer
 from ..rollouts import metrics
 from ..rollouts.collecting import Collector
@@ -50,19 +50,26 @@ def collector_of(
     sampler: Sampler,
     args: PPOConfig,
 ) -> Collector:
-    own = toolbox.reward_functions() if toolbox else []
-    weights = args.reward_weights and [*args.reward_weights, *[1.0] * len(own)]
-    scorer = Scorer([*functions, *own], weights or None, tokenizer, metrics.NAMES, toolbox.loop if toolbox else None)
     mixed_precision = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
     return Collector(
         sampler,
         policy,
         _critic(policy, value_model, args),
         Reference(policy, args.device, ref_model and _frozen_policy(ref_model, args), mixed_precision),
-        Rewards(scorer, args.missing_eos_penalty),
+        rewards_of(functions, tokenizer, toolbox, args),
         from_settings(Shaping, args),
         from_settings(ImportanceSampling, args, estimator=_estimator(args)) if args.use_vllm else _estimator(args),
     )
+
+
+def rewards_of(functions: list[RewardFunction], tokenizer: Any, toolbox: Toolbox | None, args: PPOConfig) -> Rewards:
+    own = toolbox.reward_functions() if toolbox else []
+    weights = args.reward_weights and [*args.reward_weights, *[1.0] * len(own)]
+    scorer = Scorer([*functions, *own], weights or None, tokenizer, metrics.NAMES, toolbox.loop if toolbox else None)
+    for function in functions:
+        if hasattr(function, "_use_temperature"):
+            function._use_temperature(args.temperature)
+    return Rewards(scorer, args.missing_eos_penalty)
 
 
 def from_settings(kind: type[Part], args: PPOConfig, **given: Any) -> Part:

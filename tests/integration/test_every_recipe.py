@@ -6,7 +6,7 @@ from importlib import import_module
 
 import pytest
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 from tests.launching import ROOT, launch
 from tests.tiny_ppo import assert_same_weights
@@ -14,7 +14,8 @@ from tests.tiny_recipes import RECIPES
 
 
 def auto_class_of(recipe):
-    return AutoModelForTokenClassification if recipe == "value_model" else AutoModelForCausalLM
+    heads = {"value_model": AutoModelForTokenClassification, "reward": AutoModelForSequenceClassification}
+    return heads.get(recipe, AutoModelForCausalLM)
 
 
 @pytest.mark.parametrize("more", ["--load_in_8bit", "--load_in_4bit --dtype auto", "--bf16 --activation_checkpointing"])

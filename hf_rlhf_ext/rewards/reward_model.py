@@ -1,0 +1,106 @@
+"""A model that scores prompt and completion together, and the text that it is given, in training and as a reward."""
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from ..data.messages import as_turns
+from ..data.pairs import split_pair
+from ..data.tokens.padding import pad_id_of
+from ..models.value_settings import is_value_model, longest_input
+from ..records import Content, Message
+from ..terminal import get_logger
+from .classifier import Classifier
+from .protocol import prompt_text, texts_of
+from .step_model import StepModel
+
+logger = get_logger(__name__)
+
+
+class RewardModel:
+    """One with a single output, as TRL's `RewardTrainer` makes; or one of `ValueTrainer`'s, whose value is paid."""
+
+    def __init__(self, model: str | Path | PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
+        self.classifier = classifier = Classifier(model, tokenizer)
+        self.__name__, config, self._valuer = Path(classifier.name).name, classifier.model.config, None
+        if is_value_model(config) and "ForToken" in config.architectures[0]:
+            raise ValueError(f"{classifier.name} values each step. Use it as StepModel({classifier.name!r}).")
+        if config.num_labels != 1 and is_value_model(config):
+            self._valuer = StepModel(classifier.model, tokenizer=classifier.tokenizer)
+        elif config.num_labels != 1:
+            raise ValueError(
+                f"{classifier.name} has the labels {', '.join(config.id2label.values())}, where a reward model has one "
+                f"output. Choose a label with Sentiment(label, model={classifier.name!r})."
+            )
+        # A prompt that is too long must not push the completion out.
+        classifier.tokenizer = copy.deepcopy(classifier.tokenizer)
+        classifier.tokenizer.truncation_side = "left"
+
+    def __call__(self, prompts: list[Content], completions: list[Content], **_columns: Any) -> list[float]:
+        if self._valuer is not None:
+            return self._valuer._whole_values(prompts, texts_of(completions, None))
+        tokenizer, config = self.classifier.tokenizer, self.classifier.model.config
+        texts = [_text(*pair, tokenizer, config) for pair in zip(prompts, completions, strict=True)]
+        return self.classifier.logits(texts, add_special_tokens=not _is_templated(prompts[0], tokenizer))[:, 0].tolist()
+
+
+def reward_pairs(
+    rows: Dataset, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, max_length: int | None
+) -> Dataset:
+    """Preference rows as ids for TRL's `RewardTrainer`: those that the model will later read as a reward.
+
+    A pair that is too long is dropped, as TRL does, and counted. It sets the model's pad token.
+    """
+    model.config.get_text_config().pad_token_id = pad_id_of(tokenizer)
+    limit = min(max_length or 2**31, longest_input(model.config, tokenizer))
+
+    def encoded(row: Mapping[str, Any]) -> dict[str, Any]:
+        sides = split_pair({name: value for name, value in row.items() if value is not None})
+        chosen, rejected = (
+            tokenizer(
+                _text(*side, tokenizer, model.config),
+                add_special_tokens=not _is_templated(side.prompt, tokenizer),
+                verbose=False,
+            )["input_ids"]
+            for side in sides
+        )
+        return {"chosen_ids": chosen, "rejected_ids": rejected, "margin": float(row.get("margin") or 0)}
+
+    pairs = rows.map(encoded, remove_columns=rows.column_names)
+    kept = pairs.filter(lambda pair: max(len(pair["chosen_ids"]), len(pair["rejected_ids"])) <= limit)
+    if len(rows) and not len(kept):
+        raise ValueError(f"None of the {len(rows)} pairs fits in {limit} tokens. Raise --max_length.")
+    if len(kept) < len(rows):
+        logger.warning(f"{len(rows) - len(kept):,} of {len(rows):,} pairs are dropped: a side has over {limit} tokens.")
+    if "weight" in rows.column_names and set(rows["weight"]) - {None, 1}:
+        logger.warning("The pairs' weights have no effect on a reward model.")
+    return kept
+
+
+def _is_templated(prompt: Content, tokenizer: PreTrainedTokenizerBase) -> bool:
+    return not isinstance(prompt, str) and bool(tokenizer.chat_template)
+
+
+def _text(prompt: Any, completion: Any, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> str:
+    if _is_templated(prompt, tokenizer):
+        return tokenizer.apply_chat_template(_joined(prompt, as_turns(completion, "assistant")), tokenize=False)
+    return prompt_text(prompt) + texts_of([completion], None)[0] + _trained_end(config, tokenizer)
+
+
+def _joined(prompt: list[Message], reply: list[Message]) -> list[Message]:
+    """A prompt that ends in the assistant's turn was continued."""
+    if not prompt or prompt[-1]["role"] != "assistant" or prompt[-1].get("tool_calls"):
+        return prompt + reply
+    return [*prompt[:-1], reply[0] | {"content": prompt[-1]["content"] + reply[0]["content"]}, *reply[1:]]
+
+
+def _trained_end(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> str:
+    """`RewardTrainer` ends raw text with an EOS, and so trains the score there, unless that is also the pad token."""
+    eos, pad = tokenizer.eos_token_id, config.get_text_config().pad_token_id
+    if eos is None or pad in (None, eos) or is_value_model(config) or tokenizer("a")["input_ids"][-1] == eos:
+        return ""
+    return tokenizer.eos_token

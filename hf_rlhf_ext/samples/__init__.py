@@ -1,0 +1,1 @@
+"""A model's own completions, scored and made into training data."""

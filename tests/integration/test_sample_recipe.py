@@ -1,0 +1,110 @@
+"""A tiny model that counts on in three steps, and slips now and then."""
+
+import json
+import random
+from collections import Counter
+from statistics import fmean
+
+import pytest
+import torch
+
+from hf_rlhf_ext import SFTCollator, balance_difficulty, cli, load_rows
+from recipes import sample
+from tests.tiny import byte_tokenizer, tiny_model
+
+STARTS = range(1, 5)
+
+
+@pytest.fixture(scope="module")
+def counter(tmp_path_factory):
+    folder, tokenizer, rng = tmp_path_factory.mktemp("counter"), byte_tokenizer(), random.Random(0)
+    model, rows = tiny_model("llama", tokenizer), []
+    for start in [*STARTS] * 32:
+        one = start + rng.choice([1, 1, 1, 2])
+        two = one + rng.choice([1, 1, 1, 2])
+        rows.append({"prompt": f"From {start}:", "completion": f"{one};{two};#### {two + 1}"})
+    batch, optimizer = SFTCollator(tokenizer)(rows), torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(120):
+        optimizer.zero_grad()
+        model(**batch).loss.backward()
+        optimizer.step()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    (folder / "gold.csv").write_text("prompt,ground_truth\n" + "".join(f"From {n}:,{n + 3}\n" for n in STARTS))
+    (folder / "bare.csv").write_text("prompt\n" + "".join(f"From {n}:\n" for n in STARTS))
+    return folder
+
+
+def run(counter, folder, *more, data="gold.csv"):
+    flags = f"--model_name_or_path {counter} --dataset {counter / data} --output_dir {folder} --num_generations 16"
+    sample.main([*f"{flags} --max_completion_length 14 --num_rollouts 16".split(), *more])
+    return json.loads((folder / "summary.json").read_text())
+
+
+def lines_of(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def is_right(prompt, text):
+    return text.endswith(f"#### {int(prompt[5]) + 3}")
+
+
+def test_the_figures_and_the_files_follow_from_the_samples(counter, tmp_path):
+    metrics, lines = run(counter, tmp_path)["metrics"], lines_of(tmp_path / "samples.jsonl")
+    rights = [is_right(line["prompt"], line["completion"]) for line in lines]
+    groups = [rights[start : start + 16] for start in range(0, 64, 16)]
+    assert len(lines) == 64 and [line["right"] for line in lines] == rights and 0.3 < fmean(rights) < 0.8
+    twos = [one or other for group in groups for i, one in enumerate(group) for other in group[:i]]
+    assert (metrics["pass@1"], metrics["pass@2"], metrics["pass@16"]) == pytest.approx((fmean(rights), fmean(twos), 1))
+    assert metrics["greedy_accuracy"] == 1 and metrics["majority_accuracy"] > metrics["pass@1"]
+
+    for pair in load_rows(tmp_path / "pairs.jsonl", kind="preference"):
+        assert is_right(pair["prompt"], pair["chosen"]) and not is_right(pair["prompt"], pair["rejected"])
+    assert [is_right(x["prompt"], x["completion"]) for x in load_rows(tmp_path / "best.jsonl", kind="sft")] == [
+        True
+    ] * 4
+    prompts = load_rows(tmp_path / "prompts.jsonl", kind="prompt")
+    assert list(prompts["pass_rate"]) == list(map(fmean, groups))
+    assert len(balance_difficulty(prompts, [((0, 1), 2)])) == 8
+
+
+def test_with_no_gold_answers_the_majoritys_stands_in_and_no_accuracy_is_claimed(counter, tmp_path):
+    assert "pass@1" not in run(counter, tmp_path, data="bare.csv")["metrics"]
+    lines, prompts = lines_of(tmp_path / "samples.jsonl"), lines_of(tmp_path / "prompts.jsonl")
+    assert len(prompts) >= 3
+    for row in prompts:
+        ((answer, votes),) = Counter(x["completion"][-1] for x in lines if x["prompt"] == row["prompt"]).most_common(1)
+        assert (row["ground_truth"], row["pass_rate"]) == (answer, votes / 16)
+
+
+def test_a_step_is_labelled_wrong_from_the_first_slip_on(counter, tmp_path):
+    run(counter, tmp_path, "--step_continuations", "12", "--step_separator", ";")
+    rows = load_rows(tmp_path / "steps.jsonl", kind="stepwise")
+    sound = [row for row in rows if len(row["completions"]) == 3]
+    assert len(sound) > 10 and any(row["labels"] == [True, False, False] for row in sound)
+    agreed = [
+        label == (text[-1] == str(int(row["prompt"][5]) + step))
+        for row in sound
+        for step, text, label in zip((1, 2, 3), row["completions"], row["labels"], strict=True)
+    ]
+    assert fmean(agreed) > 0.85  # now and then a second slip undoes the first
+
+
+def test_a_run_cut_off_in_the_middle_of_a_line_resumes_to_the_same_files(counter, tmp_path):
+    run(counter, tmp_path)
+    whole = {path.name: path.read_bytes() for path in tmp_path.glob("*.jsonl")}
+    (tmp_path / "summary.json").unlink()
+    (tmp_path / "samples.jsonl").write_bytes(whole["samples.jsonl"][: len(whole["samples.jsonl"]) * 3 // 5])
+    with pytest.raises(FileExistsError, match="resume_from_checkpoint"):
+        run(counter, tmp_path)
+    with pytest.raises(ValueError, match="temperature was 1.0 and is 0.5"):
+        run(counter, tmp_path, "--resume_from_checkpoint", "true", "--temperature", "0.5")
+    run(counter, tmp_path, "--resume_from_checkpoint", "true")
+    assert {path.name: path.read_bytes() for path in tmp_path.glob("*.jsonl")} == whole
+
+
+def test_the_manuals_loop_of_sample_dpo_and_sample_raises_the_accuracy(counter, tmp_path):
+    before = run(counter, tmp_path / "first")["metrics"]["pass@1"]
+    flags = f"--model_name_or_path {counter} --dataset {tmp_path}/first/pairs.jsonl --output_dir {tmp_path}/dpo"
+    cli.main(["dpo", *flags.split(), *["--eval_share", "0", "--max_steps", "6", "--learning_rate", "5e-4"]])
+    assert run(counter, tmp_path / "again", "--model_name_or_path", f"{tmp_path}/dpo")["metrics"]["pass@1"] > before

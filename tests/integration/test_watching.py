@@ -1,0 +1,72 @@
+import json
+import shutil
+
+import pytest
+
+from hf_rlhf_ext import cli
+from hf_rlhf_ext.reports.advice import warnings_of
+from hf_rlhf_ext.scripting import read_report, write_report
+from tests.launching import ROOT
+from tests.tiny_ppo import PROMPTS, AtStep, letters, logged, make_trainer
+
+MARKUP = [{"prompt": "<script>\x1b[2J", "topic": 3}]
+
+
+def test_log_completions_prints_some_and_saves_each_with_its_rewards(tmp_path, capsys):
+    rewards = [letters, lambda topic: topic]
+    trainer = make_trainer(
+        tmp_path, reward=rewards, prompts=MARKUP, reward_weights=[1, 10], log_completions=True, logging_steps=4
+    )
+    trainer.train()
+    lines = [json.loads(line) for line in (tmp_path / "completions/step_000008.jsonl").read_text().splitlines()]
+    assert len(lines) == 8 and sum(line["reward"] for line in lines) / 8 == logged(trainer, "reward")[-1]
+    for line in lines:
+        assert line["rewards"] == {"letters": letters([line["completion"]])[0], "<lambda>": 3}
+    shown = capsys.readouterr().out
+    assert repr(lines[0]["completion"]) in shown and "\x1b" not in shown
+
+
+def test_the_page_is_rewritten_at_each_save_and_can_be_made_again(tmp_path):
+    pages = []
+    look = [AtStep(step, lambda _: pages.append((tmp_path / "report.html").read_text())) for step in (3, 7)]
+    trainer = make_trainer(tmp_path, prompts=MARKUP, save_strategy="steps", save_steps=2, trainer={"callbacks": look})
+    trainer.train()
+    assert "in 2 steps" in pages[0] and "in 6 steps" in pages[1] and "<script>" not in pages[1]
+    for name in ("kl", "entropy", "clip_fraction", "value_loss", "explained_variance", "grad_norm", "mean_length"):
+        assert f"{name} <b>" in pages[1]
+    assert "of the completions are cut off" in pages[1] and "&lt;script&gt;" in pages[1]
+    cli.main(["report", str(tmp_path / "checkpoint-6")])
+    assert (tmp_path / "checkpoint-6/report.html").read_text() == pages[1]
+
+    report = write_report(trainer, before=trainer.sample(PROMPTS, reference=True), after=trainer.sample(PROMPTS))
+    assert read_report(tmp_path)._repr_html_() == report._repr_html_()
+    assert report._repr_html_().count("<") == 2 and "Before" in report._repr_html_()
+
+
+def test_a_checkpoint_of_format_1_gives_its_curves_and_another_folder_an_error(tmp_path):
+    state = next((ROOT / "tests/saved/format_1").rglob("ppo_state.json"))
+    cli.main(["report", str(folder := shutil.copytree(state.parent, tmp_path / "old"))])
+    assert "<polyline" in (folder / "report.html").read_text()
+    with pytest.raises(ValueError, match="no checkpoint of a PPO run"):
+        read_report(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name, values",
+    [
+        (None, [0]),
+        ("frac_reward_zero_std", [0.9] * 12),
+        ("completions/clipped_ratio", [0] * 8 + [0.7] * 4),
+        ("entropy", [2] * 8 + [0.1] * 4),
+        ("eval_reward", [0.1] * 12),
+    ],
+)
+def test_each_waste_gets_its_warning_and_a_sound_run_none(name, values):
+    history = [
+        {"reward": step / 12, "eval_reward": step / 13, "reward_std": 0.4, "entropy": 2 - step / 12}
+        | {"frac_reward_zero_std": 0.3, "completions/clipped_ratio": 0.1}
+        for step in range(12)
+    ]
+    for entry, value in zip(history, values, strict=False):
+        entry[name] = value
+    assert list(warnings_of(history)) == ([name] if name else [])
