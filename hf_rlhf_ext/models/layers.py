@@ -98,6 +98,11 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
             module.forward = earlier
 
 
+def runs_blocks_again(model: nn.Module) -> bool:
+    """A checkpointed block is run again once a `replaced_forward` has ended, and must then keep the same tensors."""
+    return torch.is_grad_enabled() and any(vars(module).get("gradient_checkpointing") for module in model.modules())
+
+
 def model_inputs(input_ids: Tensor, attention_mask: Tensor, with_positions: bool) -> dict[str, Any]:
     """A model's arguments for a padded batch, of which `input_ids` may be the last few columns."""
     inputs = {"input_ids": input_ids, "attention_mask": attention_mask}

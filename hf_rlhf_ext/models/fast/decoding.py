@@ -1,7 +1,7 @@
 """Decoding that reads a group's prompt once, caches in place, keeps the frozen blocks' output, and checks itself."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,6 @@ from ..layers import is_exact
 from ..policy import Prediction
 from .cache import append_in_place
 from .chunked_head import working_weight
-from .lora import folded_adapter
 from .policy import FastPolicy
 from .shared_cache import SharedCache
 
@@ -31,9 +30,7 @@ class FastDecoder(Decoder):
 
     @contextmanager
     def sampling(self) -> Iterator[None]:
-        policy = self.policy
-        policy.check_packing()
-        with super().sampling(), folded_adapter(policy.model) if policy.folds_adapter else nullcontext():
+        with super().sampling(), self.policy.sampling():
             yield
 
     def start(self, input_ids: Tensor, attention_mask: Tensor, groups: Tensor | None = None) -> None:

@@ -1,6 +1,6 @@
 """Float32 matrix products through oneDNN, on the CPUs where torch's own choice takes twice as long."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ..layers import replaced_forward
+from ..layers import replaced_forward, runs_blocks_again
+
+_USUAL_ROWS, _MOST_COPIED_BYTES = 32, 2**31
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
@@ -31,18 +33,45 @@ def affine(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return _Affine.apply(inputs.reshape(-1, inputs.shape[-1]), weight, bias).view(*inputs.shape[:-1], -1)
 
 
+def frozen_affine(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """`affine` with no gradient, for many calls. oneDNN gets a copy of `weight` in its own order, once."""
+    if not _takes_onednn(weight):
+        return partial(affine, weight=weight, bias=bias)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().T.contiguous(), _USUAL_ROWS)
+    return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
+
+
+def fits_a_copy(layers: Sequence[Any]) -> bool:
+    return sum(layer.weight.nbytes for layer in layers) <= _MOST_COPIED_BYTES
+
+
 @contextmanager
-def faster_linear_layers(model: Any) -> Iterator[None]:
-    """For the length of a forward pass, the model's plain linear layers use oneDNN if it is the faster."""
-    modules = list(model.modules()) if model.device.type == "cpu" and _onednn_is_faster() else []
-    # A checkpointed block is run again after this context has ended, and must then keep the same tensors.
-    if torch.is_grad_enabled() and any(getattr(module, "gradient_checkpointing", False) for module in modules):
-        modules = []
+def faster_linear_layers(model: Any, *, frozen: bool = False) -> Iterator[None]:
+    """The model's plain linear layers use oneDNN if it is the faster. `frozen` is for many passes with no gradient."""
+    is_faster = model.device.type == "cpu" and _onednn_is_faster() and not runs_blocks_again(model)
+    layers = list(_linear_layers(model)) if is_faster else []
+    copied = set(layers) - {model.get_output_embeddings()} if frozen else set()
+    copied = copied if fits_a_copy([*copied]) else set()
     with ExitStack() as stack:
-        for layer in modules:
-            if type(layer) in (nn.Linear, Conv1D) and "forward" not in vars(layer):
-                stack.enter_context(replaced_forward(layer, partial(_forward, layer)))
+        for layer in layers:
+            is_copied = layer in copied and _takes_onednn(layer.weight)
+            forward = frozen_affine(_matrix(layer), layer.bias) if is_copied else partial(_forward, layer)
+            stack.enter_context(replaced_forward(layer, forward))
         yield
+
+
+def _linear_layers(module: nn.Module) -> Iterator[Any]:
+    """Leaves out a layer whose `forward` is replaced already, and an adapted one's parts then, too."""
+    if "forward" in vars(module) and (type(module) in (nn.Linear, Conv1D) or hasattr(module, "base_layer")):
+        return
+    if type(module) in (nn.Linear, Conv1D):
+        yield module
+    for child in module.children():
+        yield from _linear_layers(child)
+
+
+def _matrix(layer: Any) -> Tensor:
+    return layer.weight if type(layer) is Conv1D else layer.weight.T
 
 
 @cache
@@ -74,7 +103,7 @@ def _onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 def _forward(layer: Any, inputs: Tensor) -> Tensor:
     if not _takes_onednn(inputs, layer.weight):
         return type(layer).forward(layer, inputs)
-    return affine(inputs, layer.weight if type(layer) is Conv1D else layer.weight.T, layer.bias)
+    return affine(inputs, _matrix(layer), layer.bias)
 
 
 class _Affine(torch.autograd.Function):

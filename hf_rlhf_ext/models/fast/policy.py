@@ -1,7 +1,8 @@
 """The policy with its speed-ups, and the check of each against the model's plain forward pass."""
 
 import inspect
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,9 @@ from ...episodes import Episodes
 from ...terminal import get_logger
 from ..layers import causal_lm, is_exact, replaced_forward
 from ..policy import Policy, Prediction, TokenLoss
+from ..swapping import swapped_attributes
 from .chunked_head import Head, logits_of, summed_token_loss, token_logprobs
+from .lora import folded_adapter, fused_adapter
 from .onednn import faster_linear_layers
 from .packing import Packing, longest_packed_row
 from .trunk import FrozenTrunk
@@ -49,7 +52,19 @@ class FastPolicy(Policy):
         self.packs: bool | None = None
         """None until it is checked."""
         self.shares_cache = self.longest_packed_row > 0
-        self.sampling_is_checked = False
+        self.sampling_is_checked = self._is_sampling = False
+
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        """The layers are prepared once, for all the steps."""
+        self.check_packing()
+        with ExitStack() as stack:
+            if self.folds_adapter:
+                stack.enter_context(folded_adapter(self.model))
+            if not self.sharded:
+                stack.enter_context(faster_linear_layers(self.model, frozen=True))
+            stack.enter_context(swapped_attributes(self, _is_sampling=True))
+            yield
 
     def packing(self, input_ids: Tensor, attention_mask: Tensor, to_come: int = 0) -> Packing | None:
         """Where it is exact and saves work, for rows that will grow by `to_come` tokens."""
@@ -71,7 +86,8 @@ class FastPolicy(Policy):
         with ExitStack() as stack:
             if self.chunked_head:
                 stack.enter_context(replaced_forward(self.head, skip_head))
-            if not self.sharded:
+            if not (self.sharded or self._is_sampling):
+                stack.enter_context(fused_adapter(self.model))
                 stack.enter_context(faster_linear_layers(self.model))
             return replace(super().predict(places, written, engine=engine, **inputs), head_weights=tuple(copies))
 

@@ -68,6 +68,18 @@ def test_a_model_gives_its_own_logits_and_gradients_and_is_left_as_it_was(archit
     assert not uses_onednn(results)
 
 
+@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
+@torch.no_grad()
+def test_frozen_layers_give_the_models_logits_and_hold_no_stale_weights_afterwards(architecture):
+    model = tiny_model(architecture, byte_tokenizer(), initializer_range=0.2).eval()
+    for _ in range(2):
+        for weight in model.parameters():
+            weight += 0.05 * torch.randn_like(weight)
+        with onednn.faster_linear_layers(model, frozen=True):
+            found = model(IDS).logits
+        torch.testing.assert_close(found, model(IDS).logits, atol=2e-5, rtol=1e-4)
+
+
 def test_torchs_own_switch_and_autocast_are_obeyed(monkeypatch):
     model = tiny_model("gpt2", byte_tokenizer())
     with onednn.faster_linear_layers(model):

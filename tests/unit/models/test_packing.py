@@ -10,7 +10,7 @@ from hf_rlhf_ext.episodes import Prompts
 from hf_rlhf_ext.models.decoding import Decoder
 from hf_rlhf_ext.models.fast import policy as fast_policy
 from hf_rlhf_ext.models.fast.decoding import FastDecoder
-from hf_rlhf_ext.models.fast.lora import folded_adapter
+from hf_rlhf_ext.models.fast.lora import folded_adapter, fused_adapter
 from hf_rlhf_ext.models.fast.packing import Packing
 from hf_rlhf_ext.models.fast.policy import FastPolicy
 from hf_rlhf_ext.models.loading import with_adapter
@@ -74,6 +74,29 @@ def test_a_folded_adapter_gives_the_same_logits_and_leaves_the_weights_as_they_w
         torch.testing.assert_close(model(ids).logits, expected, atol=1e-4, rtol=0)
     assert len(calls) == ("use_dora" in settings)
     assert_same_weights(model.state_dict(), before)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+@pytest.mark.parametrize(
+    "settings", [{}, {"lora_alpha": 3}, {"use_dora": True}, {"bias": "all"}, {"lora_dropout": 0.5}]
+)
+def test_a_fused_adapter_gives_pefts_logits_and_gradients(architecture, settings):
+    model, ids, calls = adapted(architecture, **settings).train(), torch.arange(12).view(2, 6), []
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+
+    def results():
+        torch.manual_seed(0)
+        logits = model(ids).logits
+        return logits, torch.autograd.grad(logits.square().mean(), trained)
+
+    expected = results()
+    next(x for x in model.modules() if hasattr(x, "lora_B")).lora_B.default.register_forward_hook(
+        lambda *_: calls.append(1)
+    )
+    with fused_adapter(model):
+        torch.testing.assert_close(results(), expected, atol=2e-5, rtol=1e-4)
+    is_fused = settings.keys() <= {"lora_alpha"} or ("bias" in settings and architecture == "llama")
+    assert (not calls) == is_fused
 
 
 @pytest.mark.parametrize(
