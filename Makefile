@@ -21,7 +21,7 @@ test-gpu: setup
 	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -q -m gpu --timeout 100 --session-timeout 360 $(ARGS)
 
 bench-gpu: setup
-	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks ppo:0.5B-lora dpo:0.5B sft:0.5B memory:lora,long --laps 1 --seconds 110
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks grpo:1.5B ppo:0.5B-lora dpo:0.5B sft:0.5B memory:lora,long --laps 1 --seconds 90
 
 # In an environment of its own, with the oldest versions that pyproject.toml allows.
 test-oldest:

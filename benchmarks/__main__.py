@@ -12,8 +12,8 @@ import transformers
 
 from .harness import ON_GPU
 
-DEFAULT = ["ppo", "dpo", "sft"]
-OTHERS = ["phases", "growth", "learning", "dense", "estimators", "sums", "reviews", "memory"]
+DEFAULT = ["grpo", "ppo", "dpo", "sft"]
+OTHERS = ["phases", "growth", "accuracy", "turns", "learning", "dense", "estimators", "sums", "reviews", "memory"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", default=DEFAULT, help=f"of {', '.join(DEFAULT + OTHERS)}; ppo:top picks a case")

@@ -1,17 +1,16 @@
-"""Time and memory of a PPO iteration at ten times the rollouts, and at ten times the length."""
+"""Time and memory of a GRPO iteration with ten times the group, the prompt or the completion."""
 
+from .grpo import CASES
 from .harness import race
-from .ppo import CASES
+
+_SMALL = {"prompts": 96, "questions": 2, "group": 4, "tokens": 16, "micro_batch": 4}
 
 
 def main(laps: int, only: list[str]) -> None:
-    first = next(iter(CASES.values())) | {"epochs": 1}
-    cases = {name: first | {name: 10 * first[name]} for name in only or ("rollouts", "tokens")}
-    print(f"\nGrowth of a PPO iteration, from {first}")
+    first = next(iter(CASES.values())) | _SMALL
+    cases = {f"10 x {name}": first | {name: 10 * first[name]} for name in only or ("group", "prompts", "tokens")}
+    print(f"\nGrowth of a GRPO iteration, from {first}")
     for name, case in {"as it is": first, **cases}.items():
-        # The one lap that is timed is the first: a second would take minutes, and show nothing new.
-        lap = race("ppo", ["ours"], case, laps=1, warm_up=False)["ours"][0]
-        print(
-            f"  {name if case is first else f'10 x {name}':14}{lap['seconds']:8.1f} s {lap['memory'] / 1e9:6.2f} GB",
-            flush=True,
-        )
+        lap = race("phases", ["ours"], case, laps=1)["ours"][0]
+        figures = f"{lap['flops'] / 1e12:6.2f} TFLOP needed {lap['seconds']:6.1f} s {lap['memory'] / 1e9:6.2f} GB"
+        print(f"  {name:14}{figures}", flush=True)

@@ -40,7 +40,11 @@ class Stopwatch(TrainerCallback):
         if state.global_step % self.steps == 0:
             if ON_GPU:
                 torch.cuda.synchronize()
-            self._report({"seconds": time.perf_counter() - self.started, "memory": _peak_memory(), **self.figures})
+            lap = {"seconds": time.perf_counter() - self.started, "memory": _peak_memory(), **self.figures}
+            self._report(lap | self.untimed_figures())
+
+    def untimed_figures(self) -> dict[str, Any]:
+        return {}
 
     def _report(self, lap: dict[str, Any]) -> None:
         print(f"\n{_PREFIX}{json.dumps(lap)}", flush=True)

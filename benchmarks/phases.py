@@ -1,67 +1,61 @@
-"""Where a PPO iteration's time goes, and how near its matrix products come to what the machine can do."""
+"""Where a GRPO iteration's time goes, and how near the products that it needs come to what the machine can do."""
 
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
+from torch import nn
 
 from hf_rlhf_ext.models.fast.onednn import product
 
+from .grpo import CASES, arbitrary_scores, trainer_for, with_its_model
 from .harness import ON_GPU, Stopwatch, race
-from .learning import CASE as LEARNING
-from .ppo import CASES, our_trainer, steps_in_a_lap
-
-_PHASES = ("sampling", "reference", "judge")
 
 
 def main(laps: int, only: list[str]) -> None:
     for name in only or list(CASES)[:1]:
-        *timed, counted = race("phases", ["ours"], (CASES | {"learning": LEARNING})[name], laps + 1)["ours"]
+        timed = race("phases", ["ours"], with_its_model(CASES[name]), laps)["ours"]
         lap = sorted(timed, key=lambda lap: lap["seconds"])[len(timed) // 2]
-        print(f"\nPPO iteration by phase, {name}: {lap['seconds']:.2f} s")
-        for phase in _PHASES:
-            print(f"  {phase:12}{lap[phase]:8.2f} s")
-        print(f"  {'updates':12}{lap['seconds'] - sum(lap[phase] for phase in _PHASES):8.2f} s")
-        rate, best = counted["flops"] / lap["seconds"], _product_rate()
+        print(f"\nGRPO iteration by phase, {name}: {lap['seconds']:.1f} s, of which sampling {lap['sampling']:.1f} s")
+        rate, best = lap["flops"] / lap["seconds"], _product_rate()
+        print(f"  {lap['tokens']:.0f} tokens need {lap['flops'] / 1e12:.2f} TFLOP")
         print(f"  {rate / 1e9:.0f} GFLOP/s, of {best / 1e9:.0f} in one large product: {rate / best:.0%}")
 
 
 def train(side: str, case: dict[str, Any], laps: int) -> None:
-    """The last lap is for counting operations, which slows it."""
-    steps, spent = steps_in_a_lap(case), Counter[str]()
-    uncounted = {torch.ops.aten.addmm_: lambda _into, left, right, **_: 2 * left[0] * left[1] * right[1]}
-    if onednn := getattr(torch.ops.mkldnn, "_linear_pointwise", None):
-        uncounted[onednn] = lambda left, weight, *_rest, **_: 2 * left[0] * left[1] * weight[0]
-    counter = FlopCounterMode(display=False, custom_mapping=uncounted)
+    stopwatch = Stopwatch()
 
-    class Phases(Stopwatch):
-        def on_step_end(self, args: Any, state: Any, control: Any, **_kwargs: Any) -> None:
-            if state.global_step % steps == 0:
-                spent["reference"] -= spent["sampling"] + spent["judge"]
-                self.figures |= {**spent, "flops": counter.get_total_flops()}
-                spent.clear()
-            super().on_step_end(args, state, control)
-            if state.global_step == (laps - 1) * steps:
-                trainer._policy.use_graphs = False  # a replayed graph's operations cannot be counted
-                counter.__enter__()
+    def reward(prompt_ids: list[list[int]], completion_ids: list[list[int]]) -> list[float]:
+        written = sum(map(len, completion_ids))
+        tokens = written + sum(map(len, prompt_ids[:: case["group"]]))
+        stopwatch.figures |= {"tokens": tokens, "flops": _needed_flops(trainer.model, tokens, written)}
+        return arbitrary_scores(completion_ids)
 
-    def timed(phase: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            started, result = _now(), function(*args, **kwargs)
-            spent[phase] += _now() - started  # type: ignore[assignment]
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            started, result = _now(), function(*args)
+            stopwatch.figures["sampling"] = _now() - started
             return result
 
         return call
 
-    trainer = our_trainer(case, laps, [Phases(steps)])
-    collector = trainer._collector
-    collector.collect = timed("reference", collector.collect)  # less the two phases inside it
-    collector.sampler.sample = timed("sampling", collector.sampler.sample)
-    collector.rewards.score = timed("judge", collector.rewards.score)
+    trainer = trainer_for(side, case, laps, [stopwatch], reward)
+    trainer._collector.sampler.sample = timed(trainer._collector.sampler.sample)
     trainer.train()
+
+
+def _needed_flops(model: nn.Module, tokens: int, written: int) -> int:
+    """Of the linear layers alone, with a group's prompt counted once.
+
+    A frozen weight is used three times: to sample, and forward and backward in the update. So is an adapter's, all in
+    the update. Each use is two operations.
+    """
+    weights: dict[bool, int] = defaultdict(int)
+    for name, layer in model.named_modules():
+        weights["lm_head" in name] += layer.weight.numel() if type(layer) is nn.Linear else 0
+    return 6 * (weights[False] * tokens + weights[True] * written)
 
 
 def _now() -> float:

@@ -5,6 +5,7 @@ import random
 import re
 from typing import Any
 
+from transformers import TrainingArguments
 from transformers.utils import get_json_schema
 from trl.chat_template_utils import qwen2_5_chat_template
 
@@ -13,7 +14,7 @@ from hf_rlhf_ext.scripting import RecipeArguments, parse_arguments, run, train_a
 
 DEFAULTS: dict[str, Any] = {
     "model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "total_episodes": 768,
+    "total_episodes": 512,
     "advantage_estimator": "grpo",
     "num_generations": 4,
     "num_generations_eval": 1,
@@ -23,7 +24,7 @@ DEFAULTS: dict[str, Any] = {
     "max_completion_length": 160,
     "max_tool_calling_iterations": 2,
     "kl_coef": 0.0,
-    "learning_rate": 5e-5,
+    "learning_rate": 1e-4,
     "logging_steps": 2,
 }
 OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
@@ -82,21 +83,26 @@ def problem(seed: int) -> dict[str, Any]:
 
 
 def demonstration(seed: int) -> dict[str, Any]:
-    """The form of a call, on bare arithmetic. What the words of a problem mean is left to RL."""
-    last, steps = (row := problem(seed))["start"], row["steps"]
-    messages: list[Any] = [{"role": "user", "content": f"What is ({last} {steps[0]}) {steps[1]}?"}]
-    for step in steps:
-        call = {"type": "function", "function": {"name": "calculate", "arguments": {"expression": f"{last} {step}"}}}
-        last = value_of(f"{last} {step}")
+    """The form of the calls, with operators drawn at random: which one the words ask for is left to RL."""
+    row, rng = problem(seed), random.Random(-seed)
+    last, messages = row["start"], row["prompt"]
+    for step in row["steps"]:
+        arguments = {"expression": f"{last} {rng.choice('+-*')} {step[2:]}"}
+        call = {"type": "function", "function": {"name": "calculate", "arguments": arguments}}
+        last = value_of(**arguments)
         messages += [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": str(last)}]
     tools = [get_json_schema(Calculator().calculate)]
     return {"messages": [*messages, {"role": "assistant", "content": str(last)}], "tools": tools}
 
 
+def warmed_up(script: Arguments, config: TrainingArguments) -> RecipeArguments:
+    return warm_up(script, config, [demonstration(seed) for seed in range(100, 228)], learning_rate=3e-4)
+
+
 def main(argv: list[str] | None = None) -> None:
     script, config = parse_arguments(Arguments, PPOConfig, argv, name="calculator", defaults=DEFAULTS)
     held_out, rows = [problem(seed) for seed in range(96)], [problem(seed) for seed in range(1000, 3000)]
-    start = warm_up(script, config, [demonstration(seed) for seed in range(100, 228)], learning_rate=3e-4)
+    start = warmed_up(script, config)
     model, tokenizer = start.load_model(), start.load_tokenizer()
     trainer = PPOTrainer(model, solved, config, rows, held_out, tokenizer, environment_factory=Calculator)
     train_and_save(trainer, script)
