@@ -1,12 +1,22 @@
 """The typed records that cross folder lines."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, Union
+
+if TYPE_CHECKING:  # reading a file must not wait for these
+    from datasets import Dataset
+    from peft import PeftModel
+    from transformers import PreTrainedModel
+
+Model: TypeAlias = Union["PreTrainedModel", "PeftModel"]
 
 Message = dict[str, Any]
 """One turn of a chat: `role`, `content`, and whatever else the chat template reads."""
 
 Row = dict[str, Any]
 """One example, in one of TRL's dataset formats."""
+
+Rows: TypeAlias = Union["Dataset", Sequence[Row]]
 
 Content = str | list[Message]
 """A prompt or an answer: raw text, or turns of a chat."""

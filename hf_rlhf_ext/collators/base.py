@@ -8,13 +8,14 @@ from typing import Any
 
 import datasets
 import pyarrow as pa
+from transformers import PreTrainedTokenizerBase
 
 from ..data.errors import DataError, Dropped, RowError, add_and_tell, counted
 from ..data.storage import write_tables
 from ..data.tokens.encoding import Encoder
 from ..data.tokens.padding import Padder, pad_id_of
 from ..data.tokens.truncation import Window, choose_window
-from ..records import Marked, Row, Tokens
+from ..records import Marked, Row, Rows, Tokens
 from ..terminal import get_logger
 
 logger = get_logger(__name__)
@@ -32,7 +33,7 @@ class Collator(ABC):
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase,
         max_length: int | None = None,
         *,
         padding_side: str | None = None,
@@ -82,15 +83,15 @@ class Collator(ABC):
     @abstractmethod
     def _batch(self, rows: list[Row]) -> dict[str, Any]: ...
 
-    def _features(self, rows: Any) -> dict[str, Any]:
+    def _features(self, rows: Rows) -> dict[str, Any]:
         return {"input_ids": IDS, "labels": IDS}
 
-    def _prepare(self, rows: Any, counts: Counter[str]) -> datasets.Dataset:
+    def _prepare(self, rows: Rows, counts: Counter[str]) -> datasets.Dataset:
         features = datasets.Features(self._features(rows))
         batches = ([row for row in batch if row is not None] for batch in self._encode_all(rows, counts))
         return write_tables((pa.Table.from_pylist(batch, features.arrow_schema) for batch in batches), features)
 
-    def _encode_all(self, rows: Any, counts: Counter[str]) -> Iterator[list[Row | None]]:
+    def _encode_all(self, rows: Rows, counts: Counter[str]) -> Iterator[list[Row | None]]:
         remaining = iter(rows)
         for start in range(0, len(rows), BATCH_ROWS):
             yield self._encode(list(islice(remaining, BATCH_ROWS)), counts, start)
@@ -137,9 +138,10 @@ class Collator(ABC):
         return f"{type(self).__name__}(max_length={self.max_length})"
 
 
-def _indexable(rows: Any) -> Any:
-    stored = isinstance(rows, datasets.Dataset) and rows.format["type"] != "custom"
-    return rows.with_format(None) if stored else list(rows)
+def _indexable(rows: Rows) -> Any:
+    if isinstance(rows, datasets.Dataset) and rows.format["type"] != "custom":
+        return rows.with_format(None)
+    return list(rows)
 
 
 def _without_nulls(row: Any) -> Row:

@@ -6,13 +6,14 @@ from typing import Any
 
 import datasets
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from ..data.errors import DataError, Dropped, RowError
 from ..data.messages import trained_turns
 from ..data.pairs import PAIR_NUMBERS, Side, shared_length, split_pair
 from ..data.tokens.padding import IGNORE, labels_of
 from ..data.values import as_number
-from ..records import Marked, Row, Tokens
+from ..records import Marked, Row, Rows, Tokens
 from .base import IDS, Collator
 
 # The value that a row without the key gets; None where every row must have it.
@@ -41,7 +42,7 @@ class DPOCollator(Collator):
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase,
         max_length: int | None = None,
         *,
         extra_keys: Sequence[str] = (),
@@ -99,7 +100,7 @@ class DPOCollator(Collator):
                 own[f"{name}_mask"] = [int(label != IGNORE) for label in labels[starts[index] :]]
         return {"prompt_ids": prompts[0]} | answers | own
 
-    def _features(self, rows: Any) -> dict[str, Any]:
+    def _features(self, rows: Rows) -> dict[str, Any]:
         columns = rows.column_names if isinstance(rows, datasets.Dataset) else {key for row in rows for key in row}
         features = dict.fromkeys(["prompt_ids", "chosen_ids", "rejected_ids", *OPTIONAL_COLUMNS], IDS)
         return features | {key: datasets.Value("float64") for key in self._numbers if key in columns}

@@ -10,7 +10,7 @@ import pyarrow as pa
 from ..data.errors import DataError
 from ..data.messages import as_content
 from ..data.storage import RowStore, write_tables
-from ..records import Marked, Row, Tokens
+from ..records import Marked, Row, Rows, Tokens
 from .base import BATCH_ROWS, IDS, Collator, add_and_tell
 
 
@@ -50,7 +50,7 @@ class PromptCollator(Collator):
         counts[f"dropped (the prompt is {'longer than max_length' if length else 'empty'})"] += 1
         return None
 
-    def _prepare(self, rows: Any, counts: Counter[str]) -> datasets.Dataset:
+    def _prepare(self, rows: Rows, counts: Counter[str]) -> datasets.Dataset:
         encoded = ([self._if_fitting(row, counts) for row in batch] for batch in self._encode_all(rows, counts))
         if not isinstance(rows, datasets.Dataset):
             store = RowStore()

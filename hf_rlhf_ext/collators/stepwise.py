@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from ..data.errors import Dropped, add_and_tell
 from ..data.messages import as_content
 from ..data.tokens.padding import IGNORE
@@ -27,7 +29,7 @@ class StepCollator(Collator):
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase,
         max_length: int | None = None,
         *,
         step_separator: str = "\n\n",

@@ -6,16 +6,16 @@ from itertools import compress, pairwise, repeat
 from typing import Any
 
 from datasets import Dataset
+from transformers import PreTrainedTokenizerBase
 
 from ..data.errors import DataError, Dropped, RowError
 from ..data.messages import as_content, as_messages, as_turns
 from ..data.tokens.padding import IGNORE, labels_of
 from ..data.values import as_segments, as_text
 from ..engines import has_loaded_weights
-from ..records import Marked, Message, Row, Tokens
+from ..records import Marked, Message, Model, Row, Rows, Tokens
 from .base import IDS, Collator
-from .isolation import require_isolation
-from .used_logits import require_same_loss, used_logits
+from .model_checks import require_isolation, require_same_loss, used_logits
 
 
 class SFTCollator(Collator):
@@ -36,14 +36,14 @@ class SFTCollator(Collator):
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase,
         max_length: int | None = None,
         *,
         completion_only_loss: bool = True,
         assistant_only_loss: bool = True,
         padding_free: bool = False,
         skip_unused_logits: bool = False,
-        model: Any = None,
+        model: Model | None = None,
         padding_side: str | None = None,
         pad_to_multiple_of: int | None = None,
     ) -> None:
@@ -97,7 +97,7 @@ class SFTCollator(Collator):
         window.count(len(ids), counts)
         return {name: window.of(items) for name, items in {"input_ids": ids, "labels": labels, **packed}.items()}
 
-    def _features(self, rows: Any) -> dict[str, Any]:
+    def _features(self, rows: Rows) -> dict[str, Any]:
         columns = (
             rows.column_names
             if isinstance(rows, Dataset)

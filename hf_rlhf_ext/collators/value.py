@@ -10,7 +10,7 @@ from ..data.errors import DataError, Dropped, RowError
 from ..data.messages import as_content
 from ..data.tokens.truncation import fit_whole
 from ..data.values import as_number
-from ..records import Marked, Row, Tokens
+from ..records import Marked, Row, Rows, Tokens
 from .base import IDS, Collator
 
 
@@ -45,7 +45,7 @@ class ValueCollator(Collator):
             "labels": label,
         }
 
-    def _features(self, rows: Any) -> dict[str, Any]:
+    def _features(self, rows: Rows) -> dict[str, Any]:
         if isinstance(rows, datasets.Dataset):
             rows = rows.select_columns([name for name in ("label", "labels") if name in rows.column_names])
         self._classes = all(_is_class(_label(row)) for row in rows)
@@ -68,7 +68,7 @@ def _label(row: Row) -> Any:
     return row.get("labels") if row.get("label") is None else row["label"]
 
 
-def _is_class(label: Any) -> bool:
+def _is_class(label: object) -> bool:
     try:
         number = as_number(label, "label")
     except RowError:  # reported with its row, once it is encoded

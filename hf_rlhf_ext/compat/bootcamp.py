@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from ..data.errors import DataError
 from ..data.loading import load_rows
@@ -42,7 +43,9 @@ def balance_difficulty_with_cfg(dataset: Sequence[Row], difficulty_balance_cfg: 
 class bootcampPromptDataset(torch.utils.data.Dataset):
     """Each item is a row with its prompt's `input_ids`, the same ids as `labels`, and `num_tokens`."""
 
-    def __init__(self, path: Any, tokenizer: Any, difficulty_balance_cfg: Ranges | None = None) -> None:
+    def __init__(
+        self, path: Any, tokenizer: PreTrainedTokenizerBase, difficulty_balance_cfg: Ranges | None = None
+    ) -> None:
         self.tokenizer = tokenizer
         self.dataset = _load(path, "train")
         if difficulty_balance_cfg:

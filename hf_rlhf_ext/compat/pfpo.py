@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from transformers import BatchEncoding
+from transformers import BatchEncoding, PreTrainedTokenizerBase
 
 from ..collators import preference
 from ..collators.base import add_and_tell
@@ -34,7 +34,7 @@ Rows = Sequence[Mapping[str, Any]]
 
 
 class _Collator:
-    def __init__(self, tokenizer: Any, max_seq_length: int, *, ignore_index: int = IGNORE) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, max_seq_length: int, *, ignore_index: int = IGNORE) -> None:
         self.tokenizer, self.max_seq_length, self.ignore_index = tokenizer, max_seq_length, ignore_index
         self.counts: Counter[str] = Counter()
         self._encoder = Encoder(tokenizer)
@@ -75,7 +75,7 @@ class DPOCollatorWithExtraInputs(_Collator):
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase,
         max_seq_length: int,
         padding: str | bool = "longest",
         extra_keys: Sequence[str] | None = None,
@@ -108,7 +108,12 @@ class DPOCollator(DPOCollatorWithExtraInputs):
     """2B rows, chosen first."""
 
     def __init__(
-        self, tokenizer: Any, max_seq_length: int, padding: str | bool = "longest", *, ignore_index: int = IGNORE
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        max_seq_length: int,
+        padding: str | bool = "longest",
+        *,
+        ignore_index: int = IGNORE,
     ) -> None:
         super().__init__(tokenizer, max_seq_length, padding, ignore_index=ignore_index)
 
@@ -151,7 +156,7 @@ class SFTFoldAttnMaskCollator(_Collator):
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase,
         max_seq_length: int,
         text_keys: Sequence[str],
         text_masks: Sequence[int],
@@ -178,7 +183,7 @@ class TextPromptCollator(_Collator):
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase,
         max_seq_length: int,
         padding: str | bool = "longest",
         extra_text_inputs: Mapping[str, bool] | None = None,

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from transformers import BatchEncoding
+from transformers import BatchEncoding, PreTrainedTokenizerBase
 
 from ..data.errors import DataError
 from ..data.tokens.encoding import token_range
@@ -13,7 +13,10 @@ from ..records import Marked
 
 
 def iterative_mask(
-    text_segment_list: Sequence[Sequence[str]], masks: Sequence[int], tokenizer: Any, **tokenize_kwargs: Any
+    text_segment_list: Sequence[Sequence[str]],
+    masks: Sequence[int],
+    tokenizer: PreTrainedTokenizerBase,
+    **tokenize_kwargs: Any,
 ) -> tuple[BatchEncoding, torch.Tensor | None]:
     """The encoding of the last segment's texts, and a mask that is true where there is no loss (None for one segment).
 

@@ -3,6 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
+from ..records import Model
+
 __all__ = ["imdb_reward"]
 
 _SAME = ["num_rollouts", "gamma", "lam", "cliprange", "cliprange_value", "vf_coef", "cliprange_reward"]
@@ -50,7 +54,7 @@ def translated(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return ours
 
 
-def imdb_reward(model: Any, *, labels: tuple[str, str] = ("negative", "positive")) -> Any:
+def imdb_reward(model: str | Model, *, labels: tuple[str, str] = ("negative", "positive")) -> Any:
     """The dense reward of trlx's IMDB example, with its faults, for comparing with its runs.
 
     Prompt and completion are cut together, at full stops, into two halves. The probability that the first is negative
@@ -62,7 +66,7 @@ def imdb_reward(model: Any, *, labels: tuple[str, str] = ("negative", "positive"
     judge = Classifier(model)
     negative, positive = map(judge.index_of, labels)
 
-    def trlx(samples: list[str], outputs: list[str], tokenizer: Any) -> list[list[float]]:
+    def trlx(samples: list[str], outputs: list[str], tokenizer: PreTrainedTokenizerBase) -> list[list[float]]:
         pieces = [sample.split(".") for sample in samples]
         first = judge.logits([".".join(row[: len(row) // 2]) for row in pieces]).softmax(1)[:, negative]
         second = judge.logits([".".join(row[len(row) // 2 :]) for row in pieces]).softmax(1)[:, positive]

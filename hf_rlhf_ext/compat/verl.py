@@ -11,6 +11,7 @@ from typing import Any
 import fsspec
 import numpy as np
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from ..data.errors import DataError, RowError, counted
 from ..data.files.sources import Source, open_source
@@ -34,7 +35,7 @@ class RLHFDataset(torch.utils.data.Dataset):
     def __init__(
         self,
         parquet_files: str | os.PathLike | Sequence[str | os.PathLike],
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase,
         prompt_key: str = "prompt",
         max_prompt_length: int = 1024,
         filter_prompts: bool = True,

@@ -1,7 +1,6 @@
 """What can be wrong with data, the limits that it must keep, and how a fault is told."""
 
 from collections import Counter
-from typing import Any
 
 from ..terminal import get_logger, printable, without_secrets
 
@@ -33,7 +32,7 @@ class Dropped(Exception):
     """A well-formed row with nothing to learn from. The argument is the reason that it is counted under."""
 
 
-def wrong_type(field: str, value: Any, expected: str) -> RowError:
+def wrong_type(field: str, value: object, expected: str) -> RowError:
     names = {type(None): "null", bool: "true or false", int: "a number", float: "a number", str: "text"}
     names |= {list: "a list", dict: "an object"}
     found = "an empty list" if isinstance(value, list) and not value else names.get(type(value), type(value).__name__)

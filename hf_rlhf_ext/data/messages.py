@@ -37,7 +37,7 @@ def as_turns(content: Content, role: str) -> list[Message]:
     return [turn(role, content)] if isinstance(content, str) else content
 
 
-def as_content(value: Any, field: str) -> Content:
+def as_content(value: object, field: str) -> Content:
     """Text as it is, or messages."""
     if isinstance(value, str) and not _SPELLED_OUT.match(value):
         return value
@@ -48,21 +48,21 @@ def as_content(value: Any, field: str) -> Content:
     return as_messages(value, field)
 
 
-def as_messages(value: Any, field: str) -> list[Message]:
+def as_messages(value: object, field: str) -> list[Message]:
     items = unpacked(value, field)
     if not isinstance(items, list | tuple) or not items:
         raise wrong_type(field, items, "a list of messages")
     return [_message(message, field) for item in items for message in _exchange(item) or [item]]
 
 
-def as_role(name: Any, field: str) -> str:
+def as_role(name: object, field: str) -> str:
     role = _ROLES.get(name.strip().lower()) if isinstance(name, str) else None
     if role is None:
         raise RowError(f"has the unknown role {name!r:.40}; expected system, user, assistant or tool", field)
     return role
 
 
-def as_tools(value: Any) -> list[dict[str, Any]] | None:
+def as_tools(value: object) -> list[dict[str, Any]] | None:
     """Tool schemas, each wrapped as `{"type": "function", "function": ...}`; None where there are none."""
     value = unpacked(value, "tools")
     if not value:
@@ -85,7 +85,7 @@ def split_last_answer(messages: list[Message]) -> tuple[list[Message], list[Mess
     return messages[:at], messages[at:]
 
 
-def _exchange(item: Any) -> list[Message] | None:
+def _exchange(item: object) -> list[Message] | None:
     """The turns of an item that holds a question with its answer, as in Firefly's and XTuner's files."""
     if isinstance(item, dict) and "role" not in item and "from" not in item:
         for asks, answers in _EXCHANGES:
@@ -95,7 +95,7 @@ def _exchange(item: Any) -> list[Message] | None:
     return None
 
 
-def _message(item: Any, field: str) -> Message:
+def _message(item: object, field: str) -> Message:
     if not isinstance(item, dict):
         raise RowError(f"holds {item!r:.40}; expected messages, each with a role and content", field)
     name = item.get("role") or item.get("from")
@@ -134,7 +134,7 @@ def _parts(content: list[Any], *types: str) -> list[str]:
     return [text for text in texts if isinstance(text, str)]
 
 
-def _text(content: Any, role: str, field: str) -> str:
+def _text(content: object, role: str, field: str) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     parts = [content] if isinstance(content, dict) else content

@@ -72,5 +72,5 @@ def _with_calls_written(message: Message) -> Message:
     return rest | {"content": "\n".join(filter(None, lines))}
 
 
-def _json(value: Any) -> str:
+def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)

@@ -35,7 +35,7 @@ Shape = Any
 class ExactJson(datasets.Json):
     """`Json`, whose own codec turns "007" into 7, rounds floats and refuses long integers."""
 
-    def encode_example(self, example_data: Any) -> str | None:
+    def encode_example(self, example_data: object) -> str | None:
         return None if example_data is None else json.dumps(example_data, ensure_ascii=False, default=_jsonable)
 
     def decode_example(self, example_data: str | None, token_per_repo_id: Any = None) -> Any:
@@ -173,7 +173,7 @@ def _feature(shape: Shape) -> Any:
     return ExactJson() if shape == _MIXED else datasets.Value(shape or "null")
 
 
-def _jsonable(value: Any) -> Any:
+def _jsonable(value: object) -> Any:
     if isinstance(value, decimal.Decimal):
         return float(value)
     return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -15,13 +15,13 @@ _TRUTH = {"true": True, "false": False, "+": True, "-": False, "positive": True,
 _PRINTED = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\w.]++|[]}])(\s+(?=[-\w'"[{]))?""", re.DOTALL)
 
 
-def as_text(value: Any, field: str) -> str:
+def as_text(value: object, field: str) -> str:
     if not isinstance(value, str):
         raise wrong_type(field, value, "text")
     return value
 
 
-def as_number(value: Any, field: str) -> bool | int | float:
+def as_number(value: object, field: str) -> bool | int | float:
     """A finite number or a truth value, of the type that it was written in."""
     if isinstance(value, str):
         word = value.strip().lower()
@@ -41,7 +41,7 @@ def as_number(value: Any, field: str) -> bool | int | float:
     return value
 
 
-def unpacked(value: Any, field: str) -> Any:
+def unpacked(value: object, field: str) -> Any:
     """The list or object that a cell spells out, in JSON or as Python or NumPy prints it. Others pass through."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
@@ -58,7 +58,7 @@ def unpacked(value: Any, field: str) -> Any:
     return spelled
 
 
-def is_too_deep(value: Any) -> bool:
+def is_too_deep(value: object) -> bool:
     level = [value]
     for _ in range(MAX_NESTING + 1):
         boxes = [item for item in level if isinstance(item, dict | list)]
@@ -68,21 +68,21 @@ def is_too_deep(value: Any) -> bool:
     return True
 
 
-def as_list(value: Any, field: str) -> list[Any]:
+def as_list(value: object, field: str) -> list[Any]:
     value = unpacked(value, field)
     if not isinstance(value, list | tuple) or not value:
         raise wrong_type(field, value, "a list with at least one item")
     return list(value)
 
 
-def as_object(value: Any, field: str) -> dict[str, Any]:
+def as_object(value: object, field: str) -> dict[str, Any]:
     value = unpacked(value, field)
     if not isinstance(value, dict):
         raise wrong_type(field, value, "an object")
     return value
 
 
-def as_segments(value: Any) -> list[tuple[str, bool]]:
+def as_segments(value: object) -> list[tuple[str, bool]]:
     """Each text, and whether it is trained on: `mask` says so, or `label` as in Axolotl's files."""
     segments = []
     for item in as_list(value, "segments"):
@@ -95,7 +95,7 @@ def as_segments(value: Any) -> list[tuple[str, bool]]:
     return segments
 
 
-def as_step_labels(value: Any, steps: int, field: str = "labels") -> list[bool | int]:
+def as_step_labels(value: object, steps: int, field: str = "labels") -> list[bool | int]:
     labels = [as_number(label, field) for label in as_list(value, field)]
     if len(labels) != steps:
         raise RowError(f"has {len(labels)} items for {steps} steps", field)

@@ -9,20 +9,22 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
+from ..records import Model
 
-def causal_lm(model: Any) -> Any:
+
+def causal_lm(model: Model) -> Any:
     """The `transformers` model itself, from under its adapter if it has one."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def decoder_layers(model: Any) -> nn.ModuleList | None:
+def decoder_layers(model: Model) -> nn.ModuleList | None:
     """The model's stack of blocks, bottom first."""
     depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
     stacks = (module for module in causal_lm(model).get_decoder().modules() if isinstance(module, nn.ModuleList))
     return next((stack for stack in stacks if len(stack) == depth), None)
 
 
-def train_top_layers(model: Any, count: int) -> None:
+def train_top_layers(model: Model, count: int) -> None:
     """Freeze everything outside the top `count` blocks: lower blocks, embeddings, final norm and LM head."""
     layers = decoder_layers(model)
     if layers is None:
@@ -30,14 +32,14 @@ def train_top_layers(model: Any, count: int) -> None:
     _freeze_all_but(model, list(layers)[-count:])
 
 
-def train_attention_only(model: Any) -> None:
+def train_attention_only(model: Model) -> None:
     attention = [module for module in model.modules() if type(module).__name__.endswith("Attention")]
     if not attention:
         raise ValueError(f"train_attention_only is set, but {type(model).__name__} has no attention modules.")
     _freeze_all_but(model, attention)
 
 
-def train_language_model_only(model: Any) -> None:
+def train_language_model_only(model: Model) -> None:
     """Freeze the parts that read images or sound."""
     _freeze_all_but(model, [model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()])
 
@@ -115,7 +117,7 @@ def takes_positions(model: nn.Module) -> bool:
     return "position_ids" in inspect.signature(model.forward).parameters
 
 
-def is_exact(model: Any) -> bool:
+def is_exact(model: Model) -> bool:
     """Whether the model computes in full float32."""
     device = model.get_input_embeddings().weight.device.type
     return (

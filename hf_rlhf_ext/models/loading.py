@@ -9,16 +9,19 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
+from peft import PeftConfig
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
     AutoTokenizer,
     BitsAndBytesConfig,
+    PreTrainedTokenizerBase,
 )
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import find_adapter_config_file
 
+from ..records import Model
 from .value_settings import Task, load_config, task_of
 
 _TASKS: dict[Task, tuple[Any, str]] = {
@@ -38,7 +41,7 @@ def load_model(
     *,
     task: Task = "causal_lm",
     use_peft: bool = False,
-    peft_config: Any = None,
+    peft_config: PeftConfig | None = None,
     load_in_8bit: bool = False,
     load_in_4bit: bool = False,
     dtype: torch.dtype | str = torch.float32,
@@ -111,7 +114,7 @@ def load_with_its_head(name: str | Path) -> Any:
     return load_model(name, task=task_of((config.architectures or [""])[0]) or "causal_lm", config=config)
 
 
-def tokenizer_of(model: Any, **from_pretrained_kwargs: Any) -> Any:
+def tokenizer_of(model: Model, **from_pretrained_kwargs: Any) -> Any:
     """The tokenizer that is saved with `model`: a Hub id, a folder, or a model that was loaded from one."""
     name = model if isinstance(model, str | Path) else getattr(getattr(model, "config", None), "name_or_path", None)
     if not name:
@@ -119,7 +122,7 @@ def tokenizer_of(model: Any, **from_pretrained_kwargs: Any) -> Any:
     return AutoTokenizer.from_pretrained(name, **from_pretrained_kwargs)
 
 
-def check_vocabulary(model: Any, name: str, tokenizer: Any) -> None:
+def check_vocabulary(model: Model, name: str, tokenizer: PreTrainedTokenizerBase) -> None:
     """`model`, which `name` stands for in the error, is to read the token ids of the policy's `tokenizer`."""
     ours, theirs = tokenizer.get_vocab(), {}
     with suppress(OSError, ValueError):  # a model may be saved without its tokenizer
@@ -132,7 +135,7 @@ def check_vocabulary(model: Any, name: str, tokenizer: Any) -> None:
         )
 
 
-def keep_4bit_trainable(model: Any) -> None:
+def keep_4bit_trainable(model: Model) -> None:
     """On a CPU with AVX512-BF16, bitsandbytes repacks a 4-bit layer the first time that it runs with no gradient.
 
     From then on no gradient passes through the layer, and nothing says so.
@@ -147,7 +150,7 @@ def keep_4bit_trainable(model: Any) -> None:
             layer.support_avx512bf16_for_cpu = False
 
 
-def quantise_rows_alike(model: Any) -> None:
+def quantise_rows_alike(model: Model) -> None:
     """8-bit layers choose outlier columns over the batch, so a row's logits would depend on its neighbours."""
     for layer in model.modules():
         if hasattr(getattr(layer, "state", None), "threshold"):
@@ -159,11 +162,11 @@ def _is_not_about_casting(record: logging.LogRecord) -> bool:
     return "inputs will be cast" not in record.getMessage()
 
 
-def peft_task_of(model: Any) -> str:
+def peft_task_of(model: Model) -> str:
     return _TASKS[task_of(type(model).__name__) or "causal_lm"][1]
 
 
-def task_of_adapter(peft_config: Any) -> Task:
+def task_of_adapter(peft_config: PeftConfig) -> Task:
     return next(task for task, (_, peft_task) in _TASKS.items() if peft_task == peft_config.task_type)
 
 
@@ -174,7 +177,7 @@ def quantization(in_8bit: bool, dtype: torch.dtype | str) -> BitsAndBytesConfig:
     return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute_dtype)
 
 
-def with_adapter(model: Any, peft_config: Any, peft_task: str = "CAUSAL_LM") -> Any:
+def with_adapter(model: Model, peft_config: PeftConfig, peft_task: str = "CAUSAL_LM") -> Any:
     """`model` with a new adapter."""
     from peft import get_peft_model
 
@@ -183,7 +186,7 @@ def with_adapter(model: Any, peft_config: Any, peft_task: str = "CAUSAL_LM") -> 
     return get_peft_model(model, config)
 
 
-def fitted_to(model: Any, peft_config: Any) -> Any:
+def fitted_to(model: Model, peft_config: PeftConfig) -> Any:
     """A copy of `peft_config`, with the settings that follow from `model`, which may be a name."""
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as DEFAULT_TARGETS
 

@@ -6,10 +6,11 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from ..records import Model
 from .loading import with_adapter
 
 
-def merge_adapter(model: Any) -> Any:
+def merge_adapter(model: Model) -> Any:
     """A plain `transformers` model that computes what `model` and its adapter do. `model` is used up.
 
     Quantised weights are first made floats again: merged into them, the adapter's small changes would be rounded away.
@@ -23,7 +24,7 @@ def merge_adapter(model: Any) -> Any:
     return model.merge_and_unload()
 
 
-def _dequantized(model: Any) -> Any:
+def _dequantized(model: Model) -> Any:
     model = model.dequantize()
     # That leaves `Linear` where GPT-2 has `Conv1D`, whose weight is the transpose, and the saved file would not load.
     with torch.device("meta"):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..episodes import Episodes
+from ..records import Model
 from .layers import causal_lm, model_inputs, takes_positions
 from .value_head import ValueHead
 
@@ -38,7 +39,7 @@ class Policy:
 
     def __init__(
         self,
-        model: Any,
+        model: Model,
         temperature: float,
         horizon: int,
         *,
@@ -59,7 +60,9 @@ class Policy:
     def inputs(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Any]:
         return model_inputs(input_ids, attention_mask, self.takes_positions)
 
-    def predict(self, places: Tensor | None, written: Tensor, *, engine: Any = None, **inputs: Any) -> Prediction:
+    def predict(
+        self, places: Tensor | None, written: Tensor, *, engine: nn.Module | None = None, **inputs: Any
+    ) -> Prediction:
         """One forward pass. `engine` is the model as DDP, DeepSpeed or FSDP wrapped it.
 
         `places` are the chosen positions in the flattened `input_ids`, or None for each row's last. `written` counts
@@ -81,7 +84,7 @@ class Policy:
             return hidden.new_zeros(len(hidden), dtype=torch.float32)
         return self.value_head(hidden.detach() if self.detach_critic else hidden, progress)
 
-    def forward_on_rollout(self, episodes: Episodes, engine: Any = None) -> Prediction:
+    def forward_on_rollout(self, episodes: Episodes, engine: nn.Module | None = None) -> Prediction:
         """The prediction for each of `episodes.targets`."""
         return self.predict(*episodes.sources(), engine=engine, **self.inputs(*episodes.context()))
 

@@ -4,16 +4,19 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from accelerate import Accelerator
 from torch.distributed.fsdp import FSDPModule
 
+from ..records import Model
 
-def is_sharded(accelerator: Any) -> bool:
+
+def is_sharded(accelerator: Accelerator) -> bool:
     deepspeed, fsdp = accelerator.state.deepspeed_plugin, getattr(accelerator.state, "fsdp_plugin", None)
     return fsdp is not None or (deepspeed is not None and deepspeed.zero_stage == 3)
 
 
 @contextmanager
-def whole_weights(model: Any, engine: Any = None, reshard_after_forward: bool = True) -> Iterator[None]:
+def whole_weights(model: Model, engine: Any = None, reshard_after_forward: bool = True) -> Iterator[None]:
     """All processes enter and leave together. In between, forward passes exchange nothing.
 
     So one process may sample for longer than another, and no weight is gathered for each token. `engine` is the model
@@ -27,7 +30,7 @@ def whole_weights(model: Any, engine: Any = None, reshard_after_forward: bool = 
         yield
 
 
-def _gather_zero3(model: Any, engine: Any, stack: ExitStack) -> None:
+def _gather_zero3(model: Model, engine: Any, stack: ExitStack) -> None:
     import deepspeed
     from trl.models.utils import add_hooks, remove_hooks
 
@@ -37,7 +40,7 @@ def _gather_zero3(model: Any, engine: Any, stack: ExitStack) -> None:
         stack.callback(add_hooks, engine)
 
 
-def _gather_fsdp(model: Any, reshard_after_forward: bool, stack: ExitStack) -> None:
+def _gather_fsdp(model: Model, reshard_after_forward: bool, stack: ExitStack) -> None:
     units = [module for module in model.modules() if isinstance(module, FSDPModule)]
     # The root and the LM head are the first that a backward pass needs, so Accelerate leaves them whole until then.
     last = [unit for unit in units if unit is model or unit is model.get_output_embeddings()]

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
+
+from ..records import Model
 
 
 @contextmanager
@@ -25,7 +26,7 @@ def swapped_weights(pairs: list[tuple[nn.Parameter, Tensor]]) -> Iterator[None]:
 
 
 @contextmanager
-def weights_cast_once(model: Any, device_type: str) -> Iterator[None]:
+def weights_cast_once(model: Model, device_type: str) -> Iterator[None]:
     """Under autocast, give the linear layers their 16-bit weights now, and not again for every token."""
     weights = autocast_weights(model) if torch.is_autocast_enabled(device_type) else {}
     dtype = torch.get_autocast_dtype(device_type)
@@ -33,7 +34,7 @@ def weights_cast_once(model: Any, device_type: str) -> Iterator[None]:
         yield
 
 
-def autocast_weights(model: Any) -> dict[str, nn.Parameter]:
+def autocast_weights(model: Model) -> dict[str, nn.Parameter]:
     """Those float32 weights that autocast only ever uses in 16 bits."""
     head = model.get_output_embeddings()
     layers = [(name, x) for name, x in model.named_modules() if type(x) in (nn.Linear, Conv1D) and x is not head]

@@ -7,7 +7,9 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
+from ..records import Model
 from ..versions import check_version
 from .layers import causal_lm
 
@@ -66,7 +68,7 @@ class ValueHead(nn.Module):
         return {**dict(self.named_parameters()), **dict(self.named_buffers())}
 
 
-def attach_value_head(model: Any) -> ValueHead:
+def attach_value_head(model: Model) -> ValueHead:
     """Make a value head part of `model`, so that every engine trains it, but keep it out of the model's own files.
 
     It is saved beside them instead, so the model or adapter loads in plain `transformers` with no stray weights.
@@ -81,7 +83,7 @@ def attach_value_head(model: Any) -> ValueHead:
     return lm.value_head.requires_grad_()
 
 
-def _expect_unsaved_keys(lm: Any, result: Any) -> None:
+def _expect_unsaved_keys(lm: PreTrainedModel, result: Any) -> None:
     """Neither the value head nor the second name of a tied weight is in the model's file, so neither is missing."""
     unsaved = {*lm._keys_to_ignore_on_save, *lm.all_tied_weights_keys}
     result.missing_keys[:] = [key for key in result.missing_keys if key not in unsaved]

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from accelerate.utils import broadcast
@@ -12,9 +11,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import TrainingArguments
 
-from ..algorithms.ppo_losses import value_loss
+from ..algorithms.losses import value_loss
 from ..algorithms.statistics import AllReduce, moments
 from ..episodes import Episodes, Rollout
+from ..records import Model
 from ..versions import check_version
 from .critic import Critic
 from .layers import causal_lm, dropout_restored, is_exact, model_inputs, switch_dropout_off, takes_positions
@@ -35,7 +35,7 @@ class ValueModel(Critic):
     """
 
     def __init__(
-        self, model: Any, args: TrainingArguments, *, horizon: int, head_learning_rate: float, cliprange: float
+        self, model: Model, args: TrainingArguments, *, horizon: int, head_learning_rate: float, cliprange: float
     ) -> None:
         self.model, self.args, self.horizon, self.cliprange = model.eval(), args, horizon, cliprange
         whole = causal_lm(model)

@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 from typing import Any, Literal
 
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import cached_file, find_adapter_config_file
 
+from ..records import Model
 from ..versions import check_version
 from .layers import causal_lm
 
@@ -18,23 +19,23 @@ _FORMAT = 1
 _ADAPTER_FILE = "value_model_config.json"
 
 
-def record_settings(model: Any, step_separator: str) -> None:
+def record_settings(model: Model, step_separator: str) -> None:
     setattr(model.config, _KEY, {"format_version": _FORMAT, "step_separator": step_separator})
     model.config.architectures = [type(causal_lm(model)).__name__]
 
 
-def is_value_model(config: Any) -> bool:
+def is_value_model(config: PreTrainedConfig) -> bool:
     return hasattr(config, _KEY)
 
 
-def saved_separator(config: Any) -> str:
+def saved_separator(config: PreTrainedConfig) -> str:
     """The model's step separator; a blank line if it has saved none."""
     settings = getattr(config, _KEY, None) or {"format_version": _FORMAT, "step_separator": "\n\n"}
     check_version(settings["format_version"], _FORMAT, "This value model")
     return settings["step_separator"]
 
 
-def save_beside_adapter(config: Any, folder: str | Path) -> None:
+def save_beside_adapter(config: PreTrainedConfig, folder: str | Path) -> None:
     config.to_json_file(Path(folder, _ADAPTER_FILE))
 
 
@@ -61,6 +62,6 @@ def task_of(architecture: str) -> Task | None:
     return "sequence_classification" if architecture.endswith("ForSequenceClassification") else None
 
 
-def longest_input(config: Any, tokenizer: Any) -> int:
+def longest_input(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> int:
     positions = getattr(config and config.get_text_config(), "max_position_embeddings", None)
     return min(tokenizer.model_max_length, positions or 2**31)

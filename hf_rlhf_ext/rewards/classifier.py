@@ -9,13 +9,14 @@ import torch
 from accelerate import PartialState
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedTokenizerBase
 from transformers.utils import find_adapter_config_file
 
 from ..engines import unsharded_loading
 from ..models.fast.onednn import faster_linear_layers
 from ..models.loading import load_with_its_head
 from ..models.value_settings import longest_input
+from ..records import Model
 from ..terminal import get_logger
 
 logger = get_logger(__name__)
@@ -24,7 +25,7 @@ _TOKENS_IN_A_BATCH = {"cpu": 256, "other": 16384}
 _LOADED: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
 
-def move_to_accelerator(model: Any) -> None:
+def move_to_accelerator(model: Model) -> None:
     """Called on use, not on loading: a reward is built before the trainer has chosen this process's device."""
     if model.device.type == "cpu" and PartialState().device.type != "cpu":
         model.to(PartialState().device)
@@ -39,7 +40,7 @@ def _identity(name: Path) -> str:
 class Classifier:
     """`model` is a Hub id, a folder or a loaded model. Rewards that name the same one share its weights."""
 
-    def __init__(self, model: Any, tokenizer: Any = None) -> None:
+    def __init__(self, model: str | Model, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
         if isinstance(model, str | Path):
             name, key = str(model), _identity(Path(model))
             load = (

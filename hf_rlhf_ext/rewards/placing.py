@@ -8,6 +8,8 @@ from numbers import Integral
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
+from transformers import PreTrainedTokenizerBase
+
 from ..records import Span
 
 
@@ -24,11 +26,11 @@ class Turn(NamedTuple):
     characters: tuple[int, int]
 
 
-def decode(tokenizer: Any, ids: Sequence[int]) -> str:
+def decode(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int]) -> str:
     return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
 
-def token_ends(tokenizer: Any, ids: Sequence[int], text: str) -> list[int]:
+def token_ends(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int], text: str) -> list[int]:
     """For each sampled token, how many characters of `text` are complete once it is written.
 
     Encoding the text again would not do: a model can sample tokens that its tokenizer never produces. Nor would
@@ -55,13 +57,15 @@ def token_holding(ends: Sequence[int], end: int) -> int:
     return min(bisect_left(ends, end), len(ends) - 1)
 
 
-def turns_of(tokenizer: Any, ids: Sequence[int], text: str, sampled: Sequence[bool]) -> list[Turn]:
+def turns_of(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int], text: str, sampled: Sequence[bool]) -> list[Turn]:
     edges = [0, *token_ends(tokenizer, ids, text)]
     runs = (list(run) for is_sampled, run in groupby(range(len(ids)), sampled.__getitem__) if is_sampled)
     return [Turn(range(run[0], run[-1] + 1), (edges[run[0]], edges[run[-1] + 1])) for run in runs]
 
 
-def place(reward: Any, ids: Sequence[int], text: str, tokenizer: Any, turns: Sequence[Turn] = ()) -> Placed | None:
+def place(
+    reward: Any, ids: Sequence[int], text: str, tokenizer: PreTrainedTokenizerBase, turns: Sequence[Turn] = ()
+) -> Placed | None:
     """Raises ValueError, saying what is wrong with `reward`, unless it is one of the protocol's four kinds.
 
     With `turns`, no score lands outside them.
@@ -100,7 +104,7 @@ def _within(turns: Sequence[Turn], token: int, end: int) -> int:
     return begun[-1].tokens[-1] if begun[-1].characters[1] <= end else token
 
 
-def _number(score: Any) -> float:
+def _number(score: object) -> float:
     if isinstance(score, str | bytes) or not hasattr(score, "__float__"):
         raise ValueError(f"{score!r} is not a number; expected a float, a float for each token, Spans or None")
     try:

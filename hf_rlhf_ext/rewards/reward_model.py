@@ -85,8 +85,8 @@ def _is_templated(prompt: Content, tokenizer: PreTrainedTokenizerBase) -> bool:
     return not isinstance(prompt, str) and bool(tokenizer.chat_template)
 
 
-def _text(prompt: Any, completion: Any, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> str:
-    if _is_templated(prompt, tokenizer):
+def _text(prompt: Content, completion: Content, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> str:
+    if not isinstance(prompt, str) and tokenizer.chat_template:
         return tokenizer.apply_chat_template(_joined(prompt, as_turns(completion, "assistant")), tokenize=False)
     return prompt_text(prompt) + texts_of([completion], None)[0] + _trained_end(config, tokenizer)
 

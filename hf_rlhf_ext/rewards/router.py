@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from transformers import PreTrainedTokenizerBase
+
 from .protocol import DenseReward, Reward, RewardError, RewardFunction, call_by_keyword, name_of, texts_of
 
 if TYPE_CHECKING:
@@ -60,7 +62,7 @@ class Router(DenseReward):
                 except ValueError as error:
                     raise ValueError(f"Among the rows for {name_of(reward)}, from row {rows[0]} on: {error}") from error
 
-    def _use_tokenizer(self, tokenizer: Any) -> None:
+    def _use_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
         """Passes the policy's tokenizer on to the rewards that ask for it."""
         for reward in self._all():
             if hasattr(reward, "_use_tokenizer"):

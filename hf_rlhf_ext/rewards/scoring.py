@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from ..background import EventLoop
 from .placing import Turn, place
@@ -41,7 +42,7 @@ class Scorer:
         self,
         functions: Sequence[RewardFunction],
         weights: Sequence[float] | None,
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase,
         taken: Collection[str] = (),
         loop: EventLoop | None = None,
     ) -> None:

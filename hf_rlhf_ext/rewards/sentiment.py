@@ -1,17 +1,30 @@
 """Rewards from a sentiment classifier. Only the completion is judged: the prompt earns nothing."""
 
+import re
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
-from ..records import Span
+from ..records import Model, Span
 from .classifier import Classifier
-from .parts import cut_into_parts, words_of
 from .protocol import DenseReward, texts_of
 
 DEFAULT_JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _FEWEST_WORDS = 3
+_SENTENCE_END = re.compile(
+    r"""
+    [.!?](?=\.{3,}\s*$)               # a sentence, and then only dots
+    | [.!?…]+["'”’)\]]*(?=\s)         # not the point in 3.5 or in imdb.com
+    | [。！？]+
+    """,
+    re.VERBOSE,
+)
+_ABBREVIATION = re.compile(r"(?<![\w'’])(?:Mr|Mrs|Ms|Dr|Prof|St|Jr|Sr|Lt|Sgt|Capt|Vol|vs|e\.g|i\.e|[A-HJ-Z])\.$")
+_WORD_END = re.compile(r"(?<=\S)(?=\s+\S)")
+_WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W\d_]+(?:['’][^\W\d_]+)*")  # unspaced scripts: a character
 
 
 class _Verdict(NamedTuple):
@@ -25,7 +38,9 @@ class _Judge:
     Probabilities saturate on neutral text, where they are noise; the log-odds still tell it from a clear opinion.
     """
 
-    def __init__(self, labels: Sequence[str], model: Any, tokenizer: Any, limit: float) -> None:
+    def __init__(
+        self, labels: Sequence[str], model: str | Model, tokenizer: PreTrainedTokenizerBase, limit: float
+    ) -> None:
         if not limit > 0:
             raise ValueError(f"max_log_odds is {limit}; it must be above 0.")
         self.classifier, self.limit = Classifier(model, tokenizer), limit
@@ -61,7 +76,12 @@ class Sentiment:
     """
 
     def __init__(
-        self, label: str = "positive", *, model: Any = DEFAULT_JUDGE, tokenizer: Any = None, max_log_odds: float = 10.0
+        self,
+        label: str = "positive",
+        *,
+        model: str | Model = DEFAULT_JUDGE,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        max_log_odds: float = 10.0,
     ) -> None:
         self._label = label
         self._judge = _Judge([label], model, tokenizer, max_log_odds)
@@ -97,8 +117,8 @@ class SentimentArc(DenseReward):
         self,
         labels: Sequence[str] = ("negative", "positive"),
         *,
-        model: Any = DEFAULT_JUDGE,
-        tokenizer: Any = None,
+        model: str | Model = DEFAULT_JUDGE,
+        tokenizer: PreTrainedTokenizerBase | None = None,
         max_log_odds: float = 10.0,
     ) -> None:
         if isinstance(labels, str) or not labels:
@@ -133,3 +153,29 @@ class SentimentArc(DenseReward):
 
 def _share(flags: Sequence[bool]) -> float:
     return sum(flags) / max(len(flags), 1)
+
+
+def cut_into_parts(text: str, count: int) -> list[tuple[int, int]]:
+    """The (start, end) of `count` parts that cover `text`. The last ones are empty if it has too few words."""
+    sentence_ends = [
+        match.end()
+        for match in _SENTENCE_END.finditer(text)
+        if match.end() < len(text) and not _ABBREVIATION.search(text, max(match.end() - 5, 0), match.end())
+    ]
+    word_ends = [match.start() for match in _WORD_END.finditer(text)]
+    ideal = [len(text) * part / count for part in range(1, count)]
+
+    cuts: list[int] = []
+    for places in (sentence_ends, word_ends):
+        places = [place for place in places if place not in cuts]
+        while ideal and places:
+            _, target, place = min((abs(place - target), target, place) for target in ideal for place in places)
+            cuts.append(place)
+            ideal.remove(target)
+            places.remove(place)
+    edges = [0, *sorted(cuts), *[len(text)] * (len(ideal) + 1)]
+    return list(pairwise(edges))
+
+
+def words_of(text: str) -> list[str]:
+    return _WORD.findall(text.casefold())

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from ..data.errors import add_and_tell
 from ..data.messages import as_content
@@ -28,7 +28,7 @@ from ..models.value_settings import (
     saved_separator,
     task_of,
 )
-from ..records import Span
+from ..records import Content, Model, Span
 from ..terminal import get_logger
 from .classifier import move_to_accelerator
 from .protocol import DenseReward, texts_of
@@ -55,10 +55,10 @@ class StepModel(DenseReward):
 
     def __init__(
         self,
-        model: Any,
+        model: str | Model,
         *,
         reduce: str = "min",
-        tokenizer: Any = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
         step_separator: str | None = None,
         max_length: int | None = None,
         batch_size: int = 8,
@@ -67,12 +67,11 @@ class StepModel(DenseReward):
             raise ValueError(f'reduce is {reduce!r}; expected "min" or "product".')
         if step_separator == "" or batch_size < 1:
             raise ValueError("step_separator must not be empty, and batch_size must be 1 or more.")
-        is_name = isinstance(model, str | Path)
-        name = str(model) if is_name else model.config.name_or_path
-        if is_name and is_bare_adapter(name):  # its config says too little, so the model itself is asked
+        name = str(model) if isinstance(model, str | Path) else model.config.name_or_path
+        if isinstance(model, str | Path) and is_bare_adapter(name):  # its config says too little, so ask the model
             with unsharded_loading():
-                model, is_name = load_with_its_head(name), False
-        config = load_config(name) if is_name else model.config
+                model = load_with_its_head(name)
+        config, is_name = (load_config(name), True) if isinstance(model, str | Path) else (model.config, False)
         architecture = (config.architectures or [config.model_type])[0] if is_name else type(causal_lm(model)).__name__
         if (task := task_of(architecture)) is None:
             raise ValueError(
@@ -84,7 +83,7 @@ class StepModel(DenseReward):
                 "its own (--reward_model_name_or_path), or train a step model with ValueTrainer."
             )
         self.step_separator = step_separator or saved_separator(config)
-        if is_name:
+        if isinstance(model, str | Path):
             with unsharded_loading():
                 model = load_model(name, task=task, config=config).requires_grad_(False)
         self._model, self._reduce, self._batch_size = model.eval(), reduce, batch_size
@@ -143,7 +142,7 @@ class StepModel(DenseReward):
             yield (start + len(step) - len(step.lstrip()), start + len(step.rstrip())) if step.strip() else ()
             start += len(step) + len(self.step_separator)
 
-    def _steps(self, prompt: Any, text: str) -> tuple[list[int], list[int | None]]:
+    def _steps(self, prompt: Content, text: str) -> tuple[list[int], list[int | None]]:
         """The ids, and the token on which each step ends, as `StepCollator` gives them in training."""
         separator, counts = self.step_separator, Counter[str]()
         marked = self._encoder.steps(as_content(prompt, "prompt"), text.split(separator), separator, {})

@@ -33,7 +33,8 @@ class Teacher:
             self._model: Any = load_model(model).requires_grad_(False) if isinstance(model, str | Path) else model
         if causal_lm(self._model.eval()).get_output_embeddings() is None:
             raise ValueError(f"A Teacher must be a causal language model, and {type(self._model).__name__} is not.")
-        self._temperature, self._run_temperature = temperature, None
+        self._temperature = temperature
+        self._run_temperature: float | None = None
         self._policy = FastPolicy(self._model, 1.0, 1, batch_size=batch_size)
 
     def __call__(
@@ -60,5 +61,5 @@ class Teacher:
     def _use_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
         check_vocabulary(self._model, "Teacher", tokenizer)
 
-    def _use_temperature(self, temperature: Any) -> None:
+    def _use_temperature(self, temperature: float) -> None:
         self._run_temperature = temperature

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from .placing import token_ends, token_holding
 from .protocol import DenseReward, Reward, RewardFunction, call_by_keyword, name_of, prompt_text, texts_of
 
 _NOT_METADATA = ("trainer_state", "log_metric", "log_extra")
 
 
-def from_trlx(fn: RewardFunction, *, tokenizer: Any = None) -> DenseReward:
+def from_trlx(fn: RewardFunction, *, tokenizer: PreTrainedTokenizerBase | None = None) -> DenseReward:
     """Run `fn(samples=, prompts=, outputs=, tokenizer=, **metadata)` unchanged.
 
     `outputs` end in the EOS text. Where `fn` returns a score for each token of its own encoding of an output, each
@@ -19,10 +21,10 @@ def from_trlx(fn: RewardFunction, *, tokenizer: Any = None) -> DenseReward:
 
 
 class _TrlxReward(DenseReward):
-    def __init__(self, fn: RewardFunction, tokenizer: Any) -> None:
+    def __init__(self, fn: RewardFunction, tokenizer: PreTrainedTokenizerBase) -> None:
         self._fn, self._tokenizer, self.__name__ = fn, tokenizer, name_of(fn)
 
-    def _use_tokenizer(self, tokenizer: Any) -> None:
+    def _use_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
 
     def __call__(

@@ -101,7 +101,7 @@ def _score(detail: dict[str, Any]) -> float | None:
     return None if detail["score"] is None else float(detail["score"])
 
 
-def _is_finite_number(value: Any) -> bool:
+def _is_finite_number(value: object) -> bool:
     if isinstance(value, str) or not isinstance(value, SupportsFloat):
         return False
     try:

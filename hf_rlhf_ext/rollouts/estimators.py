@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..algorithms.advantages import generalized_advantages, group_advantages, group_scale, rewards_to_go
-from ..algorithms.importance import importance_weights
+from ..algorithms.losses import importance_weights
 from ..algorithms.statistics import AllReduce, moments, whiten
 from ..episodes import Episodes, Rollout
 from ..sampling.vllm_server import ServerError

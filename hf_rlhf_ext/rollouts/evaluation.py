@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from accelerate.utils import gather_object
+from transformers import PreTrainedTokenizerBase
 
 from ..algorithms.statistics import no_reduce
+from ..records import Rows
 from ..rewards.placing import token_ends
 from ..rewards.protocol import call_by_keyword
 from ..runtime.processes import all_reduce_sum
@@ -42,7 +44,7 @@ def evaluate(
     collector: Collector,
     encoder: PromptEncoder,
     schedule: Schedule,
-    dataset: Any,
+    dataset: Rows,
     generations: int,
     compute_metrics: Callable[..., dict[str, float]] | None,
 ) -> Evaluation:
@@ -68,7 +70,7 @@ def evaluate(
     return Evaluation(metrics, list(episodes))
 
 
-def readable(experience: Experience, about: dict[str, Any], tokenizer: Any) -> Iterator[Episode]:
+def readable(experience: Experience, about: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> Iterator[Episode]:
     rollout, episodes, scores, _ = experience
     rewards, advantages = episodes.lists(scores.tokens.sum(0)), episodes.lists(rollout.advantages)
     sampled = episodes.lists(episodes.loss_mask)

@@ -1,12 +1,11 @@
 """The RL loop's second half: the loss on some rows of a rollout."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..algorithms.ppo_losses import is_clipped, policy_loss, token_weights, value_loss
+from ..algorithms.losses import is_clipped, policy_loss, token_weights, value_loss
 from ..episodes import Rollout
 from ..models.policy import Policy
 
@@ -23,7 +22,7 @@ class PPOLoss:
     vf_coef: float
 
     def terms(
-        self, policy: Policy, batch: Rollout, tokens: Tensor, rows: int, engine: Any = None
+        self, policy: Policy, batch: Rollout, tokens: Tensor, rows: int, engine: nn.Module | None = None
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """The policy's loss, its value head's, and metrics. Each is a sum, to divide by the minibatch's `tokens`.
 

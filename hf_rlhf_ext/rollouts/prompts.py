@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from ..data.errors import RowError, add_and_tell
 from ..data.messages import as_content
 from ..data.tokens.encoding import Encoder
 from ..episodes import Prompts
-from ..records import Row
+from ..records import Row, Rows
 from ..terminal import get_logger
 
 logger = get_logger(__name__)
@@ -25,13 +26,15 @@ class PromptEncoder:
     `template_kwargs` go to the chat template, under those of a row's own `chat_template_kwargs`.
     """
 
-    def __init__(self, tokenizer: Any, max_length: int | None, template_kwargs: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, max_length: int | None, template_kwargs: Mapping[str, Any] | None
+    ) -> None:
         self.tokenizer, self.max_length, self.template_kwargs = tokenizer, max_length, dict(template_kwargs or {})
         self._encoder = Encoder(tokenizer)
         self._checked: set[str] = set()
         self._counts: Counter[str] = Counter()
 
-    def check(self, dataset: Any, name: str) -> str:
+    def check(self, dataset: Rows, name: str) -> str:
         """Encodes every prompt, so that a bad one is found before any training. Returns a hash of them all."""
         check_has_prompts(dataset, name)
         digest, cut, rows = hashlib.sha256(), 0, enumerate(dataset)
@@ -46,7 +49,7 @@ class PromptEncoder:
         self._checked.add(digest.hexdigest())
         return digest.hexdigest()
 
-    def prompts(self, dataset: Any, name: str, places: list[int], group: Tensor, uniforms: Tensor) -> Prompts:
+    def prompts(self, dataset: Rows, name: str, places: list[int], group: Tensor, uniforms: Tensor) -> Prompts:
         rows = {place: dataset[place] for place in dict.fromkeys(places)}
         ids = dict(zip(rows, map(self._fit, self._encode(rows, name)), strict=True))
         return Prompts(places, [rows[place] for place in places], [ids[place] for place in places], group, uniforms)
@@ -92,7 +95,7 @@ def columns_of(rows: Sequence[Row]) -> dict[str, list[Any]]:
     return {name: [row.get(name) for row in rows] for name in names}
 
 
-def check_has_prompts(dataset: Any, name: str) -> None:
+def check_has_prompts(dataset: Rows, name: str) -> None:
     """The checks that need no tokenizer."""
     if not hasattr(dataset, "__len__") or isinstance(dataset, str | Mapping):
         raise ValueError(

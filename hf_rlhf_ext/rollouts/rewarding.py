@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerBase
 from trl.chat_template_utils import add_response_schema, parse_response
 
 from ..episodes import Episodes, Prompts
@@ -96,7 +97,7 @@ class Rewards:
         return replace(scores, **joined)
 
 
-def _response_parser(tokenizer: Any) -> Any:
+def _response_parser(tokenizer: PreTrainedTokenizerBase) -> Any:
     """A tokenizer that parses a reply into a message, or None where the reply's text is the message's content.
 
     As under TRL, that is one with a `response_template`. It gets TRL's where special tokens mark its reasoning: the

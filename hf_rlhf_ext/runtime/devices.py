@@ -3,16 +3,16 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
+from transformers import Trainer, TrainingArguments
 
 from ..models.sharding import is_sharded
 
 _GATHERS_ON_SAVE = "zero_optimization.stage3_gather_16bit_weights_on_model_save"
 
 
-def fill_in_device(args: Any) -> None:
+def fill_in_device(args: TrainingArguments) -> None:
     """Settle `use_cpu` and `bf16` where they are None. Call it before `TrainingArguments.__post_init__`."""
     if args.use_cpu is None:
         args.use_cpu = not torch.accelerator.is_available() or _is_set("ACCELERATE_USE_CPU")
@@ -32,7 +32,7 @@ def without_cudnn_attention() -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
-def check_launch(args: Any) -> None:
+def check_launch(args: TrainingArguments) -> None:
     launched = int(os.environ.get("WORLD_SIZE", "1"))
     if launched > args.world_size:
         raise ValueError(
@@ -45,7 +45,7 @@ def check_launch(args: Any) -> None:
         raise ValueError("FSDP needs GPUs: on a CPU, Trainer would run DDP in its place. Use recipes/launch/cpu.yaml.")
 
 
-def check_engine(trainer: Any) -> None:
+def check_engine(trainer: Trainer) -> None:
     """Refuse a model that the chosen engine cannot train."""
     sharded, deepspeed = is_sharded(trainer.accelerator), trainer.accelerator.state.deepspeed_plugin
     if getattr(trainer.model, "is_quantized", False) and (sharded or deepspeed is not None):

@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..models.layers import causal_lm
+from ..records import Rows
 from .checkpoints import FORMAT, read_marker
 from .divergence import own_part
 
@@ -129,7 +130,7 @@ def _hash(model: nn.Module, trained: bool | None = None) -> str:
     return digest.hexdigest()[:8]
 
 
-def _description_of_rows(rows: Any) -> str | None:
+def _description_of_rows(rows: Rows) -> str | None:
     """A stream cannot be read twice, and a class of the user's may give other rows each time."""
     if not isinstance(rows, Dataset | list):
         return f"{len(rows)} rows" if isinstance(rows, Sized) else None

@@ -12,7 +12,7 @@ import torch
 
 from ..episodes import Episodes, Prompts
 from ..models.policy import Policy
-from ..records import Row
+from ..records import Row, Rows
 from ..rewards.answers import MathAnswer
 from ..rewards.answers.final_answer import final_answer
 from ..rewards.placing import decode, token_ends
@@ -36,7 +36,7 @@ class Drawer:
     step_continuations: int
     step_separator: str
 
-    def draw(self, dataset: Any, places: Sequence[int]) -> tuple[list[Row], list[Row]]:
+    def draw(self, dataset: Rows, places: Sequence[int]) -> tuple[list[Row], list[Row]]:
         """The lines of these prompts: `num_generations` samples for each, and a greedy one."""
         count, repeated = self.num_generations, [place for place in places for _ in range(self.num_generations)]
         uniforms = torch.cat([self._uniforms([place], count) for place in places])

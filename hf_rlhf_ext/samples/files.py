@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..records import Row
+from ..records import Row, Rows
 from ..runtime.resuming import check_unchanged
 from ..versions import check_version
 from .training_data import FILES, Figures, rows_of
@@ -42,7 +42,7 @@ class SampleFiles:
                 file.writelines(map(_as_line, lines))
         self.done += len(greedy)
 
-    def write_training_data(self, dataset: Any) -> dict[str, Any]:
+    def write_training_data(self, dataset: Rows) -> dict[str, Any]:
         """Returns the figures, the rows of each file, and counts of the prompts that gave none."""
         figures, written, left_out = Figures(), Counter[str](), Counter[str]()
         samples = map(json.loads, self._lines("samples"))

@@ -2,16 +2,20 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from ..data.tokens.encoding import Encoder
+from ..records import Model
 from ..rewards.placing import decode
 
 
 class Stopping:
     """A completion's last token is its first EOS, or the token that completes its first stop string."""
 
-    def __init__(self, tokenizer: Any, eos_ids: Sequence[int], stop_strings: Sequence[str] = ()) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, eos_ids: Sequence[int], stop_strings: Sequence[str] = ()
+    ) -> None:
         self.tokenizer, self.stop_strings = tokenizer, list(stop_strings)
         # Decoded text has no special tokens, so a stop string that is one has to be looked for by its id.
         added = tokenizer.added_tokens_decoder.items() if stop_strings else ()
@@ -33,7 +37,7 @@ class Stopping:
         return any(string in text for string in self.stop_strings)
 
 
-def eos_ids_of(model: Any, tokenizer: Any) -> list[int]:
+def eos_ids_of(model: Model, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """Chat models often have several, and name them only in their generation config or their chat template."""
     named = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
     found = [tokenizer.eos_token_id, *(named if isinstance(named, list | tuple) else [named])]
@@ -41,7 +45,7 @@ def eos_ids_of(model: Any, tokenizer: Any) -> list[int]:
     return list(dict.fromkeys(token for token in found if token is not None))
 
 
-def stop_strings_of(tokenizer: Any, given: Sequence[str] | None) -> list[str]:
+def stop_strings_of(tokenizer: PreTrainedTokenizerBase, given: Sequence[str] | None) -> list[str]:
     """With what ends the chat template's turns, where the tokenizer has no one token for that."""
     end = Encoder(tokenizer).end_of_turn
     return list(dict.fromkeys([*(given or ()), *([end] if end and end not in tokenizer.get_added_vocab() else [])]))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
 from trl.chat_template_utils import (
     add_response_schema,
     get_training_chat_template,
@@ -19,7 +20,7 @@ _MALFORMED = {"type": "function", "function": {"name": "unknown", "arguments": N
 
 
 class ToolFormat:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         if not tokenizer.chat_template or not supports_tool_calling(tokenizer):
             raise ValueError(
                 f"The chat template of {tokenizer.name_or_path or 'the tokenizer'} has no tool calls. Set "

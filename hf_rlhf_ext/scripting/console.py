@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from transformers import PrinterCallback, ProgressCallback
+from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerControl, TrainerState, TrainingArguments
 from transformers.utils.logging import get_logger, set_tqdm_hook
 
 from ..terminal import printable
@@ -19,7 +19,7 @@ def quieten_loading() -> None:
     set_tqdm_hook(lambda factory, args, options: factory(*args, **{"delay": 3, "leave": False} | options))
 
 
-def shorten_ppo_logs(trainer: Any) -> None:
+def shorten_ppo_logs(trainer: Trainer) -> None:
     """In a terminal. A notebook has a table of its own."""
     for stock, brief in ((ProgressCallback, _BriefProgress), (PrinterCallback, _BriefPrinter)):
         if trainer.pop_callback(stock) is not None:
@@ -27,13 +27,17 @@ def shorten_ppo_logs(trainer: Any) -> None:
 
 
 class _BriefProgress(ProgressCallback):
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, float], **_: Any
+    ) -> None:
         if self.training_bar is not None:
             self.training_bar.write(_line(logs))
 
 
 class _BriefPrinter(PrinterCallback):
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, float], **_: Any
+    ) -> None:
         if state.is_world_process_zero:
             print(_line(logs), flush=True)
 

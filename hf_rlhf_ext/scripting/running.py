@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from transformers import GenerationConfig, TrainingArguments
+from transformers import GenerationConfig, Trainer, TrainingArguments
 
 from ..engines import unsharded_loading
 from ..models.loading import task_of_adapter
@@ -45,7 +45,7 @@ def run(main: Callable[[], Any]) -> None:
         sys.exit(130)
 
 
-def train_and_save(trainer: Any, script: RecipeArguments) -> None:
+def train_and_save(trainer: Trainer, script: RecipeArguments) -> None:
     """Train any `Trainer` so that it is safe to stop, resuming if asked to, and save the model in `output_dir`."""
     args = trainer.args
     if isinstance(trainer, PPOTrainer):
@@ -62,7 +62,7 @@ def train_and_save(trainer: Any, script: RecipeArguments) -> None:
     trainer.accelerator.print(f"Saved in {args.output_dir}{merged}")
 
 
-def write_summary(script: Any, config: Any, **results: Any) -> None:
+def write_summary(script: RecipeArguments, config: TrainingArguments, **results: Any) -> None:
     """Write `summary.json` in `output_dir`: `settings`, with every flag as it was resolved, and the `results`."""
     if config.should_save:
         settings = json.loads(without_secrets(json.dumps(config.to_dict() | asdict(script), default=str)))
@@ -72,7 +72,7 @@ def write_summary(script: Any, config: Any, **results: Any) -> None:
             (folder / "summary.json").write_text(text + "\n", encoding="utf-8")
 
 
-def _train(trainer: Any) -> None:
+def _train(trainer: Trainer) -> None:
     args = trainer.args
     try:
         if isinstance(trainer, Guarded):
@@ -88,7 +88,7 @@ def _train(trainer: Any) -> None:
         raise
 
 
-def _save_merged(trainer: Any, script: RecipeArguments) -> None:
+def _save_merged(trainer: Trainer, script: RecipeArguments) -> None:
     """From the saved adapter, as the model in training may be split across processes."""
     trained, folder = trainer.accelerator.unwrap_model(trainer.model), Path(trainer.args.output_dir)
     task = task_of_adapter(trained.active_peft_config)

@@ -12,7 +12,7 @@ import torch
 from datasets import Dataset
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
-from transformers import TrainingArguments, get_linear_schedule_with_warmup, set_seed
+from transformers import PreTrainedTokenizerBase, TrainingArguments, get_linear_schedule_with_warmup, set_seed
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from ..collators.supervised import SFTCollator
@@ -21,6 +21,7 @@ from ..engines import unsharded_loading
 from ..episodes import Episodes
 from ..models.fast.policy import FastPolicy
 from ..models.loading import load_model
+from ..records import Model, Rows
 from ..runtime.checkpoints import locked, saving_into, starting_point
 from ..runtime.processes import failing_together
 from ..runtime.resuming import check_unchanged
@@ -72,7 +73,7 @@ def _is_done(folder: Path, record: dict[str, Any], checkpoint: Path | None) -> b
 
 
 def _trained(
-    script: RecipeArguments, config: TrainingArguments, rows: Any, epochs: int, learning_rate: float
+    script: RecipeArguments, config: TrainingArguments, rows: Rows, epochs: int, learning_rate: float
 ) -> tuple[Any, Any]:
     """Not by a `Trainer`: it would use up this process's DeepSpeed or FSDP set-up, which the main run needs."""
     set_seed(config.seed)
@@ -114,7 +115,7 @@ def _as_episodes(batch: Mapping[str, torch.Tensor], device: torch.device) -> Epi
     return Episodes(ids, mask, unused[:, 0], unused[:, 0], trained[:, 1:], unused, unused, unused)
 
 
-def _save(folder: Path, record: dict[str, Any], model: Any, tokenizer: Any) -> None:
+def _save(folder: Path, record: dict[str, Any], model: Model, tokenizer: PreTrainedTokenizerBase) -> None:
     """The record comes last, so a save that was killed does not count."""
     shutil.rmtree(folder, ignore_errors=True)
     with saving_into(folder):

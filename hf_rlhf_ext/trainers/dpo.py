@@ -9,13 +9,16 @@ import torch
 import trl
 from accelerate.utils import is_peft_model
 from datasets import Dataset
-from torch import Tensor
+from peft import PeftConfig
+from torch import Tensor, nn
+from transformers import DataCollator, PreTrainedTokenizerBase
 
-from ..algorithms.preference import dpo_loss, sft_loss
+from ..algorithms.losses import dpo_loss, sft_loss
 from ..collators.preference import DPOCollator
 from ..data.pairs import PAIR_NUMBERS
 from ..models.loading import fitted_to, keep_4bit_trainable, tokenizer_of
 from ..models.swapping import swapped_attributes
+from ..records import Model, Rows
 from ..runtime.guarding import Guarded
 from .dpo_config import DPOConfig
 from .dpo_rows import check_columns, check_honoured, has_images, in_one_file, prepared_stream
@@ -34,15 +37,15 @@ class DPOTrainer(Guarded, trl.DPOTrainer):
 
     def __init__(
         self,
-        model: Any,
-        ref_model: Any = None,
+        model: str | Model,
+        ref_model: Model | None = None,
         args: trl.DPOConfig | None = None,
-        data_collator: Any = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
+        data_collator: DataCollator | None = None,
+        train_dataset: Rows | None = None,
+        eval_dataset: Rows | dict[str, Rows] | None = None,
+        processing_class: PreTrainedTokenizerBase | None = None,
         *others: Any,
-        peft_config: Any = None,
+        peft_config: PeftConfig | None = None,
         **options: Any,
     ) -> None:
         args = DPOConfig() if args is None else args
@@ -55,12 +58,12 @@ class DPOTrainer(Guarded, trl.DPOTrainer):
             multiple = 128 if args.pad_to_multiple_of == "auto" else args.pad_to_multiple_of
             tokenizer = getattr(processing_class, "tokenizer", processing_class)
             data_collator = DPOCollator(tokenizer, args.max_length, pad_to_multiple_of=multiple)
-        if ref_model is None and peft_config is None and _needs_a_copy(model, args):
+        if ref_model is None and peft_config is None and not isinstance(model, str) and _needs_a_copy(model, args):
             ref_model = copy.deepcopy(model).requires_grad_(False)
         if peft_config is not None:
             peft_config = fitted_to(model, peft_config)
-        has_adapter = not isinstance(model, str) and is_peft_model(model)
-        adapter = {p: p.data for p in model.parameters() if p.requires_grad} if has_adapter else {}
+        weights = model.parameters() if not isinstance(model, str) and is_peft_model(model) else ()
+        adapter = {weight: weight.data for weight in weights if weight.requires_grad}
         # TRL's constructor already prepares the rows, and may run the reference on them.
         self._collator, self._columns = data_collator, set(_REFERENCE)
         datasets = train_dataset, eval_dataset
@@ -85,7 +88,9 @@ class DPOTrainer(Guarded, trl.DPOTrainer):
         keep_4bit_trainable(self.model)  # the reference may run before `train`
         return PairPasses(self)
 
-    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
+    def _prepare_dataset(
+        self, dataset: Rows, processing_class: PreTrainedTokenizerBase, args: DPOConfig, dataset_name: str
+    ) -> Any:
         if not isinstance(self._collator, DPOCollator):
             dataset = super()._prepare_dataset(dataset, processing_class, args, dataset_name)
         elif isinstance(dataset, Dataset | list):
@@ -104,18 +109,18 @@ class DPOTrainer(Guarded, trl.DPOTrainer):
         super()._set_signature_columns_if_needed()
         self._signature_columns: list[str] = sorted({*self._signature_columns, *self._columns})
 
-    def training_step(self, model: Any, inputs: Mapping[str, Any], *args: Any, **kwargs: Any) -> Tensor:
+    def training_step(self, model: nn.Module, inputs: Mapping[str, Any], *args: Any, **kwargs: Any) -> Tensor:
         return super().training_step(model, sealed(inputs) if self.is_deepspeed_enabled else inputs, *args, **kwargs)
 
-    def prediction_step(self, model: Any, inputs: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+    def prediction_step(self, model: nn.Module, inputs: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         return super().prediction_step(model, sealed(inputs) if self.is_deepspeed_enabled else inputs, *args, **kwargs)
 
-    def compute_ref_log_probs(self, model: Any, inputs: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+    def compute_ref_log_probs(self, model: nn.Module, inputs: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
         batch = self._model_batch(inputs)
         with self._passes.running(model, batch):
             return super().compute_ref_log_probs(model, batch)
 
-    def _compute_loss(self, model: Any, inputs: Mapping[str, Any], return_outputs: bool) -> Any:
+    def _compute_loss(self, model: nn.Module, inputs: Mapping[str, Any], return_outputs: bool) -> Any:
         inputs = unsealed(inputs, self.args.device)
         numbers = {key: inputs[key] for key in PAIR_NUMBERS if key in inputs}
         numbers = {key: values for key, values in numbers.items() if (values != PAIR_NUMBERS[key]).any()}
@@ -162,14 +167,14 @@ class DPOTrainer(Guarded, trl.DPOTrainer):
         return dict(zip(TOKENS, right_padded(*(inputs[key] for key in TOKENS)), strict=True))
 
 
-def _undo_bfloat16(model: Any, earlier: Mapping[Tensor, Tensor]) -> None:
+def _undo_bfloat16(model: Model, earlier: Mapping[Tensor, Tensor]) -> None:
     """TRL casts an adapter on quantised weights to bfloat16, in which most of its updates are rounded away."""
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = earlier.get(parameter, parameter.data).to(parameter.device, torch.float32)
 
 
-def _needs_a_copy(model: Any, args: trl.DPOConfig) -> bool:
+def _needs_a_copy(model: Model, args: trl.DPOConfig) -> bool:
     """TRL loads the reference again by the model's name, which misses whatever was done to the model since."""
     sharded = args.fsdp or getattr(args.deepspeed_plugin, "zero_stage", 0) == 3
-    return not (isinstance(model, str) or is_peft_model(model) or args.precompute_ref_log_probs or sharded)
+    return not (is_peft_model(model) or args.precompute_ref_log_probs or sharded)

@@ -7,13 +7,15 @@ from typing import Any
 from uuid import uuid4
 
 from accelerate.utils import broadcast_object_list
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
+from trl import DPOConfig
 
 from ..collators.preference import DPOCollator
 from ..data.pairs import PAIR_NUMBERS
+from ..records import Rows
 
 
-def check_honoured(columns: Collection[str], args: Any) -> None:
+def check_honoured(columns: Collection[str], args: DPOConfig) -> None:
     """Raises if the loss that `args` describes has no place for one of `columns`."""
     for column in columns:
         term = "sft" if column == "sft_weight" else "sigmoid"
@@ -35,7 +37,7 @@ def check_honoured(columns: Collection[str], args: Any) -> None:
                 )
 
 
-def check_columns(dataset: Any, collator: Any, args: Any) -> None:
+def check_columns(dataset: Rows, collator: Any, args: DPOConfig) -> None:
     """Checks all rows of a `Dataset`, and the first of a stream."""
     head = list(islice(dataset, 1 if isinstance(dataset, Dataset) else 100))
     if not head:
@@ -57,11 +59,11 @@ def check_columns(dataset: Any, collator: Any, args: Any) -> None:
             )
 
 
-def has_images(dataset: Any) -> bool:
+def has_images(dataset: Rows) -> bool:
     return not {"image", "images"}.isdisjoint(next(iter(dataset), ()))
 
 
-def in_one_file(dataset: Dataset, args: Any) -> Dataset:
+def in_one_file(dataset: Dataset, args: DPOConfig) -> Dataset:
     """The first process's copy of `dataset`: TRL saves reference log-probs beside it, and every process looks there."""
     folder = Path(args.output_dir, "_prepared", uuid4().hex)
     if args.process_index == 0:
@@ -69,7 +71,7 @@ def in_one_file(dataset: Dataset, args: Any) -> Dataset:
     return Dataset.load_from_disk(broadcast_object_list([folder])[0])
 
 
-def prepared_stream(stream: Any, collator: DPOCollator) -> Any:
+def prepared_stream(stream: IterableDataset, collator: DPOCollator) -> Any:
     """An `IterableDataset` that is tokenised as it is read."""
 
     def prepare(columns: dict[str, list[Any]]) -> dict[str, list[Any]]:

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from accelerate.utils import is_peft_model
 from torch import Tensor, nn
+from trl import DPOTrainer
 
 from ..models.fast.packing import Packing, longest_packed_row
 from ..models.layers import causal_lm, replaced_forward
+from ..records import Model
 from ..terminal import get_logger
 
 logger = get_logger(__name__)
@@ -36,7 +38,7 @@ class Layout(NamedTuple):
 class PairPasses:
     """The forward passes of one `DPOTrainer`."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: DPOTrainer) -> None:
         self._trainer, self._accelerator, self._args = trainer, trainer.accelerator, trainer.args
         args, model = trainer.args, trainer.model
         # Virtual tokens move every position, and compilers want shapes that do not change with the batch.
@@ -122,7 +124,7 @@ def right_padded(attention_mask: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
     return tuple(tensor.gather(1, order) for tensor in (attention_mask, *others))
 
 
-def _laid_out(model: Any, layout: Layout) -> AbstractContextManager[None]:
+def _laid_out(model: Model, layout: Layout) -> AbstractContextManager[None]:
     """Inside, a call to TRL's fused LM head on this causal LM runs `layout`, and answers in the batch's own shape."""
     plain_forward = model.forward
 

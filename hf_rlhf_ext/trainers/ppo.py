@@ -9,9 +9,10 @@ from typing import Any, cast
 
 import torch
 from accelerate.utils import set_seed
-from torch import Tensor
+from peft import PeftConfig
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import Trainer, TrainerCallback
+from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback, TrainerControl, TrainerState
 from transformers.trainer_utils import speed_metrics
 
 from ..algorithms.statistics import explained_variance
@@ -19,6 +20,7 @@ from ..episodes import Rollout
 from ..models.layers import causal_lm, dropout_restored, is_exact, switch_dropout_off
 from ..models.sharding import is_sharded, whole_weights
 from ..models.swapping import swapped_attributes
+from ..records import Model, Rows
 from ..reports.watching import Watcher
 from ..rollouts.evaluation import Evaluation, evaluate
 from ..rollouts.loss import PPOLoss
@@ -73,20 +75,20 @@ class PPOTrainer(Guarded, Trainer):
 
     def __init__(
         self,
-        model: Any,
+        model: str | Model,
         reward_funcs: Any = None,
         args: PPOConfig | None = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
+        train_dataset: Rows | None = None,
+        eval_dataset: Rows | dict[str, Rows] | None = None,
+        processing_class: PreTrainedTokenizerBase | None = None,
         *,
         reward_processing_classes: Any = None,
         compute_metrics: Callable[..., dict[str, float]] | None = None,
         callbacks: list[Any] | None = None,
         optimizers: tuple[Any, Any] = (None, None),
-        peft_config: Any = None,
-        value_model: Any = None,
-        ref_model: Any = None,
+        peft_config: PeftConfig | None = None,
+        value_model: str | Model | None = None,
+        ref_model: str | Model | None = None,
         tools: Sequence[Callable[..., Any]] | None = None,
         environment_factory: Any = None,
         rollout_func: Callable[[list[Any], Any], dict[str, Any]] | None = None,
@@ -197,7 +199,7 @@ class PPOTrainer(Guarded, Trainer):
     def _fixed_on_resume(self) -> dict[str, Any]:
         return self._fixed
 
-    def _steps_through(self, dataset: Any, args: PPOConfig) -> int:
+    def _steps_through(self, dataset: Rows, args: PPOConfig) -> int:
         episodes = args.total_episodes or args.num_train_epochs * len(dataset) * args.num_generations
         return self._schedule.steps_for(episodes)
 
@@ -214,7 +216,9 @@ class PPOTrainer(Guarded, Trainer):
         ticks: Any = range(steps * self.args.gradient_accumulation_steps)
         return DataLoader(ticks)
 
-    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], Any]:
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
+    ) -> tuple[list[Any], Any]:
         """This step's micro-batches and their count of tokens. Collects a rollout when the last is used up."""
         started, step = time.perf_counter(), self.state.global_step
         self._check_models()
@@ -263,9 +267,13 @@ class PPOTrainer(Guarded, Trainer):
         return rollout
 
     def compute_loss(
-        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | None = None,
     ) -> Tensor:
-        args, policy, tokens = self.args, self._policy, num_items_in_batch
+        args, policy, tokens = self.args, self._policy, cast(Tensor, num_items_in_batch)
         is_warmup = self.state.global_step < args.critic_warmup_steps
         policy.detach_critic = args.detach_critic or is_warmup
         switch_dropout_off(policy.model)
@@ -276,7 +284,7 @@ class PPOTrainer(Guarded, Trainer):
         # The engines average over processes, and expect a gradient for every trained weight, be it 0.
         return ((actor * 0 if is_warmup else actor) + critic) * args.world_size / tokens
 
-    def _clip_grad_norm(self, model: Any) -> Any:
+    def _clip_grad_norm(self, model: nn.Module) -> Any:
         """Clipped together with a detached value head's, the policy's gradient would shrink as that one grew."""
         head, limit = self._policy.value_head, self.args.max_grad_norm
         if head is None or not self._clips_head_apart or self.is_deepspeed_enabled:
@@ -287,7 +295,10 @@ class PPOTrainer(Guarded, Trainer):
         return norm
 
     def evaluate(
-        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
+        self,
+        eval_dataset: Rows | dict[str, Rows] | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
     ) -> dict[str, float]:
         """Sample and score `num_generations_eval` completions for each prompt, log the metrics, and return them."""
         metrics: dict[str, float] = {}
@@ -299,7 +310,7 @@ class PPOTrainer(Guarded, Trainer):
         self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
-    def sample(self, dataset: Any = None, *, reference: bool = False) -> Evaluation:
+    def sample(self, dataset: Rows | None = None, *, reference: bool = False) -> Evaluation:
         """`evaluate`'s metrics and the episodes behind them, unlogged. `reference` samples the model as it began."""
         dataset, generations = self._eval_rows(dataset), self.args.num_generations_eval or self.args.num_generations
         self._encoder.check(dataset, "eval_dataset")
@@ -388,7 +399,9 @@ class _CriticWarmup(TrainerCallback):
     def __init__(self, head: torch.nn.Module | None) -> None:
         self.spared = set() if head is None else set(head.modules())
 
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+    def on_pre_optimizer_step(
+        self, args: PPOConfig, state: TrainerState, control: TrainerControl, model: nn.Module, **_: Any
+    ) -> None:
         if state.global_step < args.critic_warmup_steps:
             for module in set(model.modules()) - self.spared:
                 for parameter in module.parameters(recurse=False):

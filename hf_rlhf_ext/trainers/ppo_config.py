@@ -13,11 +13,11 @@ from ..terminal import get_logger
 logger = get_logger(__name__)
 
 
-def _setting(default: Any, help: str, **limits: Any) -> Any:
+def _setting(default: object, help: str, **limits: Any) -> Any:
     return field(default=default, metadata={"help": help, **limits})
 
 
-def _keyword(default: Any, help: str, **limits: Any) -> Any:
+def _keyword(default: object, help: str, **limits: Any) -> Any:
     return field(default=default, metadata={"help": help, **limits}, kw_only=True)
 
 

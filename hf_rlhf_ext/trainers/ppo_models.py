@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from accelerate.utils import set_seed
-from transformers import GenerationConfig
+from peft import PeftConfig
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from ..engines import unsharded_loading
 from ..models.layers import (
@@ -29,6 +30,7 @@ from ..models.loading import (
     tokenizer_of,
     with_adapter,
 )
+from ..records import Model
 from ..sampling.stopping import eos_ids_of, stop_strings_of
 from ..terminal import get_logger
 from .ppo_config import PPOConfig
@@ -36,7 +38,9 @@ from .ppo_config import PPOConfig
 logger = get_logger(__name__)
 
 
-def model_and_tokenizer(model: Any, tokenizer: Any, peft_config: Any, args: PPOConfig) -> tuple[Any, Any]:
+def model_and_tokenizer(
+    model: str | Model, tokenizer: PreTrainedTokenizerBase | None, peft_config: PeftConfig | None, args: PPOConfig
+) -> tuple[Any, Any]:
     """The model with its adapter and frozen layers."""
     set_seed(args.seed)  # an adapter starts from random numbers
     tokenizer = tokenizer or tokenizer_of(model)
@@ -69,7 +73,7 @@ def model_and_tokenizer(model: Any, tokenizer: Any, peft_config: Any, args: PPOC
     return model, tokenizer
 
 
-def generation_config_of(model: Any, tokenizer: Any, args: PPOConfig) -> GenerationConfig:
+def generation_config_of(model: Model, tokenizer: PreTrainedTokenizerBase, args: PPOConfig) -> GenerationConfig:
     """The run's sampling settings, to save with the model."""
     return GenerationConfig(
         do_sample=True,
@@ -85,7 +89,7 @@ def generation_config_of(model: Any, tokenizer: Any, args: PPOConfig) -> Generat
     )
 
 
-def value_model_for(model: Any, policy: Any, tokenizer: Any, args: PPOConfig) -> Any:
+def value_model_for(model: str | Model, policy: Model, tokenizer: PreTrainedTokenizerBase, args: PPOConfig) -> Any:
     """It is trained as the policy is: the same layers, and an adapter like the policy's unless it has its own."""
     if args.advantage_estimator != "gae":
         raise ValueError(f"A value_model is given, but {args.advantage_estimator} has no critic. Use gae.")
@@ -106,7 +110,7 @@ def value_model_for(model: Any, policy: Any, tokenizer: Any, args: PPOConfig) ->
     return placed(model, args)
 
 
-def ref_model_for(model: Any, policy: Any, tokenizer: Any, args: PPOConfig) -> Any:
+def ref_model_for(model: str | Model, policy: Model, tokenizer: PreTrainedTokenizerBase, args: PPOConfig) -> Any:
     with unsharded_loading():
         model = load_model(model, dtype=policy.dtype).requires_grad_(False) if isinstance(model, str | Path) else model
     _check_companion(model, "ref_model", policy, tokenizer)
@@ -115,12 +119,12 @@ def ref_model_for(model: Any, policy: Any, tokenizer: Any, args: PPOConfig) -> A
     return placed(model, args).eval()
 
 
-def placed(model: Any, args: PPOConfig) -> Any:
+def placed(model: Model, args: PPOConfig) -> Any:
     quantise_rows_alike(model)
     return model if getattr(model, "is_quantized", False) else model.to(args.device)
 
 
-def _check_companion(model: Any, name: str, policy: Any, tokenizer: Any) -> None:
+def _check_companion(model: Model, name: str, policy: Model, tokenizer: PreTrainedTokenizerBase) -> None:
     """A critic or reference reads the policy's token ids, and must not change when the policy does."""
     if not hasattr(model, "get_input_embeddings"):
         raise ValueError(f"{name} is a {type(model).__name__}; expected a Hub id, a folder or a transformers model.")
@@ -129,7 +133,7 @@ def _check_companion(model: Any, name: str, policy: Any, tokenizer: Any) -> None
     check_vocabulary(model, name, tokenizer)
 
 
-def _choose_trained_weights(model: Any, args: PPOConfig, has_float32_copy: bool) -> None:
+def _choose_trained_weights(model: Model, args: PPOConfig, has_float32_copy: bool) -> None:
     if args.num_layers_unfrozen is not None:
         train_top_layers(model, args.num_layers_unfrozen)
     if args.train_attention_only:

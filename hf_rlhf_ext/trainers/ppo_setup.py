@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from accelerate import Accelerator
 from torch import nn
+from transformers import PreTrainedTokenizerBase, Trainer
 
 from ..episodes import Episodes, Prompts
 from ..models import value_head
@@ -17,6 +19,7 @@ from ..models.fast.policy import FastPolicy
 from ..models.layers import causal_lm
 from ..models.reference import Reference
 from ..models.value_model import ValueModel
+from ..records import Model, Rows
 from ..rewards.protocol import RewardFunction, check_arguments
 from ..rewards.reward_model import RewardModel
 from ..rewards.scoring import Scorer
@@ -42,10 +45,10 @@ Part = TypeVar("Part")
 
 def collector_of(
     policy: FastPolicy,
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase,
     functions: list[RewardFunction],
-    value_model: Any,
-    ref_model: Any,
+    value_model: Model | None,
+    ref_model: Model | None,
     toolbox: Toolbox | None,
     sampler: Sampler,
     args: PPOConfig,
@@ -62,7 +65,9 @@ def collector_of(
     )
 
 
-def rewards_of(functions: list[RewardFunction], tokenizer: Any, toolbox: Toolbox | None, args: PPOConfig) -> Rewards:
+def rewards_of(
+    functions: list[RewardFunction], tokenizer: PreTrainedTokenizerBase, toolbox: Toolbox | None, args: PPOConfig
+) -> Rewards:
     own = toolbox.reward_functions() if toolbox else []
     weights = args.reward_weights and [*args.reward_weights, *[1.0] * len(own)]
     scorer = Scorer([*functions, *own], weights or None, tokenizer, metrics.NAMES, toolbox.loop if toolbox else None)
@@ -78,7 +83,9 @@ def from_settings(kind: type[Part], args: PPOConfig, **given: Any) -> Part:
     return kind(**{name: getattr(args, name) for name in names}, **given)
 
 
-def sampler_of(policy: FastPolicy, tokenizer: Any, accelerator: Any, args: PPOConfig) -> Sampler:
+def sampler_of(
+    policy: FastPolicy, tokenizer: PreTrainedTokenizerBase, accelerator: Accelerator, args: PPOConfig
+) -> Sampler:
     """Of single turns."""
     stopping = Stopping(tokenizer, eos_ids_of(policy.model, tokenizer), stop_strings_of(tokenizer, args.stop_strings))
     if not args.use_vllm:
@@ -102,7 +109,7 @@ def _estimator(args: PPOConfig) -> AdvantageEstimator:
     return from_settings(GroupBaseline, args, leave_one_out=args.advantage_estimator == "rloo")
 
 
-def policy_of(model: Any, args: PPOConfig, *, with_head: bool, sharded: bool) -> FastPolicy:
+def policy_of(model: Model, args: PPOConfig, *, with_head: bool, sharded: bool) -> FastPolicy:
     earlier, head = getattr(causal_lm(model), "value_head", None), None
     if with_head:
         head = value_head.attach_value_head(model)
@@ -127,7 +134,7 @@ def policy_of(model: Any, args: PPOConfig, *, with_head: bool, sharded: bool) ->
     )
 
 
-def _critic(policy: FastPolicy, model: Any, args: PPOConfig) -> Critic:
+def _critic(policy: FastPolicy, model: Model | None, args: PPOConfig) -> Critic:
     if model is None:
         return NoCritic() if policy.value_head is None else HeadCritic(policy, policy.value_head)
     rate, horizon = args.critic_learning_rate, args.max_completion_length
@@ -136,14 +143,14 @@ def _critic(policy: FastPolicy, model: Any, args: PPOConfig) -> Critic:
     return critic
 
 
-def _take_over_saved_head(head: value_head.ValueHead, model: Any) -> None:
+def _take_over_saved_head(head: value_head.ValueHead, model: Model) -> None:
     """The one that PPO left in the folder that `model` came from, if there is one."""
     folder = Path(getattr(model, "loaded_from", None) or model.config.name_or_path)
     if folder.name and (folder / value_head.FILE).is_file():
         head.load(folder)
 
 
-def _frozen_policy(model: Any, args: PPOConfig) -> FastPolicy:
+def _frozen_policy(model: Model, args: PPOConfig) -> FastPolicy:
     """It never changes, so its fast paths are checked once, here."""
     policy = FastPolicy(
         model, args.temperature, args.max_completion_length, batch_size=args.per_device_train_batch_size
@@ -178,7 +185,7 @@ def reward_functions(
     ]
 
 
-def check_rewards_fit(functions: Sequence[Any], dataset: Any, toolbox: Toolbox | None, has_own_columns: bool) -> None:
+def check_rewards_fit(functions: Sequence[Any], dataset: Rows, toolbox: Toolbox | None, has_own_columns: bool) -> None:
     """`has_own_columns` says that the sampler adds some, which nobody knows beforehand."""
     rows = [dataset[0]] if hasattr(dataset, "column_names") else dataset  # a list's rows may differ
     columns = dict.fromkeys(name for row in rows for name in row)
@@ -192,11 +199,11 @@ def check_rewards_fit(functions: Sequence[Any], dataset: Any, toolbox: Toolbox |
             function.check_dataset(dataset)
 
 
-def _is_model(function: Any) -> bool:
+def _is_model(function: object) -> bool:
     return isinstance(function, str | Path) or isinstance(function, nn.Module) and hasattr(function, "config")
 
 
-def with_prompts(dataset: Any, toolbox: Toolbox | None, args: PPOConfig) -> Any:
+def with_prompts(dataset: Rows | None, toolbox: Toolbox | None, args: PPOConfig) -> Any:
     """An environment's `reset` can supply the whole prompt, and with one environment no dataset is needed."""
     empty = [{"role": "user", "content": ""}]
     if not (toolbox and toolbox.kinds):
@@ -217,13 +224,18 @@ def schedule_of(args: PPOConfig) -> Schedule:
     )
 
 
-def check_fsdp_version(trainer: Any) -> None:
+def check_fsdp_version(trainer: Trainer) -> None:
     plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
     if plugin is not None and plugin.fsdp_version != 2:
         raise ValueError("PPO does not work with FSDP 1, whose weights are flattened. Set fsdp_version: 2.")
 
 
-def give_critic_its_rate(optimizer: Any, scheduler: Any, head: nn.Module, args: PPOConfig) -> None:
+def give_critic_its_rate(
+    optimizer: torch.optim.Optimizer,
+    scheduler: torch.optim.lr_scheduler.LRScheduler | None,
+    head: nn.Module,
+    args: PPOConfig,
+) -> None:
     """The value head starts from nothing, so it needs a far higher learning rate than a pretrained model can bear."""
     own = list(head.parameters())
     for group in optimizer.param_groups:

@@ -7,15 +7,18 @@ from typing import Any
 
 import torch
 from accelerate.utils import is_peft_model, set_seed
+from peft import PeftConfig
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss
 from torch.utils.data import DataLoader
-from transformers import EvalPrediction, Trainer, TrainingArguments
+from transformers import DataCollator, EvalPrediction, PreTrainedTokenizerBase, Trainer, TrainingArguments
 
-from ..algorithms.first_error import first_error_scores, first_errors
+from ..algorithms.statistics import first_error_scores, first_errors
 from ..data.tokens.padding import IGNORE, pad_id_of
+from ..models.layers import causal_lm
 from ..models.loading import load_model, tokenizer_of, with_adapter
 from ..models.value_settings import longest_input, record_settings, save_beside_adapter
+from ..records import Model, Rows
 from ..runtime.guarding import Guarded
 from ..runtime.processes import all_reduce_sum
 from .float_targets import sealed, unsealed
@@ -42,17 +45,17 @@ class ValueTrainer(Guarded, Trainer):
 
     def __init__(
         self,
-        model: Any,
+        model: str | Model | Callable[..., Model],
         args: TrainingArguments | None = None,
-        data_collator: Any = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
+        data_collator: DataCollator | None = None,
+        train_dataset: Rows | None = None,
+        eval_dataset: Rows | dict[str, Rows] | None = None,
+        processing_class: PreTrainedTokenizerBase | None = None,
         *,
         compute_metrics: Callable[[EvalPrediction], dict[str, float]] | None = None,
         max_length: int = 1024,
         step_separator: str = "\n\n",
-        peft_config: Any = None,
+        peft_config: PeftConfig | None = None,
         **options: Any,
     ) -> None:
         args = TrainingArguments() if args is None else args
@@ -74,7 +77,7 @@ class ValueTrainer(Guarded, Trainer):
         if peft_config is not None:
             model = with_adapter(model, peft_config, "TOKEN_CLS" if head.per_step else "SEQ_CLS")
         # A decoder's head finds a row's last token by this id.
-        model.config.get_text_config().pad_token_id = pad_id_of(tokenizer)
+        causal_lm(model).config.get_text_config().pad_token_id = pad_id_of(tokenizer)
         record_settings(model, getattr(collator, "step_separator", step_separator))
 
         def metrics(prediction: EvalPrediction) -> dict[str, float]:
@@ -90,7 +93,9 @@ class ValueTrainer(Guarded, Trainer):
         elif eval_dataset is not None:
             self.eval_dataset = rows if train_dataset is None else self._prepared(eval_dataset)
 
-    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], Any]:
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
+    ) -> tuple[list[Any], Any]:
         """This step's micro-batches, and how many labels they hold on all processes."""
         batches = [batch for _, batch in zip(range(num_batches), epoch_iterator, strict=False)]
         count = sum(int(_labelled(batch["labels"]).sum()) for batch in batches)
@@ -99,7 +104,11 @@ class ValueTrainer(Guarded, Trainer):
         ) if batches else None
 
     def compute_loss(
-        self, model: Any, inputs: Mapping[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+        self,
+        model: nn.Module,
+        inputs: Mapping[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | None = None,
     ) -> Any:
         inputs = unsealed(inputs, self.args.device)
         labels = inputs.pop("labels")
@@ -115,18 +124,22 @@ class ValueTrainer(Guarded, Trainer):
         return (loss, outputs) if return_outputs else loss
 
     def prediction_step(
-        self, model: Any, inputs: Mapping[str, Tensor], prediction_loss_only: bool, ignore_keys: Any = None
+        self,
+        model: nn.Module,
+        inputs: Mapping[str, Tensor],
+        prediction_loss_only: bool,
+        ignore_keys: list[str] | None = None,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         inputs = {key: value.to(self.args.device) for key, value in inputs.items()}
         with torch.no_grad(), self.compute_loss_context_manager():
             loss, outputs = self.compute_loss(model, inputs, return_outputs=True)
         return (loss, None, None) if prediction_loss_only else (loss, outputs.logits.float(), inputs["labels"])
 
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
+    def get_eval_dataloader(self, eval_dataset: str | Rows | None = None) -> DataLoader:
         is_own = eval_dataset is None or isinstance(eval_dataset, str) or eval_dataset is self.eval_dataset
         return super().get_eval_dataloader(eval_dataset if is_own else self._prepared(eval_dataset))
 
-    def get_test_dataloader(self, test_dataset: Any) -> DataLoader:
+    def get_test_dataloader(self, test_dataset: Rows) -> DataLoader:
         return super().get_test_dataloader(self._prepared(test_dataset))
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -134,7 +147,7 @@ class ValueTrainer(Guarded, Trainer):
         if self.args.should_save and is_peft_model(self.model):
             save_beside_adapter(self.model.config, output_dir or self.args.output_dir)
 
-    def _prepared(self, rows: Any) -> Any:
+    def _prepared(self, rows: Rows) -> Any:
         # A copy, or rows whose floats happen to be whole would make the collator expect classes from then on.
         rows = copy.copy(self.data_collator).prepare(rows)
         Head.of(rows).check(self.model, self.processing_class)

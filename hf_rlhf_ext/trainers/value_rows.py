@@ -4,17 +4,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from datasets import Dataset
+from transformers import PreTrainedTokenizerBase
 
 from ..collators.stepwise import StepCollator
 from ..collators.value import ValueCollator
 from ..models.layers import causal_lm
 from ..models.loading import Task
 from ..models.value_settings import longest_input, task_of
+from ..records import Model, Rows
 
 _MOST_CLASSES = 100
 
 
-def collator_for(rows: Any, given: Any, tokenizer: Any, max_length: int, step_separator: str) -> Any:
+def collator_for(
+    rows: Rows, given: Any, tokenizer: PreTrainedTokenizerBase, max_length: int, step_separator: str
+) -> Any:
     first = next(iter(() if rows is None else rows), None)
     if first is None:
         raise ValueError("ValueTrainer needs rows: its train_dataset is missing or empty.")
@@ -62,7 +66,7 @@ class Head:
             raise ValueError(f"Whole labels up to {self.classes - 1} would each be a class. Write scores as floats.")
         return self.classes
 
-    def check(self, model: Any, tokenizer: Any) -> None:
+    def check(self, model: Model, tokenizer: PreTrainedTokenizerBase) -> None:
         name, size = type(causal_lm(model)).__name__, model.config.num_labels
         way_out = f'Pass the model by name, or load it with load_model(..., task="{self.task}", num_labels=...).'
         if task_of(name) != self.task:

@@ -9,7 +9,7 @@ import torch
 from benchmarks.harness import ROOT, installed_apart
 from benchmarks.ppo import PEER
 from hf_rlhf_ext.algorithms.advantages import generalized_advantages
-from hf_rlhf_ext.algorithms.ppo_losses import policy_loss, value_loss
+from hf_rlhf_ext.algorithms.losses import policy_loss, value_loss
 from hf_rlhf_ext.algorithms.statistics import whiten
 
 

@@ -80,7 +80,7 @@ def _unwrapped(where: str, value: Any) -> list[Record]:
     return [(f'item {number} of "{keys[0]}"', item) for number, item in enumerate(value[keys[0]], 1)]
 
 
-def _columns(value: Any) -> Any:
+def _columns(value: object) -> Any:
     if isinstance(value, dict | RowError):
         return value
     if isinstance(value, str):

@@ -6,15 +6,19 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any
 
 import datasets
 import fsspec
+from datasets.naming import camelcase_to_snakecase
+from fsspec import AbstractFileSystem
+from huggingface_hub import HfApi
+from huggingface_hub.errors import HfHubHTTPError
 
 from ...terminal import get_logger
 from ..columns import Overrides
 from ..errors import DataError, counted
-from .hub import load_from_hub
 from .reading import SUFFIXES, arrow_records, read_file
 from .streams import File, Record
 
@@ -24,6 +28,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SPLIT = re.compile(r"([\w.-]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
 _SPLIT_WORDS = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test|testing|eval"}
 _METADATA = ("dataset_info.json", "dataset_infos.json", "readme.txt", "license.txt", "requirements.txt")
+_TIMEOUT_SECONDS = 5
 
 Part = tuple[str, Iterator[Record]]
 """The name and the records of one file or dataset. Each part has a format of its own."""
@@ -133,7 +138,7 @@ def _ratio(value: Any, path: Any) -> float:
     return ratio
 
 
-def _files(filesystem: Any, path: str, source: Source) -> list[File]:
+def _files(filesystem: AbstractFileSystem, path: str, source: Source) -> list[File]:
     """The files that a glob matches, or a folder's files for the split."""
     if not filesystem.isdir(path):
         matches = filesystem.glob(path) if re.search(r"[*?\[]", path) else []
@@ -176,3 +181,28 @@ def _records(data: Any) -> Iterator[Record]:
     if isinstance(data, datasets.Dataset) and data.format["type"] != "custom":
         return arrow_records(data.with_format("arrow").iter(batch_size=1000))
     return ((f"row {number}", row) for number, row in enumerate(data, 1))
+
+
+def load_from_hub(path: str, name: str | None, split: str) -> datasets.Dataset:
+    cached = Path(datasets.config.HF_DATASETS_CACHE).glob(f"*{camelcase_to_snakecase(path.rpartition('/')[2])}")
+    try:
+        if not any(cached) and not _answers(path):  # `datasets` would retry a dead network for half a minute or more
+            raise ConnectionError
+        return datasets.load_dataset(path, name, split=split)
+    except ConnectionError as error:
+        cause = "the Hugging Face Hub cannot be reached and the cache has no copy"
+        raise ConnectionError(f"{path} is no local file or folder; {cause}. Give the path of a file.") from error
+    except OSError as error:
+        cause = "the Hugging Face Hub does not serve it. Check the name, the connection and `hf auth login`"
+        raise FileNotFoundError(f"{path} is no local file or folder, and {cause}. ({error})") from error
+    except (ValueError, RuntimeError) as error:
+        example = f'{{"path": "{path}", "name": CONFIG, "split": SPLIT}}'
+        raise DataError(f"{path}: {error}\nA source can name its config and split: {example}.") from error
+
+
+def _answers(path: str) -> bool:
+    try:
+        HfApi().dataset_info(path, timeout=_TIMEOUT_SECONDS, expand=["sha"])
+    except Exception as error:  # the HTTP client's errors, whose classes change with its version
+        return isinstance(error, HfHubHTTPError)
+    return True

@@ -31,7 +31,7 @@ def read_multiple_choice(fields: Row, *, chat: bool = False) -> Iterator[Example
     yield Example(question_of(fields), answer, chat=chat or field == "question", ground_truth=letter)
 
 
-def _options(value: Any) -> dict[str, Any]:
+def _options(value: object) -> dict[str, Any]:
     """Each option under its own label, or else its letter. Empty for a value that holds no options."""
     with suppress(RowError):
         value = unpacked(value, "choices")
@@ -49,7 +49,7 @@ def _options(value: Any) -> dict[str, Any]:
     return {str(label).upper(): option for label, option in value.items() if option is not None}
 
 
-def _letter(answer: Any, options: dict[str, Any], field: str) -> str | None:
+def _letter(answer: object, options: dict[str, Any], field: str) -> str | None:
     """Of the option that `answer` names by its label, its text, or its place counted from 0."""
     if (word := str(answer).strip("(). ").upper()) in options:
         return LETTERS[list(options).index(word)]

@@ -2,7 +2,6 @@
 
 import re
 from functools import lru_cache
-from typing import Any
 
 from ...records import Row
 from ...terminal import get_logger
@@ -123,5 +122,5 @@ class Detector:
         return texts[0] if len(texts) == 1 and not nested else None
 
 
-def _is_null(value: Any) -> bool:
+def _is_null(value: object) -> bool:
     return value is None or (type(value) is float and value != value)

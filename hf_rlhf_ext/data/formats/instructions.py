@@ -115,7 +115,7 @@ def _conversation(fields: Row) -> list[Message]:
     return as_turns(with_opening(as_messages(items, "messages"), fields), "user")
 
 
-def _history(value: Any) -> list[Message]:
+def _history(value: object) -> list[Message]:
     pairs = unpacked(value, "history")
     if isinstance(pairs, list) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
         roles = ("user", "assistant")
@@ -123,7 +123,7 @@ def _history(value: Any) -> list[Message]:
     return as_messages(pairs, "history")
 
 
-def answer_of(value: Any, field: str) -> Content:
+def answer_of(value: object, field: str) -> Content:
     if isinstance(value, dict) and "text" in value and "role" not in value:  # SQuAD
         value = value["text"]
     if isinstance(value, list) and all(isinstance(item, str) for item in value):  # several accepted answers
@@ -134,5 +134,5 @@ def answer_of(value: Any, field: str) -> Content:
     return answer
 
 
-def _spelled(value: Any) -> Any:
+def _spelled(value: object) -> Any:
     return str(value) if type(value) in (int, float) else value

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Container
-from typing import Any
 
 from ...records import Row
 from ..columns import column_key
@@ -38,7 +37,7 @@ def unread_columns(record: Row, example: Example, kind: str, named: Container[st
     ]
 
 
-def _texts(value: Any) -> list[str]:
+def _texts(value: object) -> list[str]:
     if isinstance(value, dict):
         return _texts([value.get(key) for key in ("content", "value", "text", "path", "reasoning_content")])
     if isinstance(value, list | tuple):

@@ -6,6 +6,8 @@ from functools import cached_property, lru_cache
 from operator import itemgetter
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from ...records import Content, Marked, Message, Tokens
 from ...terminal import get_logger
 from ..errors import DataError, RowError
@@ -19,7 +21,7 @@ logger = get_logger(__name__)
 class Encoder:
     """Renders rows and tokenises them. The `row` that its methods take gives `tools` and `chat_template_kwargs`."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
         self.eos: str = tokenizer.eos_token or ""
         self._told: set[str] = set()
@@ -141,7 +143,7 @@ class Encoder:
             logger.warning(notice)
 
 
-def encode_prompts(tokenizer: Any, rows: Sequence[Mapping[str, Any]]) -> list[list[int]]:
+def encode_prompts(tokenizer: PreTrainedTokenizerBase, rows: Sequence[Mapping[str, Any]]) -> list[list[int]]:
     """The ids that generation starts from, for rows with a `prompt` (text or messages) and optional `tools`."""
     encoder = _encoder(tokenizer, str(tokenizer.chat_template), tokenizer.eos_token)
     texts = []
@@ -154,7 +156,7 @@ def encode_prompts(tokenizer: Any, rows: Sequence[Mapping[str, Any]]) -> list[li
 
 
 @lru_cache(maxsize=1)
-def _encoder(tokenizer: Any, *settings: str | None) -> Encoder:
+def _encoder(tokenizer: PreTrainedTokenizerBase, *settings: str | None) -> Encoder:
     """Kept between calls, so that a notice is given once. New `settings` make a new one."""
     return Encoder(tokenizer)
 

@@ -16,6 +16,8 @@ from itertools import groupby
 from os.path import commonprefix
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from ...records import Marked, Message
 from ..errors import MAX_TURNS, TOO_MANY_TURNS, RowError
 from ..messages import reasoning_of, turn
@@ -29,7 +31,7 @@ _QUESTION = turn("user", "Q")
 class ChatTemplate:
     """A tokenizer's chat template. `tell` is given each notice, and may be given it many times."""
 
-    def __init__(self, tokenizer: Any, tell: Callable[[str], None]) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, tell: Callable[[str], None]) -> None:
         self.tokenizer, self.tell = tokenizer, tell
         self.name = f"the chat template of {tokenizer.name_or_path or type(tokenizer).__name__}"
 

@@ -12,10 +12,9 @@ from ...episodes import Episodes
 from ..decoding import Decoder, Step
 from ..layers import is_exact
 from ..policy import Prediction
-from .cache import append_in_place
+from .cache import SharedCache, append_in_place
 from .chunked_head import working_weight
 from .policy import FastPolicy
-from .shared_cache import SharedCache
 
 _MOST_TRUNK_BYTES = 2**32
 

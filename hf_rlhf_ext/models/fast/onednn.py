@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from ...records import Model
 from ..layers import replaced_forward, runs_blocks_again
 
 _USUAL_ROWS, _MOST_COPIED_BYTES = 32, 2**31
@@ -46,7 +47,7 @@ def fits_a_copy(layers: Sequence[Any]) -> bool:
 
 
 @contextmanager
-def faster_linear_layers(model: Any, *, frozen: bool = False) -> Iterator[None]:
+def faster_linear_layers(model: Model, *, frozen: bool = False) -> Iterator[None]:
     """The model's plain linear layers use oneDNN if it is the faster. `frozen` is for many passes with no gradient."""
     is_faster = model.device.type == "cpu" and _onednn_is_faster() and not runs_blocks_again(model)
     layers = list(_linear_layers(model)) if is_faster else []
@@ -70,7 +71,7 @@ def _linear_layers(module: nn.Module) -> Iterator[Any]:
         yield from _linear_layers(child)
 
 
-def _matrix(layer: Any) -> Tensor:
+def _matrix(layer: nn.Linear | Conv1D) -> Tensor:
     return layer.weight if type(layer) is Conv1D else layer.weight.T
 
 
@@ -100,7 +101,7 @@ def _onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(left, weight, bias, "none", [], "")
 
 
-def _forward(layer: Any, inputs: Tensor) -> Tensor:
+def _forward(layer: nn.Linear | Conv1D, inputs: Tensor) -> Tensor:
     if not _takes_onednn(inputs, layer.weight):
         return type(layer).forward(layer, inputs)
     return affine(inputs, _matrix(layer), layer.bias)

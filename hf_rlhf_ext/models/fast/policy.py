@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from ...episodes import Episodes
+from ...records import Model
 from ...terminal import get_logger
 from ..layers import causal_lm, is_exact, replaced_forward
 from ..policy import Policy, Prediction, TokenLoss
@@ -73,7 +75,9 @@ class FastPolicy(Policy):
         packing = Packing(input_ids, attention_mask, self.model)
         return packing if packing.saves_work() else None
 
-    def predict(self, places: Tensor | None, written: Tensor, *, engine: Any = None, **inputs: Any) -> Prediction:
+    def predict(
+        self, places: Tensor | None, written: Tensor, *, engine: nn.Module | None = None, **inputs: Any
+    ) -> Prediction:
         copies: list[Tensor] = []
 
         def skip_head(hidden: Tensor) -> Tensor:
@@ -96,7 +100,7 @@ class FastPolicy(Policy):
         weight, bias = (*copies, self.head.bias)[:2] if copies else (self.head.weight, self.head.bias)
         return Head(weight, bias, *self.scale_and_cap)
 
-    def forward_on_rollout(self, episodes: Episodes, engine: Any = None) -> Prediction:
+    def forward_on_rollout(self, episodes: Episodes, engine: nn.Module | None = None) -> Prediction:
         (ids, mask), (places, written), hidden = episodes.context(), episodes.sources(), episodes.trunk
         inputs = self.inputs(ids, mask)
         if packing := self.packing(ids, mask * episodes.attention_mask[:, 1:]):  # a row's last token predicts nothing
@@ -182,7 +186,7 @@ class FastPolicy(Policy):
         ids = ids[:, : self.longest_packed_row] % self.model.config.get_text_config().vocab_size
         mask, packing = torch.ones_like(ids), Packing(ids, torch.ones_like(ids), self.model)
 
-        def logprobs(places: Tensor, inputs: dict[str, Tensor]) -> Tensor:
+        def logprobs(places: Tensor, inputs: dict[str, Any]) -> Tensor:
             return self.target_logprobs(self.predict(places, ids.new_zeros(()), **inputs), ids.flatten())
 
         plain = logprobs(torch.arange(ids.numel(), device=ids.device), self.inputs(ids, mask))
@@ -233,7 +237,7 @@ class FastPolicy(Policy):
         return False
 
 
-def _scale_and_cap(config: Any, output: Tensor, logits: Tensor) -> tuple[float, float | None] | None:
+def _scale_and_cap(config: PreTrainedConfig, output: Tensor, logits: Tensor) -> tuple[float, float | None] | None:
     """What turns the LM head's `output` into the model's `logits`, of that which its config names."""
     if torch.equal(logits.float(), output.float()):
         return 1.0, None
@@ -244,7 +248,7 @@ def _scale_and_cap(config: Any, output: Tensor, logits: Tensor) -> tuple[float, 
     return (scale, cap) if expected.shape == logits.shape and expected.allclose(logits.float(), rounding) else None
 
 
-def _has_fixed_shapes(model: Any) -> bool:
+def _has_fixed_shapes(model: Model) -> bool:
     """Whether a decoding step is the same kernels on the same memory each time, with no decision made on the host."""
     lm = causal_lm(model)
     config = lm.config.get_text_config()

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ...records import Model
 from ..layers import decoder_layers, replaced_forward
 from ..value_head import ValueHead
 
@@ -17,7 +18,7 @@ class FrozenTrunk:
         """Whether the blocks return (hidden, attentions), as older architectures do. Learned while recording."""
 
     @classmethod
-    def find(cls, model: Any) -> "FrozenTrunk | None":
+    def find(cls, model: Model) -> "FrozenTrunk | None":
         """The blocks below the first trained one, provided that nothing which feeds them is trained."""
         layers = list(decoder_layers(model) or [])
         depth = next((i for i, layer in enumerate(layers) if any(p.requires_grad for p in layer.parameters())), 0)

@@ -89,7 +89,7 @@ class MathAnswer:
             logger.warning('%d of %d rows have no "ground_truth"; MathAnswer skips them.', missing, len(dataset))
 
 
-def _golds(truth: Any, row: int) -> list[str]:
+def _golds(truth: object, row: int) -> list[str]:
     """The answers that a `ground_truth` value accepts."""
     if truth is None or truth != truth:
         return []

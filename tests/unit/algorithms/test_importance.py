@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from hf_rlhf_ext.algorithms.importance import importance_weights
+from hf_rlhf_ext.algorithms.losses import importance_weights
 
 
 @pytest.mark.parametrize("mode", ["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"])

@@ -7,7 +7,7 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from hf_rlhf_ext.algorithms.advantages import generalized_advantages
-from hf_rlhf_ext.algorithms.ppo_losses import is_clipped, policy_loss, value_loss
+from hf_rlhf_ext.algorithms.losses import is_clipped, policy_loss, value_loss
 from hf_rlhf_ext.algorithms.sampling import draw_tokens
 from hf_rlhf_ext.algorithms.shaping import RunningStd, adapted_kl_coef, center_by_order
 from hf_rlhf_ext.algorithms.statistics import explained_variance, whiten

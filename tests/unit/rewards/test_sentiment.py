@@ -7,10 +7,9 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from hf_rlhf_ext.compat.trlx import imdb_reward
 from hf_rlhf_ext.models.value_settings import record_settings
 from hf_rlhf_ext.rewards import Sentiment, SentimentArc
-from hf_rlhf_ext.rewards.parts import cut_into_parts
 from hf_rlhf_ext.rewards.placing import place
 from hf_rlhf_ext.rewards.reward_model import RewardModel
-from hf_rlhf_ext.rewards.sentiment import DEFAULT_JUDGE
+from hf_rlhf_ext.rewards.sentiment import DEFAULT_JUDGE, cut_into_parts
 from tests.tiny import byte_tokenizer, tiny_model
 
 ARC = " It was a dull, awful mess. Then it became a wonderful film."
