@@ -10,6 +10,7 @@ import re
 import tempfile
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
@@ -56,16 +57,23 @@ def show(name: str, texts: list[str]) -> None:
 
 def written_by(folder: Path) -> list[str]:
     """Held-out openings with their completions, by plain `transformers`. The template names films, so it is cut."""
-    settings = json.loads((folder / "summary.json").read_text())["settings"]
-    names = ("dataset", "prompt_template", "eval_episodes", "warm_up")
-    script = ppo_imdb.Arguments(**{name: settings.get(name) for name in names})
-    prompts = [row["prompt"] for row in ppo_imdb.load_prompts(script, settings["seed"])[1][:_COUNT]]
+    prompts = [row["prompt"] for row in prompts_of(folder)[1][:_COUNT]]
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
     torch.manual_seed(0)
     ids = AutoModelForCausalLM.from_pretrained(folder).generate(**tokenizer(prompts, padding=True, return_tensors="pt"))
-    before = script.prompt_template.partition("{prompt}")[0]
+    before = _settings_of(folder)["prompt_template"].partition("{prompt}")[0]
     return [text.removeprefix(before) for text in tokenizer.batch_decode(ids, skip_special_tokens=True)]
+
+
+def prompts_of(folder: str | Path) -> tuple[Any, Any]:
+    """The rows that a run trained on, and those that it held out."""
+    settings, names = _settings_of(folder), ("dataset", "prompt_template", "eval_episodes", "warm_up")
+    return ppo_imdb.load_prompts(ppo_imdb.Arguments(**{name: settings.get(name) for name in names}), settings["seed"])
+
+
+def _settings_of(folder: str | Path) -> dict[str, Any]:
+    return json.loads(Path(folder, "summary.json").read_text())["settings"]
 
 
 def real_sentences_joined() -> list[str]:
