@@ -2,7 +2,6 @@
 
 import copy
 import json
-import logging
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from accelerate import PartialState
 from peft import PeftConfig
 from transformers import (
+    AutoConfig,
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
@@ -19,10 +19,13 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 from transformers.pytorch_utils import Conv1D
-from transformers.utils import find_adapter_config_file
+from transformers.utils import find_adapter_config_file, logging
 
 from ..records import Model
+from ..terminal import get_logger
 from .value_settings import Task, load_config, task_of
+
+logger = get_logger(__name__)
 
 _TASKS: dict[Task, tuple[Any, str]] = {
     "causal_lm": (AutoModelForCausalLM, "CAUSAL_LM"),
@@ -30,6 +33,7 @@ _TASKS: dict[Task, tuple[Any, str]] = {
     "token_classification": (AutoModelForTokenClassification, "TOKEN_CLS"),
 }
 _NEW_HEADS = ("score", "classifier", "pre_classifier")
+_HUB_SETTINGS = ("revision", "token", "subfolder", "cache_dir", "local_files_only", "trust_remote_code")
 QUANTISED_WITHOUT_ADAPTER = (
     "8-bit and 4-bit weights cannot be trained themselves. Add an adapter with --use_peft "
     "(use_peft=True or peft_config= in Python), or load the model whole."
@@ -62,7 +66,7 @@ def load_model(
         raise ValueError(f"task is {task!r}; expected one of {', '.join(_TASKS)}.")
     if load_in_8bit and load_in_4bit:
         raise ValueError("Choose one of load_in_8bit and load_in_4bit.")
-    name, (auto_class, peft_task) = str(model_name_or_path), _TASKS[task]
+    name, peft_task = str(model_name_or_path), _TASKS[task][1]
     if use_peft and peft_config is None:
         peft_config = LoraConfig(r=16, lora_alpha=32)
     kwargs = from_pretrained_kwargs
@@ -76,22 +80,39 @@ def load_model(
         if task != "causal_lm":  # a new head is trained, and transformers would quantise it if it has a bias
             kwargs["quantization_config"] = config = copy.deepcopy(kwargs["quantization_config"])
             config.llm_int8_skip_modules = [*(config.llm_int8_skip_modules or ()), *_NEW_HEADS]
-        logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_not_about_casting)
         kwargs.setdefault("device_map", {"": PartialState().device})
 
     if saved_adapter is None:
-        model = auto_class.from_pretrained(name, dtype=dtype, **kwargs)
-        keep_4bit_trainable(model)
+        model = _pretrained(task, name, dtype=dtype, **kwargs)
         if task == "causal_lm":  # GPT-2's class does not name its loss, and transformers would warn that it assumes it
             model.loss_type = getattr(model, "loss_type", None) or "ForCausalLM"
         return model if peft_config is None else with_adapter(model, peft_config, peft_task)
     # A folder has no revisions, so there one can only mean the base model's.
     revision = None if Path(name).is_dir() else kwargs.pop("revision", None)
     base_name = json.loads(Path(saved_adapter).read_text())["base_model_name_or_path"]
-    base = auto_class.from_pretrained(base_name, dtype=dtype, **kwargs)
-    keep_4bit_trainable(base)
+    base = _pretrained(task, base_name, dtype=dtype, **kwargs)
     model = PeftModel.from_pretrained(base, name, is_trainable=True, revision=revision)
     model.loaded_from = name  # its config names the base model, and PPO looks for a value head beside the adapter
+    return model
+
+
+def _pretrained(task: Task, name: str, **kwargs: Any) -> Any:
+    """A language model that is loaded as a classifier gets a new head on purpose, so that alone is not reported."""
+    hub = {key: kwargs[key] for key in _HUB_SETTINGS if key in kwargs}
+    saved = None if task == "causal_lm" else AutoConfig.from_pretrained(name, **hub)
+    if saved is None or task_of((saved.architectures or [""])[0]) is not None:
+        model = _TASKS[task][0].from_pretrained(name, **kwargs)
+    else:
+        verbosity = logging.get_verbosity()
+        logging.set_verbosity_error()  # `from_pretrained` has no argument for the weights that are meant to be new
+        try:
+            model, report = _TASKS[task][0].from_pretrained(name, output_loading_info=True, **kwargs)
+        finally:
+            logging.set_verbosity(verbosity)
+        new = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+        if new := sorted(key for key in new if key.partition(".")[0] not in _NEW_HEADS):
+            logger.warning(f"{name} lacks {len(new)} weights beside the head, which start at random: {new[0]}, ...")
+    keep_4bit_trainable(model)
     return model
 
 
@@ -155,11 +176,6 @@ def quantise_rows_alike(model: Model) -> None:
     for layer in model.modules():
         if hasattr(getattr(layer, "state", None), "threshold"):
             layer.state.threshold = 0.0
-
-
-def _is_not_about_casting(record: logging.LogRecord) -> bool:
-    """bitsandbytes would say in every layer of every forward pass that it casts its input."""
-    return "inputs will be cast" not in record.getMessage()
 
 
 def peft_task_of(model: Model) -> str:

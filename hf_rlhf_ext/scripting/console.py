@@ -3,7 +3,7 @@
 from typing import Any
 
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerControl, TrainerState, TrainingArguments
-from transformers.utils.logging import get_logger, set_tqdm_hook
+from transformers.utils.logging import set_tqdm_hook
 
 from ..terminal import printable
 
@@ -14,8 +14,6 @@ _DETAILS |= {"reward_std"}
 
 def quieten_loading() -> None:
     """Loading and saving weights get a progress bar only once they have taken a few seconds."""
-    # A new head's size is chosen on purpose, whatever labels the language model's config happens to list.
-    get_logger("transformers.configuration_utils").addFilter(lambda record: "`id2label` map" not in record.getMessage())
     set_tqdm_hook(lambda factory, args, options: factory(*args, **{"delay": 3, "leave": False} | options))
 
 

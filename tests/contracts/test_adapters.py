@@ -1,9 +1,6 @@
 """What loading, merging and the reference rely on in peft and bitsandbytes."""
 
 import json
-import re
-import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -114,11 +111,3 @@ def test_bitsandbytes_repacks_a_4_bit_layer_only_under_these_two_names(supported
     with suppress(RuntimeError, AssertionError):  # not every CPU can multiply with the repacked weight
         layer(torch.ones(1, 64))
     assert getattr(layer.weight.quant_state, "packing_format_for_cpu", False) == supported
-
-
-def test_bitsandbytes_logs_under_this_name_that_it_casts_its_input():
-    # In a process of its own, since newer versions say it only once.
-    code = "import logging, torch, bitsandbytes; logging.basicConfig(); "
-    code += "bitsandbytes.nn.Linear8bitLt(8, 8, has_fp16_weights=False).to('cpu').eval()(torch.ones(1, 8))"
-    said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stderr
-    assert re.search(r"bitsandbytes\.autograd\._functions:.*inputs will be cast", said)

@@ -1,5 +1,8 @@
 """Work saved by a release must open in every later one. The files in tests/saved are never changed or made again."""
 
+import json
+import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -7,7 +10,8 @@ import torch
 from peft import LoraConfig
 from safetensors.torch import load_file
 
-from hf_rlhf_ext import load_model
+from hf_rlhf_ext import PPOConfig, cli, load_model
+from hf_rlhf_ext.scripting import RecipeArguments, read_report, warm_up
 from tests.tiny_ppo import assert_same_weights, make_trainer, weights
 
 SAVED = Path(__file__).parents[1] / "saved" / "format_1"
@@ -54,3 +58,35 @@ def test_a_checkpoint_of_format_2_resumes_to_the_weights_that_were_then_reached(
     trainer, saved = trainer_of_format_2(tmp_path, kind), SAVED.with_name("format_2") / kind
     trainer.train(str(saved / "checkpoint-5"))
     assert_same_weights(trained_weights(trainer), load_file(saved / "final.safetensors"), atol=1e-5)
+
+
+def sample_into(folder, *more):
+    """The run that made format_2/sample, which was stopped after the first of its two prompts."""
+    (folder / "prompts.csv").write_text("prompt,ground_truth\nthe film,1\na story,2\n")
+    flags = f"--model_name_or_path {SAVED}/whole/checkpoint-5 --dataset {folder}/prompts.csv"
+    flags += f" --output_dir {folder}/sample --num_generations 2 --num_rollouts 2 --max_completion_length 4"
+    cli.main(["sample", *flags.split(), *more])
+    return (folder / "sample/samples.jsonl").read_text()
+
+
+def test_a_saved_sample_run_goes_on_after_its_last_prompt(tmp_path):
+    begun = shutil.copytree(SAVED.with_name("format_2") / "sample", tmp_path / "sample") / "samples.jsonl"
+    earlier, whole = begun.read_text(), sample_into(tmp_path, "--resume_from_checkpoint", "true")
+    assert whole.startswith(earlier) and [json.loads(line)["row"] for line in whole.splitlines()] == [0, 0, 1, 1]
+
+
+def test_a_saved_report_gives_its_curves_and_samples():
+    report = read_report(SAVED.with_name("format_2") / "report")
+    assert [len(report.samples[name].episodes) for name in ("Before", "After")] == [1, 1]
+    assert report.samples["After"].episodes[0].prompt == "the film" and "polyline" in report._repr_html_()
+
+
+def warm_up_in(folder):
+    """The call that made format_2/warm_up/warm_up.json."""
+    script = RecipeArguments(model_name_or_path="tests/saved/format_1/whole/checkpoint-5")
+    return warm_up(script, PPOConfig(str(folder)), [{"prompt": "the film", "completion": " is"}])
+
+
+def test_a_saved_warm_up_is_not_done_again(tmp_path):
+    shutil.copytree(SAVED.with_name("format_2") / "warm_up", tmp_path / "warm_up")
+    assert os.listdir(warm_up_in(tmp_path).model_name_or_path) == ["warm_up.json"]

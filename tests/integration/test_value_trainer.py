@@ -1,4 +1,5 @@
 import json
+import logging
 import random
 
 import pytest
@@ -186,3 +187,16 @@ def test_a_later_format_is_refused(tmp_path, base):
     (tmp_path / "config.json").write_text(json.dumps(config | {"value_model": {"format_version": 2}}))
     with pytest.raises(ValueError, match="format 2; upgrade"):
         StepModel(tmp_path)
+
+
+def test_a_new_head_loads_in_silence_and_any_other_missing_weight_is_named(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    model = tiny_model("gpt2", byte_tokenizer(), id2label={0: "only"})
+    model.save_pretrained(tmp_path / "whole")
+    assert load_model(tmp_path / "whole", task="token_classification", num_labels=3).config.num_labels == 3
+    assert caplog.text == ""
+    model.save_pretrained(
+        tmp_path / "part", state_dict={k: x for k, x in model.state_dict().items() if "ln_f" not in k}
+    )
+    load_model(tmp_path / "part", task="token_classification")
+    assert "lacks 2 weights beside the head" in caplog.text

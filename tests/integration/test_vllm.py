@@ -13,6 +13,7 @@ from urllib.request import urlopen
 import pytest
 from peft import LoraConfig
 
+from hf_rlhf_ext import cli
 from hf_rlhf_ext.runtime.checkpoints import is_whole
 from hf_rlhf_ext.sampling import vllm_server
 from tests.launching import ROOT, environment
@@ -100,6 +101,17 @@ def test_the_servers_log_probs_stay_the_policys_and_the_reward_rises(server, tmp
     assert logged(trainer, "sampling/importance_sampling_ratio/mean")[-1] == pytest.approx(1, abs=1e-3)
     assert logged(trainer, "frac_reward_zero_std")[0] == 0
     assert max(logged(trainer, "reward")[-3:]) > logged(trainer, "reward")[0] + 1.5
+
+
+@pytest.mark.slow
+def test_sample_on_the_server_gives_the_greedy_completions_that_it_gives_locally(server, tmp_path):
+    (tmp_path / "prompts.csv").write_text("prompt,ground_truth\nthe film,1\na long story,2\n")
+    flags = f"sample --model_name_or_path {server[0]} --dataset {tmp_path}/prompts.csv --max_completion_length 6"
+    for name, more in (("here", ""), ("there", f"--use_vllm --vllm_server_base_url {server[1]}")):
+        cli.main(f"{flags} --output_dir {tmp_path / name} {more}".split())
+    assert (tmp_path / "there/greedy.jsonl").read_text() == (tmp_path / "here/greedy.jsonl").read_text()
+    samples = [json.loads(line)["completion"] for line in (tmp_path / "there/samples.jsonl").read_text().splitlines()]
+    assert len(samples) == 16 and len(set(samples)) > 8
 
 
 @pytest.mark.slow
