@@ -14,6 +14,7 @@ _RECIPES = {
     "reward": "a reward model, from preference pairs",
     "value_model": "a value model or a step model",
     "sample": "score a model's own completions, and make training data of them",
+    "calculator": "an example with a tool, and a reward on each turn",
 }
 _TOOLS = {
     "inspect": "show what a data file would train",

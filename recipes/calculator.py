@@ -27,6 +27,7 @@ DEFAULTS: dict[str, Any] = {
     "learning_rate": 1e-4,
     "logging_steps": 2,
 }
+DEMONSTRATIONS = 128
 OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 EVENTS = {
     "+": ["{} are delivered.", "It buys another {}.", "Customers bring back {}."],
@@ -96,7 +97,9 @@ def demonstration(seed: int) -> dict[str, Any]:
 
 
 def warmed_up(script: Arguments, config: TrainingArguments) -> RecipeArguments:
-    return warm_up(script, config, [demonstration(seed) for seed in range(100, 228)], learning_rate=3e-4)
+    return warm_up(
+        script, config, [demonstration(seed) for seed in range(100, 100 + DEMONSTRATIONS)], learning_rate=3e-4
+    )
 
 
 def main(argv: list[str] | None = None) -> None:
