@@ -10,7 +10,7 @@ run: setup
 	$(BIN)/python recipes/ppo_imdb.py $(ARGS)
 
 test: setup
-	$(BIN)/python -m pytest -q $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-slow: setup
 	$(INSTALL) -e '.[deepspeed]'

@@ -1,8 +1,13 @@
 import copy
+import gc
 from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
+
+
+def pytest_collection_finish():
+    gc.freeze()  # `Trainer` collects garbage for each run, and would walk all of the libraries' objects each time
 
 
 @pytest.fixture(scope="session")

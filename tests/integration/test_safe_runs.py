@@ -177,7 +177,9 @@ def test_s8_a_full_disk_is_named_and_leaves_no_part_of_a_save(train, refused, tm
 
     message = refused(callback=AtStep(3, lambda _: monkeypatch.setattr(torch, "save", full)))
     assert f"{tmp_path}/run/checkpoint-4: the disk is full" in message
-    assert [path.name for path in (tmp_path / "run").iterdir() if path.suffix != ".md"] == ["checkpoint-2"]
+    assert [path.name for path in (tmp_path / "run").iterdir() if path.suffix not in (".md", ".html")] == [
+        "checkpoint-2"
+    ]
 
 
 def test_s9_a_token_is_in_no_message_and_no_file(recipe, train, tmp_path, capsys, caplog, monkeypatch):

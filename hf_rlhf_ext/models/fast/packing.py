@@ -86,7 +86,8 @@ class Packing:
         self._ids, self._positions, self._keys = (torch.tensor(x, device=device) for x in (ids, positions, keys))
 
     def saves_work(self) -> bool:
-        return len(self._ids) < 0.9 * self.places.numel()
+        """A line of one token is ruled out: `transformers` takes it for a decoding step, and reshapes its heads."""
+        return 1 < len(self._ids) < 0.9 * self.places.numel()
 
     def inputs(self, attend: Attention | None = None) -> dict[str, Tensor]:
         """What the model gets in place of the batch."""

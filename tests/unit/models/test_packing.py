@@ -64,6 +64,13 @@ def test_groups_are_decoded_as_the_plain_decoder_does_with_their_prompts_read_on
     assert counts[0] == 15 and "switched off" not in caplog.text
 
 
+def test_a_group_whose_whole_prompt_is_one_token_is_decoded_as_the_plain_decoder_does():
+    model, stopping = adapted("llama"), Stopping(byte_tokenizer(), [0])
+    prompts = Prompts([0] * 3, [{}] * 3, [[7]] * 3, torch.zeros(3, dtype=torch.long), torch.rand(3, 4))
+    plain = LocalSampler(Decoder(Policy(model, 1.0, 4)), stopping).sample(prompts)
+    assert LocalSampler(FastDecoder(FastPolicy(model, 1.0, 4)), stopping).sample(prompts).ids() == plain.ids()
+
+
 @pytest.mark.parametrize("settings", [{}, {"use_rslora": True, "r": 4}, {"use_dora": True}])
 @torch.no_grad()
 def test_a_folded_adapter_gives_the_same_logits_and_leaves_the_weights_as_they_were(settings):

@@ -5,6 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
+from hf_rlhf_ext.models.value_settings import record_settings
 from hf_rlhf_ext.rewards import StepModel
 from hf_rlhf_ext.rewards.placing import place
 from tests.tiny import byte_tokenizer, tiny_model
@@ -77,6 +78,7 @@ def test_several_classes_give_their_expected_rank_and_a_float_is_kept_within_0_a
     tokenizer = byte_tokenizer()
     for labels in (4, 1):
         model = judge(tokenizer, AutoModelForSequenceClassification, num_labels=labels)
+        record_settings(model, "\n\n")  # as ValueTrainer does: without it, one output means a reward model
         found = StepModel(model, tokenizer=tokenizer).scalar()(prompts=["Q: "] * 8, completions=list("abcdefgh"))
         logits = torch.stack([last_logits(model, tokenizer, f"Q: {text}") for text in "abcdefgh"])
         expected = logits.softmax(-1) @ torch.tensor([0, 1, 2, 3]).div(3) if labels == 4 else logits[:, 0].clamp(0, 1)
