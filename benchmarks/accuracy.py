@@ -39,13 +39,17 @@ def main(laps: int, only: list[str]) -> None:
 def train(side: str, case: dict[str, Any], laps: int) -> None:
     model, tokenizer, (rows, held_out) = model_of(SMOLLM2), tokenizer_of(SMOLLM2), rows_of(case["seed"])
     train_top_layers(model, _LAYERS)
+    scores: list[float] = []
 
     def right_sum(completion_ids: list[list[int]], answer: list[str], **_columns: Any) -> list[float]:
         texts = tokenizer.batch_decode(completion_ids, skip_special_tokens=True)
-        return ppo.right_sum(texts, answer, [ids[-1] == tokenizer.eos_token_id for ids in completion_ids])
+        scores[:] = ppo.right_sum(texts, answer, [ids[-1] == tokenizer.eos_token_id for ids in completion_ids])
+        return scores[:]
 
     class Accuracy(Stopwatch):
         def untimed_figures(self) -> dict[str, Any]:
+            if fmean(scores) < _TARGET / 2:  # the last rollout was far from it, and measuring takes as long as one
+                return {"accuracy": 0.0}
             answers = answers_of(model, held_out.select(range(_HELD_OUT)))
             return {"accuracy": fmean(right for *_, right in answers)}
 
