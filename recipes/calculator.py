@@ -1,4 +1,4 @@
-"""Teach a small model to solve word problems with a calculator, with a reward on each turn. See docs/agents.md."""
+"""Teach a small model to solve two-step problems with a calculator, with a reward on each turn. See docs/agents.md."""
 
 import operator
 import random
@@ -14,7 +14,7 @@ from hf_rlhf_ext.scripting import RecipeArguments, parse_arguments, run, train_a
 
 DEFAULTS: dict[str, Any] = {
     "model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "total_episodes": 512,
+    "total_episodes": 384,
     "advantage_estimator": "grpo",
     "num_generations": 4,
     "num_generations_eval": 1,
@@ -24,16 +24,19 @@ DEFAULTS: dict[str, Any] = {
     "max_completion_length": 160,
     "max_tool_calling_iterations": 2,
     "kl_coef": 0.0,
-    "learning_rate": 1e-4,
+    "entropy_coef": 0.05,
+    "stop_credit_at_spans": True,
+    "learning_rate": 4e-5,
     "logging_steps": 2,
 }
-DEMONSTRATIONS = 128
+DEMONSTRATIONS = 96
 OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
-EVENTS = {
-    "+": ["{} are delivered.", "It buys another {}.", "Customers bring back {}."],
-    "-": ["{} are sold.", "It gives {} away.", "Thieves take {}."],
-    "*": ["Its stock grows {}-fold.", "It ends up with {} for every one it had."],
+WORDS = {
+    "+": ["Add {}.", "Increase it by {}."],
+    "-": ["Subtract {}.", "Decrease it by {}."],
+    "*": ["Multiply it by {}.", "Take it {} times."],
 }
+NO_WORDS = dict.fromkeys(WORDS, ["Combine it with {}.", "Use {}."])
 
 
 class Calculator:
@@ -74,23 +77,22 @@ def solved(completions: list[Any], answer: list[int]) -> list[float]:
     return [float(re.findall(r"-?\d+", text) == [str(gold)]) for text, gold in zip(last, answer, strict=True)]
 
 
-def problem(seed: int) -> dict[str, Any]:
+def problem(seed: int, words: dict[str, list[str]] = WORDS) -> dict[str, Any]:
     rng = random.Random(seed)
     start, steps = rng.randint(200, 999), [f"{rng.choice('+-*')} {rng.randint(11, 99)}" for _ in range(2)]
-    events = " Then: ".join(rng.choice(EVENTS[step[0]]).format(step[2:]) for step in steps)
-    question = {"role": "user", "content": f"A shop has {start} pens. {events} How many has it now?"}
+    orders = " ".join(rng.choice(words[step[0]]).format(step[2:]) for step in steps)
+    question = {"role": "user", "content": f"Start with {start}. {orders} What do you get?"}
     answer = value_of(f"{value_of(f'{start} {steps[0]}')} {steps[1]}")
     return {"prompt": [question], "start": start, "steps": steps, "answer": answer}
 
 
 def demonstration(seed: int) -> dict[str, Any]:
-    """The form of the calls, with operators drawn at random: which one the words ask for is left to RL."""
-    row, rng = problem(seed), random.Random(-seed)
+    """The form of the calls, on a problem that names no operation. Which one the words ask for is left to RL."""
+    row = problem(seed, NO_WORDS)
     last, messages = row["start"], row["prompt"]
     for step in row["steps"]:
-        arguments = {"expression": f"{last} {rng.choice('+-*')} {step[2:]}"}
-        call = {"type": "function", "function": {"name": "calculate", "arguments": arguments}}
-        last = value_of(**arguments)
+        call = {"type": "function", "function": {"name": "calculate", "arguments": {"expression": f"{last} {step}"}}}
+        last = value_of(f"{last} {step}")
         messages += [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": str(last)}]
     tools = [get_json_schema(Calculator().calculate)]
     return {"messages": [*messages, {"role": "assistant", "content": str(last)}], "tools": tools}

@@ -1,5 +1,4 @@
 import json
-from statistics import fmean
 
 from hf_rlhf_ext import cli
 from recipes import calculator
@@ -16,11 +15,17 @@ def rewards_for(row, messages):
     return scores, calculator.solved([messages], [row["answer"]])[0]
 
 
-def test_the_warm_up_is_right_only_by_chance_and_a_problem_is_solved_when_both_steps_are():
-    results = [rewards_for(calculator.problem(n), calculator.demonstration(n)["messages"]) for n in range(900)]
-    assert abs(fmean(score for scores, _ in results for score in scores) - 1 / 3) < 0.04
-    assert abs(fmean(solved for _, solved in results) - 1 / 9) < 0.04
-    assert all(solved for scores, solved in results if all(scores))
+def test_the_warm_up_shows_calls_that_would_be_paid_but_no_word_for_an_operation():
+    for seed in range(50):
+        messages = calculator.demonstration(seed)["messages"]
+        assert rewards_for(calculator.problem(seed, calculator.NO_WORDS), messages) == ([1, 1], 1)
+        assert not any(text.split("{")[0] in messages[0]["content"] for x in calculator.WORDS.values() for text in x)
+
+
+def test_a_right_step_from_a_wrong_result_is_paid_and_the_problem_is_not_solved():
+    calls = [{"tool_calls": [{"function": {"arguments": {"expression": text}}}]} for text in ("5 - 2", "3 * 4")]
+    row = {"start": 5, "steps": ["+ 2", "* 4"], "answer": 28}
+    assert rewards_for(row, [*calls, {"content": "12"}]) == ([0, 1], 0)
 
 
 def test_it_runs_from_the_command_line(tmp_path, smol_tokenizer, monkeypatch):
