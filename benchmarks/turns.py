@@ -44,7 +44,7 @@ def main(laps: int, only: list[str]) -> None:
     settings = {name: x for name, x in calculator.DEFAULTS.items() if name != "model_name_or_path"}
     model, rows = model_that_calls_tools(), [calculator.problem(seed) for seed in range(1000, 3000)]
     forms = {"turns": calculator.Calculator, "summed": Summed}
-    for seed in range(laps):
+    for seed in range(42, 42 + laps):  # from the recipe's own
         for name in only or forms:
             with tempfile.TemporaryDirectory() as folder:
                 args, watch = PPOConfig(folder, **settings, seed=seed, save_strategy="no"), UntilSolved()

@@ -10,7 +10,15 @@ from transformers.utils import get_json_schema
 from trl.chat_template_utils import qwen2_5_chat_template
 
 from hf_rlhf_ext import PPOConfig, PPOTrainer
-from hf_rlhf_ext.scripting import RecipeArguments, parse_arguments, run, train_and_save, warm_up, write_report
+from hf_rlhf_ext.scripting import (
+    RecipeArguments,
+    parse_arguments,
+    run,
+    train_and_save,
+    warm_up,
+    write_report,
+    write_summary,
+)
 
 DEFAULTS: dict[str, Any] = {
     "model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -49,7 +57,7 @@ class Calculator:
         Args:
             expression: Such as 2 + 3.
         """
-        wanted, self.last = value_of(f"{self.last} {next(self.steps, '+ 0')}"), value_of(expression)
+        self.last, wanted = value_of(expression), value_of(f"{self.last} {next(self.steps, '+ 0')}")
         self.score = float(self.last == wanted)
         return self.last
 
@@ -106,12 +114,16 @@ def warmed_up(script: Arguments, config: TrainingArguments) -> RecipeArguments:
 
 def main(argv: list[str] | None = None) -> None:
     script, config = parse_arguments(Arguments, PPOConfig, argv, name="calculator", defaults=DEFAULTS)
+    if script.dataset:
+        raise ValueError("This recipe makes its own problems, so it takes no --dataset. Copy it for your own task.")
     held_out, rows = [problem(seed) for seed in range(96)], [problem(seed) for seed in range(1000, 3000)]
     start = warmed_up(script, config)
     model, tokenizer = start.load_model(), start.load_tokenizer()
     trainer = PPOTrainer(model, solved, config, rows, held_out, tokenizer, environment_factory=Calculator)
     train_and_save(trainer, script)
-    write_report(trainer, before=trainer.sample(reference=True), after=trainer.sample())
+    before, after = trainer.sample(reference=True), trainer.sample()
+    write_summary(script, trainer.args, before=before.summary(), after=after.summary())
+    write_report(trainer, before=before, after=after)
 
 
 if __name__ == "__main__":
