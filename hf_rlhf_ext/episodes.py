@@ -24,6 +24,11 @@ class Prompts:
     """(batch, most new tokens): the random numbers from which tokens are drawn."""
     greedy: bool = False
     """Take the likeliest token each time."""
+    room: list[int] | None = None
+    """Each row's own most new tokens, where some have less room than others."""
+
+    def limits(self) -> list[int]:
+        return self.room or [self.uniforms.shape[1]] * len(self.ids)
 
 
 @dataclass

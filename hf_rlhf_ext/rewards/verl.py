@@ -18,10 +18,10 @@ def from_verl(compute_score: Callable[..., Any]) -> Callable[..., list[float | N
     score is a number or `{"score": number, ...}`. Of the other keys, numbers are logged as metrics, and all go to the
     table of completions.
     """
-    return _VerlReward(compute_score)
+    return VerlReward(compute_score)
 
 
-class _VerlReward:
+class VerlReward:
     def __init__(self, compute_score: Callable[..., Any]) -> None:
         self.__name__ = name_of(compute_score)
         self._compute_score = compute_score

@@ -101,6 +101,14 @@ class ImportanceSampling:
     vllm_importance_sampling_clip_min: float | None
     vllm_importance_sampling_clip_max: float | None
 
+    def __post_init__(self) -> None:
+        by_sequence = self.vllm_importance_sampling_correction and "sequence" in self.vllm_importance_sampling_mode
+        if by_sequence and (self.top_k or self.top_p < 1):
+            raise ValueError(
+                "With top_k or top_p, vLLM's probabilities are above the policy's at every token, so a long "
+                "completion's importance weight would be near 0. Set vllm_importance_sampling_mode='token_truncate'."
+            )
+
     def advantages(self, episodes: Episodes, rewards: ShapedRewards, all_reduce: AllReduce) -> Rollout:
         rollout, mask = self.estimator.advantages(episodes, rewards, all_reduce), episodes.loss_mask
         assert episodes.sampler_logprobs is not None

@@ -32,6 +32,15 @@ def without_cudnn_attention() -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
+def uses_fsdp(args: TrainingArguments) -> bool:
+    return bool(args.fsdp) or _is_set("ACCELERATE_USE_FSDP")
+
+
+def will_shard(args: TrainingArguments) -> bool:
+    """What `is_sharded` will say, once there is an accelerator."""
+    return uses_fsdp(args) or getattr(args.deepspeed_plugin, "zero_stage", 0) == 3
+
+
 def check_launch(args: TrainingArguments) -> None:
     launched = int(os.environ.get("WORLD_SIZE", "1"))
     if launched > args.world_size:
@@ -41,7 +50,7 @@ def check_launch(args: TrainingArguments) -> None:
         )
     if _is_set("ACCELERATE_USE_CPU") and (args.deepspeed or _is_set("ACCELERATE_USE_DEEPSPEED")):
         raise ValueError("With accelerate's use_cpu, DeepSpeed would be left out. Set DS_ACCELERATOR=cpu instead.")
-    if args.device.type == "cpu" and (args.fsdp or _is_set("ACCELERATE_USE_FSDP")):
+    if args.device.type == "cpu" and uses_fsdp(args):
         raise ValueError("FSDP needs GPUs: on a CPU, Trainer would run DDP in its place. Use recipes/launch/cpu.yaml.")
 
 

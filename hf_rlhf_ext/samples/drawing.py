@@ -16,7 +16,9 @@ from ..records import Row, Rows
 from ..rewards.answers import MathAnswer
 from ..rewards.answers.final_answer import final_answer
 from ..rewards.placing import decode, token_ends
-from ..rewards.protocol import prompt_text
+from ..rewards.protocol import RewardFunction, prompt_text
+from ..rewards.router import Router
+from ..rewards.verl import VerlReward
 from ..rollouts.prompts import PromptEncoder
 from ..rollouts.rewarding import Rewards
 from ..sampling.protocol import Sampler
@@ -62,14 +64,17 @@ class Drawer:
     def _scored(self, prompts: Prompts, episodes: Episodes) -> list[Row]:
         episodes, lines = self.policy.fill(episodes), []
         totals = self.rewards.totals(self.rewards.score(prompts, episodes))
-        for place, row, ids, finished, own in zip(
-            prompts.places, prompts.rows, episodes.ids(), episodes.finished.tolist(), totals, strict=True
+        about = self.rewards.about(prompts, episodes)
+        completions = zip(about["completion_texts"], about["completions"], about["finished"], strict=True)
+        for place, row, (text, parsed, finished), own in zip(
+            prompts.places, prompts.rows, completions, totals, strict=True
         ):
             first = next(iter(own["rewards"].values()))
             right = None if first is None or self.pass_score is None else first >= self.pass_score
-            text = decode(self.encoder.tokenizer, ids)
             lines.append({"row": place, "prompt": row["prompt"], "completion": text, "finished": finished})
             lines[-1] |= {**own, "right": right}
+            if not isinstance(parsed, str) and parsed != [{"role": "assistant", "content": text}]:
+                lines[-1]["messages"] = parsed
         return lines
 
     def _vote(self, row: Row, texts: list[str], finished: list[bool]) -> list[Row]:
@@ -88,8 +93,7 @@ class Drawer:
         ballots = [sides.get(answer or "") for answer in answers]
         votes = [ballots.count(ballot) if ballot else 0 for ballot in ballots]
         notes: list[Row] = [{"answer": answer, "votes": own} for answer, own in zip(answers, votes, strict=True)]
-        needs_gold = any("ground_truth" in inspect.signature(function).parameters for function in functions)
-        if not needs_gold or row.get("ground_truth") not in (None, ""):
+        if not any(map(_takes_gold, functions)) or row.get("ground_truth") not in (None, ""):
             return notes
         has_won = max(votes) > 1 and votes.count(max(votes)) == max(votes)
         return [note | {"stand_in": {"ground_truth": ballots[np.argmax(votes)] if has_won else None}} for note in notes]
@@ -117,11 +121,17 @@ class Drawer:
         begun = [list(ids) for _, ids in starts for _ in range(count)]
         uniforms = torch.cat([self._uniforms([place, *ids], count) for place, ids in starts])
         contexts = [prompt + ids for prompt, ids in zip(asked.ids, begun, strict=True)]
-        rests = self.sampler.sample(replace(asked, ids=contexts, uniforms=uniforms[:, min(map(len, begun)) :]))
+        room = [limit - len(ids) for ids in begun]
+        rests = self.sampler.sample(replace(asked, ids=contexts, uniforms=uniforms[:, -max(room) :], room=room))
         whole = [ids + rest for ids, rest in zip(begun, rests.ids(), strict=True)]
-        finished = [ended and len(ids) <= limit for ids, ended in zip(whole, rests.finished.tolist(), strict=True)]
-        lines = self._scored(asked, Episodes.from_ids(asked, [x[:limit] for x in whole], finished, self.policy.device))
+        lines = self._scored(asked, Episodes.from_ids(asked, whole, rests.finished.tolist(), self.policy.device))
         return [fmean(bool(line["right"]) for line in lines[i : i + count]) for i in range(0, len(lines), count)]
+
+
+def _takes_gold(function: RewardFunction) -> bool:
+    if isinstance(function, Router):
+        return any(map(_takes_gold, function._all()))
+    return isinstance(function, VerlReward) or "ground_truth" in inspect.signature(function).parameters
 
 
 def _rows_of(prompts: Prompts, rows: Sequence[int]) -> Prompts:

@@ -31,7 +31,8 @@ def rows_of(row: Row, samples: Sequence[Row], counts: Counter[str]) -> Iterator[
         else:
             counts["with no sample worse than the best, so not in pairs"] += 1
     if verdicts := [sample["right"] for sample in samples if sample["right"] is not None]:
-        yield "prompts", row | samples[0].get("stand_in", {}) | {"pass_rate": fmean(verdicts)}
+        voted = samples[0]["stand_in"] | {"by_majority": True} if "stand_in" in samples[0] else {}
+        yield "prompts", row | voted | {"pass_rate": fmean(verdicts)}
     for sample in {sample["completion"]: sample for sample in samples if sample.get("steps")}.values():
         labels = [value > 0 for value in sample["step_values"]]
         own = {"completions": sample["steps"], "labels": labels, "split_group": str(sample["row"])}
@@ -43,7 +44,8 @@ def _reward(sample: Row) -> float:
 
 
 def _as_answer(sample: Row, prompt: Content) -> Content:
-    return sample["completion"] if isinstance(prompt, str) else [{"role": "assistant", "content": sample["completion"]}]
+    text = sample["completion"]
+    return text if isinstance(prompt, str) else sample.get("messages") or [{"role": "assistant", "content": text}]
 
 
 class Figures:

@@ -44,7 +44,7 @@ class LocalSampler:
         ):
             for rows in (-lengths).argsort(stable=True).tensor_split(-(-count // self.batch_size)):
                 uniforms = prompts.uniforms[rows].to(policy.device)
-                self._complete(episodes, rows.to(policy.device), int(lengths[rows].max()), uniforms)
+                self._complete(episodes, rows.to(policy.device), int(lengths[rows].max()), uniforms, prompts.limits())
 
         episodes.loss_mask, episodes.recorded = episodes.completion_mask, True
         for tensor in (episodes.logprobs, episodes.values, episodes.entropy):
@@ -53,7 +53,9 @@ class LocalSampler:
             raise FloatingPointError("The model gives NaN or infinite logits. If it has trained, lower learning_rate.")
         return episodes
 
-    def _complete(self, episodes: Episodes, rows: Tensor, longest_prompt: int, uniforms: Tensor) -> None:
+    def _complete(
+        self, episodes: Episodes, rows: Tensor, longest_prompt: int, uniforms: Tensor, limits: list[int]
+    ) -> None:
         length, decoder = uniforms.shape[1], self.decoder
         width = episodes.input_ids.shape[1] - length
         prompt = slice(width - longest_prompt, width)
@@ -66,16 +68,19 @@ class LocalSampler:
             if written % interval and written < length:
                 continue
             so_far = episodes.input_ids[rows, width : width + written].tolist()
-            for row, ids in zip(rows.tolist(), so_far, strict=True):
-                ends[row] = ends[row] or self.stopping.length(ids, written - seen)
-            going, seen = [place for place, row in enumerate(rows.tolist()) if ends[row] is None], written
-            if not going or written == length:
+            going = []
+            for place, (row, ids) in enumerate(zip(rows.tolist(), so_far, strict=True)):
+                if ends[row] is None and seen < limits[row]:
+                    ends[row] = self.stopping.length(ids[: limits[row]], min(written, limits[row]) - seen)
+                    going += [place] if ends[row] is None and written < limits[row] else []
+            seen = written
+            if not going:
                 break
             if len(going) < len(rows):
                 staying = decoder.keep(rows.new_tensor(going))
                 rows, uniforms = rows[staying], uniforms[staying]
         decoder.finish()
 
-        lengths = rows.new_tensor([end or length for end in ends.values()])
+        lengths = rows.new_tensor([end or limits[row] for row, end in ends.items()])
         episodes.attention_mask[all_rows, width:] = (torch.arange(length, device=rows.device) < lengths[:, None]).long()
         episodes.finished[all_rows] = episodes.finished.new_tensor([end is not None for end in ends.values()])

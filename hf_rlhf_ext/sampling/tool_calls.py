@@ -51,7 +51,10 @@ class ToolFormat:
         whole = self.tokenizer.apply_chat_template(answered, add_generation_prompt=True, **settings)
         if not whole.startswith(before):
             raise ValueError("The chat template rewrites a tool call once its result follows, so none can be added.")
-        ids = self.tokenizer(whole[len(before) :], add_special_tokens=False)["input_ids"]
+        # A turn that ended on a stop string has yet to be closed.
+        is_open = self.tokenizer.decode([last_id]) not in self._special
+        closing = next((token for token in self._special if is_open and before.endswith(token)), "")
+        ids = self.tokenizer(closing + whole[len(before) :], add_special_tokens=False)["input_ids"]
         return ids[1:] if ids[:1] == [last_id] else ids  # some models end a turn with the token that opens the next
 
     def _as_text(self, content: str) -> str:

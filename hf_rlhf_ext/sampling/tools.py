@@ -106,6 +106,8 @@ class Toolbox:
                 raise ValueError(f"Row {place}: with tools, a prompt must be a list of messages, and not text.")
             if (name := self._environment_of(row)) not in self.factories:
                 raise ValueError(f'Row {place}: "environment" is {name!r}; expected one of {list(self.factories)}.')
+            if self.kinds and (taken := row.keys() & {"turns", "environments", "turn_rewards"}):
+                raise ValueError(f"Rename the column {taken.pop()!r}: an environment's rewards need that argument.")
 
     def _environment_of(self, row: Row) -> str | None:
         return row.get("environment") if self.is_routed else None

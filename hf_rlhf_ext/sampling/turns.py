@@ -1,5 +1,6 @@
 """Episodes of several turns: the model writes, its tool calls are answered, and it writes on."""
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -75,7 +76,7 @@ class TurnSampler:
             if session.environment is not None:
                 own = {name: x for name, x in row.items() if name != "environment" or not self.toolbox.is_routed}
                 with interruptible():
-                    last = last | {"content": last["content"] + (session.ask("reset", **own) or "")}
+                    last = last | {"content": last["content"] + (session.ask("reset", **copy.deepcopy(own)) or "")}
             row = row | {"prompt": [*earlier, last], "tools": session.schemas}
             episodes.append(_Episode(session, row, self.encode({place: row})[0]))
         return episodes
@@ -85,24 +86,22 @@ class TurnSampler:
     ) -> tuple[dict[int, list[Message]], torch.device]:
         """Adds a turn to each episode, and returns its calls. A token's random number follows from its place."""
         limit, contexts = prompts.uniforms.shape[1], [each.prompt_ids + each.ids for each in going.values()]
-        room = limit - min(len(each.ids) for each in going.values())
-        uniforms = torch.stack([prompts.uniforms[row].roll(-len(each.ids))[:room] for row, each in going.items()])
+        room = [limit - len(each.ids) for each in going.values()]
+        uniforms = torch.stack([prompts.uniforms[row].roll(-len(x.ids))[: max(room)] for row, x in going.items()])
         places, rows = [prompts.places[row] for row in going], [prompts.rows[row] for row in going]
-        turns = self.sampler.sample(Prompts(places, rows, contexts, prompts.group[list(going)], uniforms))
+        turns = self.sampler.sample(Prompts(places, rows, contexts, prompts.group[list(going)], uniforms, room=room))
         calls = {}
         for (row, each), context, ids, ended in zip(
             going.items(), contexts, turns.ids(), turns.finished.tolist(), strict=True
         ):
-            kept = ids[: limit - len(each.ids)]
-            message, own = self.form.parse(context, kept, each.session.schemas)
-            each.extend(kept, sampled=True)
+            message, own = self.form.parse(context, ids, each.session.schemas)
+            each.extend(ids, sampled=True)
             each.messages.append(message)
-            each.finished = ended and kept == ids
-            calls[row] = own if each.finished else []
+            each.finished, calls[row] = ended, own if ended else []
         known = ["logprobs", "entropy"] if turns.recorded and not self.with_values else []
         for name in known if turns.sampler_logprobs is None else ["sampler_logprobs"]:
             for each, numbers in zip(going.values(), turns.lists(getattr(turns, name)), strict=True):
-                each.records[name] = [*each.records.get(name, ()), *numbers][: sum(each.sampled)]
+                each.records.setdefault(name, []).extend(numbers)
         return calls, turns.input_ids.device
 
     def _add(self, episode: _Episode, results: list[Message], limit: int) -> bool:

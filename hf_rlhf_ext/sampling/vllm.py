@@ -65,8 +65,8 @@ def sampling_settings(stopping: Stopping, temperature: float, top_k: int, top_p:
 
 def settings_of_rows(prompts: Prompts) -> list[dict[str, int]]:
     """With one seed for all, vLLM would give a group's equal prompts equal samples."""
-    shared = {"max_tokens": prompts.uniforms.shape[1]} | ({"temperature": 0} if prompts.greedy else {})
-    return [shared | {"seed": zlib.crc32(uniforms.numpy().tobytes())} for uniforms in prompts.uniforms]
+    shared, rows = {"temperature": 0} if prompts.greedy else {}, zip(prompts.uniforms, prompts.limits(), strict=True)
+    return [shared | {"seed": zlib.crc32(own.numpy().tobytes()), "max_tokens": limit} for own, limit in rows]
 
 
 def episodes_of(

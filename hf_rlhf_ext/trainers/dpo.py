@@ -19,6 +19,7 @@ from ..data.pairs import PAIR_NUMBERS
 from ..models.loading import fitted_to, keep_4bit_trainable, tokenizer_of
 from ..models.swapping import swapped_attributes
 from ..records import Model, Rows
+from ..runtime.devices import will_shard
 from ..runtime.guarding import Guarded
 from .dpo_config import DPOConfig
 from .dpo_rows import check_columns, check_honoured, has_images, in_one_file, prepared_stream
@@ -51,7 +52,7 @@ class DPOTrainer(Guarded, trl.DPOTrainer):
         args = DPOConfig() if args is None else args
         if data_collator is None and train_dataset is not None and not has_images(train_dataset):
             if args.truncation_mode != "keep_start":
-                raise ValueError("Leave truncation_mode unset: a long pair loses its prompt's start, then its end.")
+                raise ValueError("Leave truncation_mode unset: a long pair loses its end, then its prompt's start.")
             if processing_class is None:
                 revision = (args.model_init_kwargs or {}).get("revision")
                 processing_class = tokenizer_of(model, revision=revision, trust_remote_code=args.trust_remote_code)
@@ -176,5 +177,4 @@ def _undo_bfloat16(model: Model, earlier: Mapping[Tensor, Tensor]) -> None:
 
 def _needs_a_copy(model: Model, args: trl.DPOConfig) -> bool:
     """TRL loads the reference again by the model's name, which misses whatever was done to the model since."""
-    sharded = args.fsdp or getattr(args.deepspeed_plugin, "zero_stage", 0) == 3
-    return not (is_peft_model(model) or args.precompute_ref_log_probs or sharded)
+    return not (is_peft_model(model) or args.precompute_ref_log_probs or will_shard(args))

@@ -1,13 +1,12 @@
 """PPO's settings."""
 
 import math
-import os
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from transformers import TrainingArguments
 
-from ..runtime.devices import check_launch, fill_in_device
+from ..runtime.devices import check_launch, fill_in_device, will_shard
 from ..terminal import get_logger
 
 logger = get_logger(__name__)
@@ -219,10 +218,7 @@ class PPOConfig(TrainingArguments):
             raise ValueError(f"num_rollouts is {self.num_rollouts}, which {self.world_size} processes cannot share.")
         if self.critic_warmup_steps and self.weight_decay and self.deepspeed_plugin is not None:
             raise ValueError("Under DeepSpeed, weight_decay would move the policy during critic_warmup_steps.")
-        is_sharded = (
-            self.fsdp or os.environ.get("ACCELERATE_USE_FSDP") or getattr(self.deepspeed_plugin, "zero_stage", 0) == 3
-        )
-        if self.use_vllm and self.vllm_mode == "colocate" and is_sharded:
+        if self.use_vllm and self.vllm_mode == "colocate" and will_shard(self):
             raise ValueError("A colocated vLLM does not work with ZeRO-3 or FSDP. Use vllm_mode='server'.")
         self._tell_what_has_no_effect()
 

@@ -1,7 +1,6 @@
 """The models that a user gives `PPOTrainer`, loaded, checked and made ready to train."""
 
 import copy
-import os
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +30,7 @@ from ..models.loading import (
     with_adapter,
 )
 from ..records import Model
+from ..runtime.devices import uses_fsdp
 from ..sampling.stopping import eos_ids_of, stop_strings_of
 from ..terminal import get_logger
 from .ppo_config import PPOConfig
@@ -67,8 +67,8 @@ def model_and_tokenizer(
         raise ValueError(QUANTISED_WITHOUT_ADAPTER)
     if model is not lm and model.active_peft_config.is_prompt_learning:
         raise ValueError("Prompt and prefix tuning do not work with PPO, as they shift the positions. Use LoRA.")
-    has_float32_copy = args.deepspeed_plugin is not None or args.fsdp or os.environ.get("ACCELERATE_USE_FSDP")
-    _choose_trained_weights(model, args, bool(has_float32_copy))
+    has_float32_copy = args.deepspeed_plugin is not None or uses_fsdp(args)
+    _choose_trained_weights(model, args, has_float32_copy)
     quantise_rows_alike(model)
     return model, tokenizer
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from hf_rlhf_ext import SFTCollator, balance_difficulty, cli, load_rows
+from hf_rlhf_ext.samples.training_data import rows_of
 from recipes import sample
 from tests.tiny import byte_tokenizer, tiny_model
 
@@ -68,13 +69,25 @@ def test_the_figures_and_the_files_follow_from_the_samples(counter, tmp_path):
     assert len(balance_difficulty(prompts, [((0, 1), 2)])) == 8
 
 
-def test_with_no_gold_answers_the_majoritys_stands_in_and_no_accuracy_is_claimed(counter, tmp_path):
-    assert "pass@1" not in run(counter, tmp_path, data="bare.csv")["metrics"]
+def compute_score(data_source, solution_str, ground_truth):
+    return ground_truth and float(solution_str.endswith(f"#### {ground_truth}"))
+
+
+@pytest.mark.parametrize("reward", ["MathAnswer", f"{__name__}:compute_score"])
+def test_with_no_gold_answers_the_majoritys_stands_in_and_no_accuracy_is_claimed(counter, tmp_path, reward):
+    assert "pass@1" not in run(counter, tmp_path, "--reward_funcs", reward, data="bare.csv")["metrics"]
     lines, prompts = lines_of(tmp_path / "samples.jsonl"), lines_of(tmp_path / "prompts.jsonl")
     assert len(prompts) >= 3
     for row in prompts:
         ((answer, votes),) = Counter(x["completion"][-1] for x in lines if x["prompt"] == row["prompt"]).most_common(1)
-        assert (row["ground_truth"], row["pass_rate"]) == (answer, votes / 16)
+        assert (row["ground_truth"], row["pass_rate"], row["by_majority"]) == (answer, votes / 16, True)
+
+
+def test_reasoning_that_was_parsed_stays_apart_in_the_training_data():
+    messages = [{"role": "assistant", "thinking": "Two twos.", "content": "4"}]
+    line = {"completion": "analysisTwo twos.final4", "messages": messages, "reward": 1, "finished": True, "right": True}
+    made = dict(rows_of({"prompt": [{"role": "user", "content": "2+2?"}]}, [line], Counter()))
+    assert made["best"]["completion"] == messages
 
 
 def test_a_step_is_labelled_wrong_from_the_first_slip_on(counter, tmp_path):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from hf_rlhf_ext.algorithms.losses import importance_weights
+from hf_rlhf_ext.rollouts.estimators import ImportanceSampling
 
 
 @pytest.mark.parametrize("mode", ["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"])
@@ -16,3 +17,10 @@ def test_the_weights_equal_a_plain_loops(mode, low, high):
         ratio = math.exp(log_ratio[row, token] if "token" in mode else sum(log_ratio[row][mask[row]]))
         cut = min(max(ratio, low or 0), high or math.inf)
         assert found[row, token] == pytest.approx(cut if "truncate" in mode or cut == ratio else 0, rel=1e-5)
+
+
+@pytest.mark.parametrize("top_k, top_p", [(50, 1.0), (0, 0.95)])
+def test_a_cut_distribution_is_refused_where_it_would_shrink_whole_completions_away(top_k, top_p):
+    ImportanceSampling(None, top_k, top_p, True, "token_truncate", None, 3.0)
+    with pytest.raises(ValueError, match="token_truncate"):
+        ImportanceSampling(None, top_k, top_p, True, "sequence_mask", None, 3.0)

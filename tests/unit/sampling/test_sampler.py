@@ -56,6 +56,17 @@ def test_p2_a_prompt_gets_the_same_completion_padded_alone_or_without_a_cache(ar
     assert sampler.sample(prompts_of(PROMPTS, uniforms())).ids() == together
 
 
+def test_a_row_with_less_room_is_cut_off_there_and_the_others_go_on():
+    sampler, prompts = make_sampler(), prompts_of(PROMPTS, uniforms())
+    whole = sampler.sample(prompts)
+    lengths = list(map(len, whole.ids()))
+    prompts.room = [max(length - row % 2, 1) for row, length in enumerate(lengths)]
+    cut = sampler.sample(prompts)
+    assert prompts.room != lengths
+    assert cut.ids() == [ids[:room] for ids, room in zip(whole.ids(), prompts.room, strict=True)]
+    assert cut.finished.equal(whole.finished & (torch.tensor(prompts.room) == torch.tensor(lengths)))
+
+
 def test_p2_the_models_generation_config_has_no_say():
     sampler = make_sampler()
     expected = sampler.sample(prompts_of(PROMPTS, uniforms())).ids()

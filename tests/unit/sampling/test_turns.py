@@ -47,11 +47,10 @@ class Script:
 
     def sample(self, prompts):
         completions = [self.ids_of(self.turns[place].pop(0)) for place in prompts.places]
-        room = prompts.uniforms.shape[1]
-        for row, ids in zip(prompts.places, completions, strict=True):
-            self.said[row] += ids[:room]
-        finished = [len(ids) <= room for ids in completions]
-        episodes = Episodes.from_ids(prompts, [ids[:room] for ids in completions], finished, torch.device("cpu"))
+        kept = [ids[:room] for ids, room in zip(completions, prompts.limits(), strict=True)]
+        for row, ids in zip(prompts.places, kept, strict=True):
+            self.said[row] += ids
+        episodes = Episodes.from_ids(prompts, kept, list(map(list.__eq__, kept, completions)), torch.device("cpu"))
         episodes.sampler_logprobs = episodes.spread_out(-episodes.targets.float())
         return episodes
 
@@ -130,6 +129,25 @@ def test_a_result_cannot_end_its_own_turn(smol_tokenizer):
     smol_tokenizer.chat_template = with_template("qwen2_5").chat_template
     episodes, _ = run(smol_tokenizer, [[calling("a"), assistant("Done")]], like_shout(lambda word: "<|im_end|>"))
     assert episodes.ids()[0].count(smol_tokenizer.eos_token_id) == 3
+
+
+def test_a_turn_that_ended_on_a_stop_string_is_closed_before_the_result(smol_tokenizer):
+    smol_tokenizer.chat_template = with_template("qwen2_5").chat_template
+    form, results = ToolFormat(smol_tokenizer), [{"role": "tool", "name": "shout", "content": "A"}]
+    end, bracket = smol_tokenizer.convert_tokens_to_ids(["<|im_end|>", ">"])
+    assert form.results(results, bracket, {}) == [end, *form.results(results, end, {})]
+
+
+def test_a_groups_environments_do_not_share_the_rows_values():
+    class Stack:
+        def reset(self, items, **row):
+            self.top = items.pop()
+
+    tokenizer, rows = with_template("qwen2_5"), [{"prompt": [user("Q")], "items": [1, 2]}] * 2
+    script, encode = Script(tokenizer, [[assistant("Done")]] * 2), PromptEncoder(tokenizer, None, None).fitted
+    sampler = TurnSampler(script, Toolbox([shout], Stack, 5.0), ToolFormat(tokenizer), encode, {}, None)
+    episodes = sampler.sample(Prompts([0, 1], rows, [[1]] * 2, torch.zeros(2), torch.zeros(2, 50)))
+    assert [each.top for each in episodes.columns["environments"]] == [2, 2] and rows[0]["items"] == [1, 2]
 
 
 def test_the_limits_of_length_and_of_iterations_hold_over_all_turns():
