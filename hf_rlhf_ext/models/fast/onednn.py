@@ -1,5 +1,6 @@
 """Float32 matrix products through oneDNN, on the CPUs where torch's own choice takes twice as long."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -84,6 +85,13 @@ def _onednn_is_faster() -> bool:
     is_amd = bool(torch.cpu.get_capabilities().get("sse4a"))  # no other maker has these instructions
     has_both = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     return is_amd and has_both and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+if _onednn_is_faster():
+    # oneDNN and torch each keep the code for the last 1,024 shapes, at over 1 MB a shape, and each line of tokens has
+    # a length of its own. They read these at their first product.
+    for _name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(_name, "64")
 
 
 def _takes_onednn(*matrices: Tensor) -> bool:
