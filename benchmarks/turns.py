@@ -11,7 +11,7 @@ from recipes import calculator
 
 from .grpo import model_that_calls_tools
 
-_TARGET, _WINDOW = 0.7, 2
+_TARGET, _WINDOW = 0.5, 2
 
 
 class Summed(calculator.Calculator):
