@@ -57,7 +57,7 @@ WITH_WARM_UP = {
     "cliprange_reward": 4.0,
     "learning_rate": 5e-4,
     "kl_coef": 0.17,
-    "kl_target": 13.5,
+    "kl_target": 15.0,
     "style_weight": 2.0,
 }
 WITH_POSITIVE = {"total_episodes": 768, "kl_coef": 0.1, "kl_target": None}
@@ -194,9 +194,16 @@ def two_sentences(completion_texts: list[str], finished: list[bool], **_columns:
     ]
 
 
-def on_topic(completion_texts: list[str], **_columns: Any) -> list[float]:
-    """Praise of anything would please the judge, so the last sentence must speak of the film."""
-    return [-0.75 * (not FILM_WORD.search(re.split(r"[.!?]\s+(?=\S)", text)[-1])) for text in completion_texts]
+def on_topic(completion_texts: list[str], **_columns: Any) -> list[list[Span]]:
+    """Praise of anything would please the judge, so the last sentence must speak of the film.
+
+    It is a span: a float would land on EOS, from where no credit passes the end of the arc's last span.
+    """
+    lasts = (re.split(r"[.!?]\s+(?=\S)", text)[-1] for text in completion_texts)
+    return [
+        [Span(len(text) - len(last), len(text), -0.75 * (not FILM_WORD.search(last)))] if last else []
+        for text, last in zip(completion_texts, lasts, strict=True)
+    ]
 
 
 def main(argv: list[str] | None = None) -> None:

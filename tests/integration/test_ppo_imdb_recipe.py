@@ -218,6 +218,11 @@ def test_a_pair_of_tokens_costs_as_often_as_it_comes_again_in_the_rollout_unless
     assert found == [[0, -0.5, 0, 0], [0, -0.5, 0], [0], [0, 0, -0.5, 0]]
 
 
+def test_a_last_sentence_that_leaves_the_film_pays_on_its_own_last_token_and_not_on_eos():
+    texts = [" a bad film. I love dogs.", " bad. The cast shines.", ""]
+    assert ppo_imdb.on_topic(texts) == [[(13, 25, -0.75)], [(6, 22, 0)], []]
+
+
 def test_a_review_pays_where_it_stops_too_soon_or_starts_a_third_sentence():
     texts, finished = [" bad.", " bad and", " bad. Good.", " bad. Good! And"], [True, False, True, False]
     assert ppo_imdb.two_sentences(texts, finished) == [-2, 0, 0, [(12, 13, -2)]]
