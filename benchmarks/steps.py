@@ -16,7 +16,7 @@ from hf_rlhf_ext.rewards import StepModel
 
 from .models import DISTILGPT2
 
-_STEPS = 4
+_STEPS = ("First", "Second", "Third", "Last")
 _SAMPLING = r"--model_name_or_path policy --reward_funcs benchmarks.steps:ends_right --max_completion_length 20"
 COMMANDS = [
     f"sft --model_name_or_path {DISTILGPT2} --dataset shown.jsonl --train_size 1 --eval_size 4 --test_size 4 "
@@ -33,7 +33,7 @@ def problem(start: int) -> dict[str, Any]:
 
 
 def right_steps(start: int) -> list[str]:
-    return [f"Then {start + step}" for step in range(1, _STEPS + 1)]
+    return [f"{name} {start + step}" for step, name in enumerate(_STEPS, 1)]
 
 
 def ends_right(completion_texts: list[str], start: list[int]) -> list[float]:
@@ -55,7 +55,7 @@ def main(laps: int, only: list[str]) -> None:
         values = StepModel("judge").step_values([x["prompt"] for x in samples], [x["completion"] for x in samples])
 
     actual = [_first_error(x["completion"], files["test"][x["row"]]["start"]) for x in samples]
-    found = [next((place for place, value in enumerate(own) if value < 0.5), -1) for own in values]
+    found = [next((place for place, step in enumerate(own) if step.score < 0.5), -1) for own in values]
     places = Counter(place for place in actual if place >= 0)
     print(f"\n{len(actual)} held-out solutions, of which {places.total()} have an error, by place {dict(places)}")
     print(f"  the step model: {first_error_scores(torch.tensor(found), torch.tensor(actual))}")
