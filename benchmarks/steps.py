@@ -17,7 +17,8 @@ from hf_rlhf_ext.rewards import StepModel
 from .models import DISTILGPT2
 
 _STEPS = ("First", "Second", "Third", "Last")
-_SAMPLING = r"--model_name_or_path policy --reward_funcs benchmarks.steps:ends_right --max_completion_length 20"
+_SAMPLING = "--model_name_or_path policy --reward_funcs benchmarks.steps:ends_right --max_completion_length 16"
+_SAMPLING += " --temperature 1.7"  # at 1 the policy hardly errs
 COMMANDS = [
     f"sft --model_name_or_path {DISTILGPT2} --dataset shown.jsonl --train_size 1 --eval_size 4 --test_size 4 "
     "--num_train_epochs 1 --learning_rate 1e-4 --per_device_train_batch_size 4 --output_dir policy",
