@@ -22,7 +22,7 @@ CASES: dict[str, dict[str, Any]] = (
     if ON_GPU
     else {
         "gsm8k": HEADLINE,
-        "long": HEADLINE | {"prompts": 512},
+        "long": HEADLINE | {"prompts": 512, "trl_micro_batch": 2},  # to keep TRL's memory near the headline's
         "ragged": HEADLINE | {"prompts": "short", "tokens": 256},
         "tools": HEADLINE | {"model": "calculator", "prompts": "calculator", "tokens": 160},
         "bf16": HEADLINE | {"bf16": True},
@@ -75,12 +75,13 @@ def trainer_for(
     """With no `model`, the case's is loaded and gets an adapter. A lap has `case["updates"]` steps, or one."""
     tokenizer, rollouts = tokenizer_of(case["model"]), case["questions"] * case["group"]
     updates, with_tools = case.get("updates", 1), case["prompts"] == "calculator"
+    micro_batch = case.get(f"{side}_micro_batch", case["micro_batch"])
     settings |= {
         "max_steps": laps * updates,
         "num_generations": case["group"],
         "max_completion_length": case["tokens"],
-        "per_device_train_batch_size": case["micro_batch"],
-        "gradient_accumulation_steps": rollouts // updates // case["micro_batch"],
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": rollouts // updates // micro_batch,
         "max_tool_calling_iterations": 2,
         "bf16": case.get("bf16", False),
     }
