@@ -64,6 +64,7 @@ WITH_POSITIVE = {"total_episodes": 768, "kl_coef": 0.1, "kl_target": None}
 WITH_LORA = {"learning_rate": 4e-3}
 BUILT_IN_OPENINGS = Path(__file__).parent / "samples" / "review_openings.txt"  # model-written
 BUILT_IN_REVIEWS = BUILT_IN_OPENINGS.with_name("reviews.txt")  # model-written
+SENTENCE_BREAK = re.compile(r"[.!?]\s+(?=\S)")
 FILM_WORD = re.compile(
     r"\b(movie|film|acting|actor|actress|cast|plot|script|story|scene|director|character|performance|ending|dialogue"
     r"|sequel|comedy|cinema)s?\b"
@@ -187,7 +188,7 @@ def variety(completion_ids: list[list[int]], **_columns: Any) -> list[list[float
 
 def two_sentences(completion_texts: list[str], finished: list[bool], **_columns: Any) -> list[float | list[Span]]:
     """Stopping after one sentence costs, and so does starting a third: each on the token that does it."""
-    starts = ([match.end() for match in re.finditer(r"[.!?]\s+(?=\S)", text)] for text in completion_texts)
+    starts = ([match.end() for match in SENTENCE_BREAK.finditer(text)] for text in completion_texts)
     return [
         [Span(own[1], own[1] + 1, -2.0)] if len(own) > 1 else -2.0 * (ended and not own)
         for own, ended in zip(starts, finished, strict=True)
@@ -199,7 +200,7 @@ def on_topic(completion_texts: list[str], **_columns: Any) -> list[list[Span]]:
 
     It is a span: a float would land on EOS, from where no credit passes the end of the arc's last span.
     """
-    lasts = (re.split(r"[.!?]\s+(?=\S)", text)[-1] for text in completion_texts)
+    lasts = (SENTENCE_BREAK.split(text)[-1] for text in completion_texts)
     return [
         [Span(len(text) - len(last), len(text), -0.75 * (not FILM_WORD.search(last)))] if last else []
         for text, last in zip(completion_texts, lasts, strict=True)
