@@ -1,4 +1,4 @@
-"""PPO with dense rewards, and data loaders with exact loss masks, for Hugging Face `Trainer` and TRL."""
+"""PPO, GRPO and RLOO with dense rewards, and loaders with exact loss masks, for Hugging Face `Trainer` and TRL."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
