@@ -1,4 +1,5 @@
 import copy
+import functools
 import gc
 from pathlib import Path
 
@@ -6,30 +7,36 @@ import pytest
 from transformers import AutoTokenizer
 
 
-def pytest_collection_finish():
-    gc.freeze()  # `Trainer` collects garbage for each run, and would walk all of the libraries' objects each time
+@pytest.fixture(scope="module", autouse=True)
+def _quick_garbage_collection():
+    """`Trainer` collects garbage for each run, and would walk all of the libraries' objects each time."""
+    gc.collect()
+    gc.freeze()
 
 
-@pytest.fixture(scope="session")
-def _tokenizers():
-    return {}
+_loaded = functools.cache(AutoTokenizer.from_pretrained)
 
 
-def _tokenizer(cache, name):
-    if name not in cache:
-        cache[name] = AutoTokenizer.from_pretrained(name)
-    return copy.deepcopy(cache[name])
+def _tokenizer(name):
+    """A copy that shares the vocabulary, which is slow to copy. To change its backend, take a `copy.deepcopy`."""
+    tokenizer = _loaded(name)
+    backend = tokenizer.backend_tokenizer
+    backend.no_padding()  # a call leaves its own behind
+    backend.no_truncation()
+    before = len(tokenizer), repr(backend.post_processor)
+    yield copy.deepcopy(tokenizer, {id(part): part for part in (backend, tokenizer._vocab, tokenizer._merges)})
+    assert (len(tokenizer), repr(backend.post_processor)) == before
 
 
 @pytest.fixture
-def gpt2_tokenizer(_tokenizers):
+def gpt2_tokenizer():
     """GPT-2's tokenizer as it comes: no pad token and no chat template."""
-    return _tokenizer(_tokenizers, "distilbert/distilgpt2")
+    yield from _tokenizer("distilbert/distilgpt2")
 
 
 @pytest.fixture
-def smol_tokenizer(_tokenizers):
-    return _tokenizer(_tokenizers, "HuggingFaceTB/SmolLM2-135M-Instruct")
+def smol_tokenizer():
+    yield from _tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Runs in each launched process: `ppo_worker.py FOLDER SCENARIO...` writes FOLDER/SCENARIO-RANK.pt for each."""
 
+import gc
 import os
 import signal
 import sys
@@ -208,6 +209,7 @@ def fsdp2(folder):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # as in tests/conftest.py
     for scenario in sys.argv[2:]:
         torch.save(globals()[scenario](Path(sys.argv[1], scenario)), Path(sys.argv[1], f"{scenario}-{RANK}.pt"))
     torch.distributed.destroy_process_group()

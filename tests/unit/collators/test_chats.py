@@ -1,3 +1,4 @@
+import copy
 import random
 from pathlib import Path
 
@@ -53,6 +54,7 @@ def test_a_whole_chat_can_be_trained_on(smol_tokenizer):
 
 
 def test_there_is_one_bos_and_one_eos(smol_tokenizer):  # M5
+    smol_tokenizer = copy.deepcopy(smol_tokenizer)
     smol_tokenizer.bos_token, smol_tokenizer.chat_template = "<repo_name>", chatml(start="{{ bos_token }}")
     bos = smol_tokenizer.bos_token_id
     adds_bos = processors.TemplateProcessing("<repo_name> $A", special_tokens=[("<repo_name>", bos)])
@@ -96,6 +98,7 @@ def test_a_template_that_loses_a_turn_is_named(smol_tokenizer, content):  # M7
 
 @pytest.mark.parametrize("name", ["qwen2_5", "llama3", "gemma", "cohere", "mistral"])
 def test_targets_equal_those_of_trls_tagged_copy_of_the_template(smol_tokenizer, name):
+    smol_tokenizer = copy.deepcopy(smol_tokenizer)
     smol_tokenizer.add_tokens(["<|eot_id|>", "<end_of_turn>", "<|END_OF_TURN_TOKEN|>"], special_tokens=True)
     smol_tokenizer.chat_template = trl_template(f"{name}_training")
     tagged = smol_tokenizer.apply_chat_template(CHAT, return_assistant_tokens_mask=True)

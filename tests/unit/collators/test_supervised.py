@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from datasets import Dataset
@@ -42,6 +44,7 @@ def test_only_the_completion_and_its_eos_are_targets(gpt2_tokenizer, pad_token):
 def test_a_token_with_any_completion_character_is_a_target(  # M3, M4, M5
     gpt2_tokenizer, prompt, completion, expected, trim_offsets
 ):
+    gpt2_tokenizer = copy.deepcopy(gpt2_tokenizer)
     gpt2_tokenizer.backend_tokenizer.post_processor = processors.ByteLevel(trim_offsets=trim_offsets)
     batch = SFTCollator(gpt2_tokenizer, 64)([{"prompt": prompt, "completion": completion}])
     assert targets(batch) == expected

@@ -1,4 +1,7 @@
+import os
 import random
+import runpy
+from unittest import mock
 
 import pytest
 import torch
@@ -18,9 +21,9 @@ def on_any_cpu(monkeypatch):
 
 
 def uses_onednn(call):
-    with torch.profiler.profile() as profile:
+    with mock.patch.object(torch.ops.mkldnn, "_linear_pointwise", wraps=torch.ops.mkldnn._linear_pointwise) as spy:
         call()
-    return any(event.name == "mkldnn::_linear_pointwise" for event in profile.events())
+    return spy.called
 
 
 def matrix(rng, rows, columns):
@@ -96,3 +99,13 @@ def test_ppo_makes_the_same_updates(tmp_path, monkeypatch, settings):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     assert not uses_onednn(plain.train)
     assert_same_weights(weights(fast), weights(plain), atol=1e-6)
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="with no MKL, torch's own choice stands")
+@pytest.mark.parametrize(("is_amd", "expected"), [(True, "64"), (False, None)])
+def test_the_caches_are_bounded_only_where_it_is_used_and_a_users_size_stands(monkeypatch, is_amd, expected):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"sse4a": is_amd})
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    monkeypatch.setattr(os, "environ", {"LRU_CACHE_CAPACITY": "7"})
+    runpy.run_path(onednn.__file__, run_name=onednn.__name__ + "_again")
+    assert (os.environ.get("ONEDNN_PRIMITIVE_CACHE_CAPACITY"), os.environ["LRU_CACHE_CAPACITY"]) == (expected, "7")
