@@ -16,12 +16,16 @@ test-slow: setup
 	$(INSTALL) -e '.[deepspeed]'
 	$(BIN)/python -m pytest -q -m slow $(ARGS)
 
-# This and bench-gpu download nothing, go on past a failure, and end within 8 minutes.
-test-gpu: setup
-	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -q -m gpu --timeout 100 --session-timeout 360 $(ARGS)
+# These two use PYTHON as it is if it has the packages, and then need no network. They go on past a failure, and end
+# within 8 minutes.
+HAS_PACKAGES = $(PYTHON) -c 'import accelerate, bitsandbytes, datasets, peft, pytest, transformers, trl' 2>/dev/null
+ON_GPU = python=$(PYTHON); $(HAS_PACKAGES) || { python=$(BIN)/python; $(MAKE) setup; } && HF_HUB_OFFLINE=1
 
-bench-gpu: setup
-	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks grpo:1.5B ppo:0.5B-lora dpo:0.5B sft:0.5B memory:lora,long --laps 1 --seconds 90
+test-gpu:
+	$(ON_GPU) timeout 420 $$python -m pytest -v -m gpu tests/gpu $(ARGS)
+
+bench-gpu:
+	$(ON_GPU) $$python -m benchmarks grpo:1.5B ppo:0.5B-lora dpo:0.5B sft:0.5B memory:lora,long --laps 1 --seconds 90
 
 # In an environment of its own, with the oldest versions that pyproject.toml allows.
 test-oldest:
