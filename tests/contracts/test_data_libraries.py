@@ -77,7 +77,7 @@ def test_a_preference_batch_equals_that_of_trls_dpo_trainer(smol_tokenizer, tmp_
     }
 
 
-def test_smollm2s_template_gives_no_assistant_mask_and_drops_tool_calls(smol_tokenizer):  # M6
+def test_smollm2s_template_gives_no_assistant_mask_and_drops_tool_calls(smol_tokenizer):
     assert not any(smol_tokenizer.apply_chat_template(CHAT, return_assistant_tokens_mask=True)["assistant_masks"])
     call = assistant("", tool_calls=[{"function": {"name": "CALLED"}}])
     assert "CALLED" not in smol_tokenizer.apply_chat_template([CHAT[0], call], tokenize=False)
@@ -87,7 +87,7 @@ def test_every_token_of_a_character_has_that_character_in_its_offsets(gpt2_token
     assert gpt2_tokenizer(["a😀b"]).encodings[0].offsets == [(0, 1), (1, 2), (1, 2), (2, 3)]
 
 
-def test_the_json_feature_of_datasets_changes_values_and_its_codec_can_be_replaced():  # F4
+def test_the_json_feature_of_datasets_changes_values_and_its_codec_can_be_replaced():
     feature = datasets.Json()
     assert feature.decode_example(feature.encode_example("007")) == 7
     assert list(inspect.signature(feature.decode_example).parameters) == ["example_data", "token_per_repo_id"]

@@ -26,7 +26,7 @@ def launched(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
-def test_p4_two_processes_make_the_updates_and_evaluation_of_one(launched, alone, scenario):
+def test_two_processes_make_the_updates_and_evaluation_of_one(launched, alone, scenario):
     name, folder = launched
     first, second = (torch.load(folder / f"{scenario}-{rank}.pt") for rank in range(2))
     expected = alone(scenario)

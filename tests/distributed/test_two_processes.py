@@ -53,7 +53,7 @@ def assert_like_one_process(found, expected):
 
 
 @pytest.mark.parametrize("scenario", PPO)
-def test_p4_p8_two_processes_make_the_updates_logs_and_evaluations_of_one(ddp, alone, scenario):
+def test_two_processes_make_the_updates_logs_and_evaluations_of_one(ddp, alone, scenario):
     first, second = results(ddp, scenario)
     assert first["engine"] == "MULTI_CPU"
     assert_same_weights(first["weights"], second["weights"])
@@ -62,18 +62,18 @@ def test_p4_p8_two_processes_make_the_updates_logs_and_evaluations_of_one(ddp, a
 
 
 @pytest.mark.parametrize("scenario", [*PPO, "in_bf16"])
-def test_p5_two_processes_resume_bit_for_bit(ddp, scenario):
+def test_two_processes_resume_bit_for_bit(ddp, scenario):
     assert_same_weights(*(found["weights"] for found in results(ddp, scenario)))
     for found in results(ddp, scenario):
         assert_same_weights(found["resumed"]["weights"], found["weights"])
 
 
-def test_p6_one_process_does_not_resume_a_checkpoint_of_two(ddp, tmp_path):
+def test_one_process_does_not_resume_a_checkpoint_of_two(ddp, tmp_path):
     with pytest.raises(ValueError, match="number of processes was 2 and is 1"):
         ppo_worker.trainer_for(tmp_path).train(str(ddp / "whole/first/checkpoint-5"))
 
 
-def test_p8_a_reward_that_raises_on_one_process_stops_both_after_a_save(ddp):
+def test_a_reward_that_raises_on_one_process_stops_both_after_a_save(ddp):
     assert all("brittle raised ZeroDivisionError" in message for message in results(ddp, "reward_raises_on_one"))
     assert is_whole(ddp / "reward_raises_on_one/checkpoint-4")
 
@@ -83,7 +83,7 @@ def test_a_signal_to_one_process_stops_both_and_nothing_is_lost(ddp):
         assert_same_weights(found, results(ddp, "whole")[0]["weights"])
 
 
-def test_p4_sft_on_two_processes_makes_the_update_of_one(ddp, alone):
+def test_sft_on_two_processes_makes_the_update_of_one(ddp, alone):
     first, second = results(ddp, "sft")
     assert_same_weights(first, second)
     assert_same_weights(first, alone("sft"), atol=1e-6)
@@ -128,7 +128,7 @@ def test_deepspeed_trains_saves_and_resumes_like_one_process(tmp_path, monkeypat
 
 
 @pytest.mark.slow
-def test_e2_e3_fsdp2_trains_saves_and_resumes_like_one_process(tmp_path, alone):
+def test_fsdp2_trains_saves_and_resumes_like_one_process(tmp_path, alone):
     launch("fsdp2", Path(__file__).with_name("fsdp_on_cpu.py"), tmp_path, *PPO, "tied", "large_logits_in_bf16")
     for scenario in [*PPO, "tied"]:
         for found in results(tmp_path, scenario):
@@ -142,6 +142,6 @@ def test_e2_e3_fsdp2_trains_saves_and_resumes_like_one_process(tmp_path, alone):
 
 @pytest.mark.slow
 @needs_deepspeed
-def test_e3_e7_zero3_keeps_logits_in_float32_and_lets_the_collator_check_its_model(tmp_path):
+def test_zero3_keeps_logits_in_float32_and_lets_the_collator_check_its_model(tmp_path):
     launch("deepspeed_zero3", ppo_worker.__file__, tmp_path, "checked_collator", "large_logits_in_bf16")
     assert all(results(tmp_path, "checked_collator")) and max(results(tmp_path, "large_logits_in_bf16")) < 0.01

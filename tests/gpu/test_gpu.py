@@ -83,7 +83,7 @@ def test_the_fast_paths_make_the_update_of_the_plain_ones(tmp_path, architecture
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("kind", ["whole", "top", "lora", "checkpointing", "weights in bf16"])
-def test_p1_mixed_precision_starts_at_ratio_one_and_learns(tmp_path, precision, kind):
+def test_mixed_precision_starts_at_ratio_one_and_learns(tmp_path, precision, kind):
     model = tiny_model("gpt2", byte_tokenizer(), initializer_range=0.2)  # a frozen head of less could favour no token
     extra = {"peft_config": LoraConfig(target_modules="all-linear")} if kind in ("lora", "weights in bf16") else {}
     settings = {
@@ -98,7 +98,7 @@ def test_p1_mixed_precision_starts_at_ratio_one_and_learns(tmp_path, precision, 
     assert logged(trainer, "reward")[-1] > logged(trainer, "reward")[0] + 1
 
 
-def test_p1_logits_far_from_zero_keep_their_precision_in_bf16(tmp_path):
+def test_logits_far_from_zero_keep_their_precision_in_bf16(tmp_path):
     model = tiny_model("gpt2", byte_tokenizer(), tie_word_embeddings=False, initializer_range=0.1)
     with torch.no_grad():  # as in GPT-2's real weights, one constant feature puts all logits near -100
         model.transformer.ln_f.weight[0], model.transformer.ln_f.bias[0], model.lm_head.weight[:, 0] = 0, 100, -1
@@ -147,7 +147,7 @@ def test_a_run_resumes_on_the_gpu(tmp_path):
 
 
 @pytest.mark.parametrize("bits", ["load_in_8bit", "load_in_4bit"])
-def test_p1_p7_quantised_weights_train_an_adapter_that_can_be_merged(tmp_path, bits):
+def test_quantised_weights_train_an_adapter_that_can_be_merged(tmp_path, bits):
     tiny_model("llama", byte_tokenizer(), hidden_size=128, intermediate_size=256).save_pretrained(tmp_path / "base")
     trainer = on_gpu(tmp_path / "out", load_model(tmp_path / "base", use_peft=True, **{bits: True}), bf16=True)
     trainer.train()

@@ -74,7 +74,7 @@ def plain_logprobs(model, episodes):
 
 @pytest.mark.parametrize("lora", [False, True], ids=["whole", "lora"])
 @pytest.mark.parametrize("name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in SIZES])
-def test_e1_e6_a_model_samples_updates_saves_loads_and_resumes(tmp_path, caplog, name, lora):
+def test_a_model_samples_updates_saves_loads_and_resumes(tmp_path, caplog, name, lora):
     model_of(name).save_pretrained(base := tmp_path / "base")
 
     def trainer_in(folder, **settings):
@@ -100,7 +100,7 @@ def test_e1_e6_a_model_samples_updates_saves_loads_and_resumes(tmp_path, caplog,
 
 
 @pytest.mark.parametrize("name", ["gemma2", "cohere2"])
-def test_e6_capped_or_scaled_logits_give_the_plain_update_and_no_pass_makes_them_all(tmp_path, name):
+def test_capped_or_scaled_logits_give_the_plain_update_and_no_pass_makes_them_all(tmp_path, name):
     found, widest = [], []
     for chunked in (False, True):
         trainer = make_trainer(tmp_path, model_of(name), max_steps=2, optim="sgd", max_completion_length=100)
@@ -112,7 +112,7 @@ def test_e6_capped_or_scaled_logits_give_the_plain_update_and_no_pass_makes_them
     assert max(shape[:-1].numel() for shape in widest if shape[-1] == 257) <= 2 * 64
 
 
-def test_e8_on_several_processes_a_multimodal_model_trains_only_what_text_reaches(tmp_path, monkeypatch):
+def test_on_several_processes_a_multimodal_model_trains_only_what_text_reaches(tmp_path, monkeypatch):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     text = tiny_config("gemma3_text", byte_tokenizer(), **HEAD).to_dict()
     config = AutoConfig.for_model(
@@ -136,13 +136,13 @@ def test_e8_on_several_processes_a_multimodal_model_trains_only_what_text_reache
         ({"is_quantized": True, "quantization_method": QuantizationMethod.MXFP4}, "MXFP4"),
     ],
 )
-def test_e8_what_cannot_be_trained_is_refused_by_name(tmp_path, facts, named):
+def test_what_cannot_be_trained_is_refused_by_name(tmp_path, facts, named):
     vars(model := tiny_model("gpt2", byte_tokenizer())).update(facts)
     with pytest.raises(ValueError, match=named):
         make_trainer(tmp_path, model)
 
 
-def test_e8_no_episode_reaches_the_length_at_which_longrope_switches(tmp_path, caplog):
+def test_no_episode_reaches_the_length_at_which_longrope_switches(tmp_path, caplog):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
     model = tiny_model(
         "phi3", byte_tokenizer(), pad_token_id=0, original_max_position_embeddings=12, rope_parameters=rope

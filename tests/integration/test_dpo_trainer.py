@@ -118,7 +118,6 @@ def test_sft_weight_goes_with_any_other_loss(tmp_path):
 
 @pytest.mark.parametrize("padding_side", ["left", "right"])
 def test_random_pairs_with_a_prompt_for_each_side_get_their_plain_log_probs(tmp_path, padding_side):
-    """M10"""
     generator, tokenizer = random.Random(0), byte_tokenizer()
     collator = DPOCollator(tokenizer, padding_side=padding_side)
     trainer = build(tmp_path, data_collator=collator)

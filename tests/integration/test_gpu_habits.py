@@ -18,7 +18,7 @@ def started(architecture, padding):
 
 
 @torch.no_grad()
-def test_e9_keys_and_values_are_kept_in_the_precision_of_autocast():
+def test_keys_and_values_are_kept_in_the_precision_of_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         decoder = started("llama", 2)
         decoder.step(torch.rand(2))
@@ -28,7 +28,7 @@ def test_e9_keys_and_values_are_kept_in_the_precision_of_autocast():
 @pytest.mark.parametrize("padding", [0, 2])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @torch.no_grad()
-def test_e9_a_decoding_step_reads_no_number_back_from_the_device(monkeypatch, architecture, padding):
+def test_a_decoding_step_reads_no_number_back_from_the_device(monkeypatch, architecture, padding):
     class Reads(TorchDispatchMode):
         count = 0
 
@@ -47,7 +47,7 @@ def test_e9_a_decoding_step_reads_no_number_back_from_the_device(monkeypatch, ar
     assert counts[0] > counts[1] == 0
 
 
-def test_e9_the_reference_is_kept_in_16_bits_and_is_still_the_first_policy(tmp_path):
+def test_the_reference_is_kept_in_16_bits_and_is_still_the_first_policy(tmp_path):
     cudnn = []
 
     def reward(prompts):
@@ -65,7 +65,7 @@ def test_e9_the_reference_is_kept_in_16_bits_and_is_still_the_first_policy(tmp_p
     assert not any(cudnn) and torch.backends.cuda.cudnn_sdp_enabled()
 
 
-def test_e7_the_collators_checks_run_before_a_flash_attention_model_is_on_its_gpu():
+def test_the_collators_checks_run_before_a_flash_attention_model_is_on_its_gpu():
     model = tiny_model("llama")
     model.config._attn_implementation = "flash_attention_2"
     SFTCollator(byte_tokenizer(), padding_free=True, skip_unused_logits=True, model=model)

@@ -66,7 +66,7 @@ def wait_for_a_new_save(process, folder):
         time.sleep(0.001)
 
 
-def test_p6_ten_kills_each_followed_by_a_resume_end_on_the_unbroken_runs_weights(start, unbroken, tmp_path):
+def test_ten_kills_each_followed_by_a_resume_end_on_the_unbroken_runs_weights(start, unbroken, tmp_path):
     rng, during_a_save = random.Random(0), 0
     for kill in range(10):
         process = start("--output_dir", tmp_path, "--resume_from_checkpoint", "true")

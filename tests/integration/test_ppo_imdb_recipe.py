@@ -52,7 +52,7 @@ def test_a_run_leaves_a_model_a_summary_and_a_report(tiny_run, reward):
     assert "http" not in (folder / "report.html").read_text().replace("http-equiv", "")
 
 
-def test_p10_a_second_run_gets_its_own_folder_and_a_named_one_is_not_overwritten(tiny_run):
+def test_a_second_run_gets_its_own_folder_and_a_named_one_is_not_overwritten(tiny_run):
     ppo_imdb.main([*tiny_run, "--dataset", "reviews.csv"])
     assert [parsed()[1].output_dir for _ in range(2)] == ["runs/ppo_imdb-2", "runs/ppo_imdb-3"]
     assert parsed("--resume_from_checkpoint", "true")[1].output_dir == "runs/ppo_imdb"

@@ -111,7 +111,7 @@ def test_evaluating_changes_nothing_and_the_reference_stays_as_it_began(tmp_path
 
 
 @pytest.mark.parametrize("lora", [False, True])
-def test_p7_a_saved_model_loads_in_plain_transformers_and_its_critic_comes_back(tmp_path, lora):
+def test_a_saved_model_loads_in_plain_transformers_and_its_critic_comes_back(tmp_path, lora):
     tiny_model("gpt2", byte_tokenizer()).save_pretrained(tmp_path / "base")
     extra = {"peft_config": LoraConfig()} if lora else {}
     trainer = make_trainer(tmp_path / "out", str(tmp_path / "base"), temperature=0.7, top_p=0.9, trainer=extra)
@@ -164,7 +164,7 @@ def test_a_users_optimizer_also_trains_the_critic(tmp_path):
     assert model.value_head.weight.any()
 
 
-def test_p3_prompts_are_cut_to_fit_and_counted_or_the_lengths_are_refused(tmp_path, caplog):
+def test_prompts_are_cut_to_fit_and_counted_or_the_lengths_are_refused(tmp_path, caplog):
     seen = set()
 
     def reward(prompt_ids):
@@ -181,7 +181,7 @@ def test_p3_prompts_are_cut_to_fit_and_counted_or_the_lengths_are_refused(tmp_pa
         make_trainer(tmp_path, max_completion_length=256)
 
 
-def test_p11_a_completion_is_text_in_the_report(tmp_path, capsys):
+def test_a_completion_is_text_in_the_report(tmp_path, capsys):
     hostile = "<script>alert(1)</script>=1+1\x1b[2J"
 
     def reward(prompts, log_extra, log_metric, **_):
@@ -252,7 +252,7 @@ def test_a_null_prompt_is_refused_with_its_row(tmp_path):
 
 
 @pytest.mark.parametrize("end, is_one_token", [("<|im_end|>", True), ("<!>", False)])
-def test_m9_sampling_stops_where_the_chat_template_ends_a_turn(tmp_path, end, is_one_token):
+def test_sampling_stops_where_the_chat_template_ends_a_turn(tmp_path, end, is_one_token):
     tokenizer, prompt = byte_tokenizer(), [{"role": "user", "content": "Hi"}]
     tokenizer.add_tokens([end] * is_one_token, special_tokens=True)
     tokenizer.chat_template = "{% for m in messages %}{{ m.content }}" + end + "{% endfor %}"

@@ -101,7 +101,7 @@ def test_two_rollouts_of_updates_match_a_plain_loop_over_single_rows(tmp_path, a
 
 @pytest.mark.parametrize("kind", ["whole", "top", "lora", "checkpointing"])
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
-def test_p1_the_ratio_is_one_and_the_kl_zero_before_the_first_update(tmp_path, architecture, kind):
+def test_the_ratio_is_one_and_the_kl_zero_before_the_first_update(tmp_path, architecture, kind):
     dropout = {"resid_pdrop": 0.5, "attn_pdrop": 0.5} if architecture == "gpt2" else {"attention_dropout": 0.5}
     trainer = make_trainer(
         tmp_path,
@@ -120,7 +120,7 @@ def test_p1_the_ratio_is_one_and_the_kl_zero_before_the_first_update(tmp_path, a
 
 
 @pytest.mark.parametrize("num_rollouts", [16, 9])
-def test_p4_accumulation_gives_the_update_of_one_batch(tmp_path, num_rollouts):
+def test_accumulation_gives_the_update_of_one_batch(tmp_path, num_rollouts):
     def trained(size):
         settings = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 8 // size} | PLAIN_SGD
         trainer = make_trainer(tmp_path, with_early_ends("gpt2"), num_rollouts=num_rollouts, **settings)
@@ -205,7 +205,7 @@ def test_a_tiny_models_reward_really_rises(tmp_path, architecture):
         {"prompts": [{"prompt": ""}]},
     ],
 )
-def test_p9_degenerate_rollouts_give_finite_losses(tmp_path, settings):
+def test_degenerate_rollouts_give_finite_losses(tmp_path, settings):
     trainer = make_trainer(tmp_path, logging_nan_inf_filter=False, **settings)
     trainer.train()
     assert all(math.isfinite(value) for entry in trainer.state.log_history for value in entry.values())

@@ -20,9 +20,7 @@ def base_in(folder, architecture="gpt2"):
 
 @pytest.mark.parametrize("bits", ["load_in_8bit", "load_in_4bit"])
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
-def test_p1_p7_an_adapter_trains_on_quantised_weights_and_merges_without_being_rounded_away(
-    tmp_path, architecture, bits
-):
+def test_an_adapter_trains_on_quantised_weights_and_merges_without_being_rounded_away(tmp_path, architecture, bits):
     base = base_in(tmp_path, architecture)
     model = load_model(base, use_peft=True, **{bits: True})
     trainer = make_trainer(tmp_path / "out", model, temperature=0.7, top_k=50, learning_rate=5e-3)
@@ -100,13 +98,13 @@ def test_under_lora_only_the_adapter_is_copied_and_the_reference_is_the_base_mod
     assert not torch.equal(found, trainer.model(ids).logits)
 
 
-def test_p1_bf16_on_a_cpu_starts_near_ratio_one(tmp_path):
+def test_bf16_on_a_cpu_starts_near_ratio_one(tmp_path):
     trainer = make_trainer(tmp_path, bf16=True, temperature=0.7, max_steps=2)
     trainer.train()
     assert math.sqrt(2 * logged(trainer, "approx_kl")[0]) < 0.05 and trainer._policy.chunked_head
 
 
-def test_e5_8_bit_weights_keep_their_outlier_threshold_outside_ppo(tmp_path):
+def test_8_bit_weights_keep_their_outlier_threshold_outside_ppo(tmp_path):
     model = load_model(base_in(tmp_path), use_peft=True, load_in_8bit=True)
     layers = [layer for layer in model.modules() if type(layer).__name__ == "Linear8bitLt" and hasattr(layer, "state")]
     assert {layer.state.threshold for layer in layers} == {BitsAndBytesConfig().llm_int8_threshold}
@@ -115,7 +113,7 @@ def test_e5_8_bit_weights_keep_their_outlier_threshold_outside_ppo(tmp_path):
 
 
 @pytest.mark.parametrize("has_adapter", [False, True])
-def test_e1_e4_dpo_trains_an_adapter_on_quantised_weights_in_float32(tmp_path, has_adapter):
+def test_dpo_trains_an_adapter_on_quantised_weights_in_float32(tmp_path, has_adapter):
     model = load_model(base_in(tmp_path, "olmo2"), use_peft=True, load_in_4bit=True)
     model, config = (model, None) if has_adapter else (model.unload(), LoraConfig())
     before = {name: weight.clone() for name, weight in model.named_parameters() if "lora_A.default" in name}

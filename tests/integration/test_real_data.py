@@ -66,7 +66,7 @@ def test_the_targets_of_real_tool_chats_are_the_files_own_assistant_turns(real_d
             assert read(run.removesuffix("<|im_end|>")) == read(turn["value"])
 
 
-def test_objects_in_bootcamp_and_verl_rows_survive_mixing(real_data):  # F4
+def test_objects_in_bootcamp_and_verl_rows_survive_mixing(real_data):
     names = ["bootcamp_game24.jsonl", "bootcamp_arithmetic.jsonl"]
     written = [json.loads(line)["ground_truth"] for name in names for line in (real_data / name).open()]
     rows = load_rows([real_data / name for name in [*names, "verl_gsm8k.parquet"]], "prompt")

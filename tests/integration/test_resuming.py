@@ -48,7 +48,7 @@ def whole(folder):
     ],
     ids=["whole", "top", "accumulation", "lora", "gpt_neox", "mixtral", "bloom"],
 )
-def test_p5_a_resumed_run_ends_on_the_same_weights_bit_for_bit(tmp_path, settings):
+def test_a_resumed_run_ends_on_the_same_weights_bit_for_bit(tmp_path, settings):
     first = run(tmp_path / "first", save_steps=1, **settings)
     for step in (4, 5, 7):  # between rollouts, within an epoch, and before the last minibatch
         resumed = run(tmp_path / str(step), str(tmp_path / "first" / f"checkpoint-{step}"), **settings)
@@ -67,7 +67,7 @@ def test_a_signal_finishes_the_step_and_saves(tmp_path, unbroken, number, raised
     assert_same_weights(weights(run(tmp_path, True)), unbroken)
 
 
-def test_r6_after_a_reward_fails_the_run_resumes_from_its_last_update(tmp_path, unbroken):
+def test_after_a_reward_fails_the_run_resumes_from_its_last_update(tmp_path, unbroken):
     def failing(completion_texts, trainer_state, **_):
         return noisy(completion_texts) if trainer_state.global_step < 8 else [float("nan")] * 8
 
@@ -77,7 +77,7 @@ def test_r6_after_a_reward_fails_the_run_resumes_from_its_last_update(tmp_path, 
     assert_same_weights(weights(run(tmp_path, True)), unbroken)
 
 
-def test_p6_a_full_disk_during_a_save_leaves_the_last_whole_checkpoint(tmp_path, unbroken, monkeypatch):
+def test_a_full_disk_during_a_save_leaves_the_last_whole_checkpoint(tmp_path, unbroken, monkeypatch):
     def full(*_args, **_kwargs):
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -93,7 +93,7 @@ def test_p6_a_full_disk_during_a_save_leaves_the_last_whole_checkpoint(tmp_path,
     assert [path.name for path in checkpoints_in(tmp_path)] == whole(tmp_path) == ["checkpoint-9", "checkpoint-12"]
 
 
-def test_p6_a_checkpoint_with_a_cut_file_is_passed_over(tmp_path, unbroken):
+def test_a_checkpoint_with_a_cut_file_is_passed_over(tmp_path, unbroken):
     run(tmp_path, save_steps=5)
     shutil.rmtree(tmp_path / "checkpoint-12")
     os.truncate(tmp_path / "checkpoint-10" / "optimizer.pt", 100)
@@ -112,7 +112,7 @@ def test_p6_a_checkpoint_with_a_cut_file_is_passed_over(tmp_path, unbroken):
         ({"model": tiny_model("gpt2", byte_tokenizer(), seed=1)}, "not the one that this run started from"),
     ],
 )
-def test_p6_resuming_with_a_change_that_would_spoil_the_run_is_refused_by_name(tmp_path, change, named):
+def test_resuming_with_a_change_that_would_spoil_the_run_is_refused_by_name(tmp_path, change, named):
     run(tmp_path, max_steps=2)
     with pytest.raises(ValueError, match=named):
         run(tmp_path, True, **change)
@@ -127,7 +127,7 @@ def test_p6_resuming_with_a_change_that_would_spoil_the_run_is_refused_by_name(t
         ("ppo_state.json", {"format_version": 99}, "upgrade"),
     ],
 )
-def test_p6_another_process_count_or_a_later_format_is_refused(tmp_path, file, change, named):
+def test_another_process_count_or_a_later_format_is_refused(tmp_path, file, change, named):
     run(tmp_path, max_steps=2)
     path = tmp_path / "checkpoint-2" / file
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
@@ -135,7 +135,7 @@ def test_p6_another_process_count_or_a_later_format_is_refused(tmp_path, file, c
         run(tmp_path, True)
 
 
-def test_p10_a_folder_that_holds_a_run_is_left_alone(tmp_path):
+def test_a_folder_that_holds_a_run_is_left_alone(tmp_path):
     run(tmp_path / "checkpoints", max_steps=1)
     run(tmp_path / "model", max_steps=1, save_strategy="no").save_model()
     files = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}

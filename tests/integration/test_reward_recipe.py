@@ -32,7 +32,7 @@ def command(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("adapter", ["", "--use_peft"])
-def test_e10_the_manuals_way_from_sft_to_reward_to_ppo(command, adapter):
+def test_the_manuals_way_from_sft_to_reward_to_ppo(command, adapter):
     command("sft", "--packing --max_length 64 --learning_rate 1e-2")
     assert command("reward", f"--model_name_or_path sft --learning_rate 1e-2 {adapter}")["accuracy"] == 1
     flags = "--model_name_or_path sft --reward_model_name_or_path reward --value_model_name_or_path reward"
@@ -46,7 +46,7 @@ def test_e10_the_manuals_way_from_sft_to_reward_to_ppo(command, adapter):
         StepModel("reward")
 
 
-def test_e10_a_value_model_of_preferences_is_a_reward(command):
+def test_a_value_model_of_preferences_is_a_reward(command):
     command("value_model", "--kind value --learning_rate 1e-2 --num_train_epochs 3")
     batch = ValueCollator(AutoTokenizer.from_pretrained("value_model"))(
         [{"prompt": "Say 1:", "completion": text, "label": True} for text in ("yes", "no")]

@@ -34,14 +34,14 @@ def at_step_4(fault, is_async):
 
 
 @pytest.mark.parametrize("is_async", [False, True])
-def test_s7_a_reward_that_exits_is_an_error_and_the_last_update_is_saved(tmp_path, is_async):
+def test_a_reward_that_exits_is_an_error_and_the_last_update_is_saved(tmp_path, is_async):
     with pytest.raises(ValueError, match="exit|Exit"):
         make_trainer(tmp_path, reward=at_step_4(sys.exit, is_async)).train()
     assert saved_steps(tmp_path) == ["checkpoint-4"]
 
 
 @pytest.mark.parametrize("is_async", [False, True])
-def test_s7_sigterm_ends_a_reward_that_hangs(tmp_path, is_async):
+def test_sigterm_ends_a_reward_that_hangs(tmp_path, is_async):
     over, returned = threading.Event(), []
 
     def hang():
@@ -60,7 +60,7 @@ def test_s7_sigterm_ends_a_reward_that_hangs(tmp_path, is_async):
 @pytest.mark.parametrize(
     "architecture, setting", [("opt", "dropout"), ("bloom", "hidden_dropout"), ("gpt2", "resid_pdrop")]
 )
-def test_s10_the_model_keeps_its_dropout_and_its_generation_config(tmp_path, architecture, setting):
+def test_the_model_keeps_its_dropout_and_its_generation_config(tmp_path, architecture, setting):
     def noise():
         torch.manual_seed(0)
         return model.train()(torch.arange(8)[None]).logits
@@ -74,7 +74,7 @@ def test_s10_the_model_keeps_its_dropout_and_its_generation_config(tmp_path, arc
     assert model.generation_config == settings
 
 
-def test_s11_the_policys_update_does_not_depend_on_a_detached_critics_loss(tmp_path):
+def test_the_policys_update_does_not_depend_on_a_detached_critics_loss(tmp_path):
     def policy_after_a_step(vf_coef):
         trainer = make_trainer(tmp_path, max_steps=1, vf_coef=vf_coef, optim="sgd", learning_rate=0.1)
         trainer.train()

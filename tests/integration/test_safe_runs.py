@@ -65,7 +65,7 @@ def whole(folder):
     return [path.name for path in checkpoints_in(folder) if is_whole(path)]
 
 
-def test_s1_a_run_that_diverges_stops_and_keeps_its_good_checkpoint(refused, tmp_path):
+def test_a_run_that_diverges_stops_and_keeps_its_good_checkpoint(refused, tmp_path):
     message = refused(
         *[
             "--learning_rate",
@@ -86,7 +86,7 @@ def test_s1_a_run_that_diverges_stops_and_keeps_its_good_checkpoint(refused, tmp
 
 
 @pytest.mark.parametrize("kind", ["loss", "gradient", "weight"])
-def test_s1_one_number_that_is_not_finite_is_enough(refused, tmp_path, monkeypatch, kind):
+def test_one_number_that_is_not_finite_is_enough(refused, tmp_path, monkeypatch, kind):
     plain = Trainer.training_step
 
     def step(trainer, *args):
@@ -106,7 +106,7 @@ def test_s1_one_number_that_is_not_finite_is_enough(refused, tmp_path, monkeypat
     assert whole(tmp_path / "run") == ["checkpoint-2"]
 
 
-def test_s2_new_optimiser_settings_are_applied_on_resume(train, tmp_path):
+def test_new_optimiser_settings_are_applied_on_resume(train, tmp_path):
     train("--max_steps", 2)
     new = {"learning_rate": 0.0123, "weight_decay": 0.25, "adam_beta1": 0.5, "adam_beta2": 0.75}
     flags = [word for name, value in new.items() for word in (f"--{name}", value)]
@@ -117,7 +117,7 @@ def test_s2_new_optimiser_settings_are_applied_on_resume(train, tmp_path):
 
 
 @pytest.mark.parametrize("change", ["model", "dataset", "seed", "lora_alpha"])
-def test_s3_a_resume_with_another_start_is_refused_by_name(recipe, train, refused, tmp_path, change):
+def test_a_resume_with_another_start_is_refused_by_name(recipe, train, refused, tmp_path, change):
     for saved in (tiny_model("llama", byte_tokenizer(), hidden_size=64, seed=1), byte_tokenizer()):
         saved.save_pretrained(tmp_path / "other")
     rows = {"ppo": ("--eval_size", 3), "sft": ("--train_size", 15)}.get(recipe, ("--eval_share", 0.2))
@@ -128,7 +128,7 @@ def test_s3_a_resume_with_another_start_is_refused_by_name(recipe, train, refuse
     assert "Cannot resume" in message and change in message and files_in(tmp_path / "run") == files
 
 
-def test_s4_a_second_run_in_the_folder_is_refused_while_the_first_lasts(train, refused, tmp_path):
+def test_a_second_run_in_the_folder_is_refused_while_the_first_lasts(train, refused, tmp_path):
     def try_the_lock(_):
         with pytest.raises(FileExistsError) as error, locked(tmp_path / "run"):
             pass
@@ -141,7 +141,7 @@ def test_s4_a_second_run_in_the_folder_is_refused_while_the_first_lasts(train, r
         assert "Another run is using" in refused(*RESUME)
 
 
-def test_s4_a_killed_run_holds_no_lock(tmp_path):
+def test_a_killed_run_holds_no_lock(tmp_path):
     script = "import os, sys, pathlib\nfrom hf_rlhf_ext.runtime.checkpoints import locked\n"
     script += "with locked(pathlib.Path(sys.argv[1])): os.kill(os.getpid(), 9)"
     assert subprocess.run([sys.executable, "-c", script, tmp_path], cwd=ROOT).returncode == -9
@@ -151,7 +151,7 @@ def test_s4_a_killed_run_holds_no_lock(tmp_path):
 
 
 @pytest.mark.parametrize("file", ["rng_state.pth", "trainer_state.json"])
-def test_s5_damage_to_the_only_checkpoint_is_named_and_nothing_is_deleted(train, refused, tmp_path, file):
+def test_damage_to_the_only_checkpoint_is_named_and_nothing_is_deleted(train, refused, tmp_path, file):
     train("--max_steps", 2)
     path = tmp_path / "run/checkpoint-2" / file
     os.truncate(path, 40) if file.endswith(".json") else path.unlink()
@@ -160,7 +160,7 @@ def test_s5_damage_to_the_only_checkpoint_is_named_and_nothing_is_deleted(train,
 
 
 @pytest.mark.slow
-def test_s6_sigterm_to_the_process_group_is_saved_though_it_ends_the_loaders_workers(recipe, flags_of, tmp_path):
+def test_sigterm_to_the_process_group_is_saved_though_it_ends_the_loaders_workers(recipe, flags_of, tmp_path):
     flags = [*flags_of(recipe, tmp_path), "--dataloader_num_workers", "2", "--max_steps", "100000"]
     command = [sys.executable, "-u", ROOT / f"recipes/{recipe}.py", *flags, "--save_steps=100000", "--logging_steps=2"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -171,7 +171,7 @@ def test_s6_sigterm_to_the_process_group_is_saved_though_it_ends_the_loaders_wor
     assert process.returncode == 128 + signal.SIGTERM and len(whole(tmp_path)) == 1, errors
 
 
-def test_s8_a_full_disk_is_named_and_leaves_no_part_of_a_save(train, refused, tmp_path, monkeypatch):
+def test_a_full_disk_is_named_and_leaves_no_part_of_a_save(train, refused, tmp_path, monkeypatch):
     def full(*_args, **_kwargs):
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -182,7 +182,7 @@ def test_s8_a_full_disk_is_named_and_leaves_no_part_of_a_save(train, refused, tm
     ]
 
 
-def test_s9_a_token_is_in_no_message_and_no_file(recipe, train, tmp_path, capsys, caplog, monkeypatch):
+def test_a_token_is_in_no_message_and_no_file(recipe, train, tmp_path, capsys, caplog, monkeypatch):
     token = "hf_" + "s3cret" * 5
     monkeypatch.setattr("psutil.Process.cmdline", lambda _: [recipe, "--hub_token", token, f"--hub_token={token}"])
     with pytest.raises(SystemExit, match="130"):
@@ -193,7 +193,7 @@ def test_s9_a_token_is_in_no_message_and_no_file(recipe, train, tmp_path, capsys
     assert not [path for path, content in files_in(tmp_path).items() if token.encode() in content]
 
 
-def test_s10_training_leaves_the_process_as_it_was(recipe, train, monkeypatch):
+def test_training_leaves_the_process_as_it_was(recipe, train, monkeypatch):
     def state():
         generators = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
         return *generators, signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGINT)

@@ -16,7 +16,7 @@ def trainer(model, collator, rows, tmp_path, **options):
     return Trainer(model, args, train_dataset=rows, eval_dataset=rows, data_collator=collator)
 
 
-def test_raw_rows_are_refused_with_the_way_out_and_both_ways_work(gpt2_tokenizer, tmp_path):  # M18
+def test_raw_rows_are_refused_with_the_way_out_and_both_ways_work(gpt2_tokenizer, tmp_path):
     collator = SFTCollator(gpt2_tokenizer, 32)
 
     def loss(rows, **options):
@@ -27,7 +27,7 @@ def test_raw_rows_are_refused_with_the_way_out_and_both_ways_work(gpt2_tokenizer
     assert loss(collator.prepare(TEXTS), dataloader_num_workers=1) == loss(TEXTS, remove_unused_columns=False)
 
 
-def test_padding_free_training_has_the_padded_loss(gpt2_tokenizer, tmp_path):  # M11
+def test_padding_free_training_has_the_padded_loss(gpt2_tokenizer, tmp_path):
     losses = []
     for padding_free in (False, True):
         model = tiny_model("llama", gpt2_tokenizer)
@@ -53,7 +53,7 @@ def test_prepared_values_and_steps_train_the_stock_models(gpt2_tokenizer, tmp_pa
 
 
 @pytest.mark.parametrize("prepared", [False, True])
-def test_a_stock_trainer_never_learns_from_a_preference_batch(gpt2_tokenizer, tmp_path, prepared):  # M17
+def test_a_stock_trainer_never_learns_from_a_preference_batch(gpt2_tokenizer, tmp_path, prepared):
     model, collator = tiny_model("gpt2", gpt2_tokenizer), DPOCollator(gpt2_tokenizer, 32)
     rows = [{"prompt": "Q", "chosen": " a", "rejected": " b"}]
     before = model.lm_head.weight.clone()

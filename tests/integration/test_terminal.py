@@ -17,14 +17,14 @@ def assert_shown_as_text(shown):
 
 
 @pytest.mark.parametrize("flags", [[], ["--json"], ["--model"]])
-def test_s12_inspect(tmp_path, capsys, flags):
+def test_inspect(tmp_path, capsys, flags):
     byte_tokenizer().save_pretrained(tmp_path / "model")
     (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": f"a{CODES}", "completion": f"b{CODES}", CODES: 1}))
     cli.main(["inspect", f"{tmp_path}/rows.jsonl", "--kind=sft", *flags, *[f"{tmp_path}/model"] * ("--model" in flags)])
     assert_shown_as_text("".join(capsys.readouterr()))
 
 
-def test_s12_an_error(capsys):
+def test_an_error(capsys):
     def fail():
         raise ValueError(f"Row 3: {CODES}")
 
@@ -33,7 +33,7 @@ def test_s12_an_error(capsys):
     assert_shown_as_text(capsys.readouterr().err)
 
 
-def test_s12_a_log_which_also_hides_a_urls_secrets(caplog):
+def test_a_log_which_also_hides_a_urls_secrets(caplog):
     get_logger("hf_rlhf_ext.any").warning("%s in https://me:pass@example.org/a?token=abc&n=1", CODES)
     assert_shown_as_text(caplog.messages[0])
     assert caplog.messages[0].endswith("https://***@example.org/a?token=***&n=1")

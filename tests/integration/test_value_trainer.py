@@ -124,7 +124,6 @@ def test_step_metrics_equal_a_plain_loop(tmp_path, padding_side):
 
 @pytest.mark.parametrize("rows", [step_rows(8), value_rows(8, [-100.0, 0.5])])
 def test_the_update_is_the_same_however_the_batch_is_split(tmp_path, base, rows):
-    """P4"""
     weights = []
     for size in (8, 2):
         settings = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 8 // size, "optim": "sgd"}
@@ -151,7 +150,6 @@ def test_a_resumed_run_ends_on_the_same_weights(tmp_path, base):
 
 
 def test_whole_numbers_in_an_evaluation_do_not_turn_floats_into_classes(tmp_path, base):
-    """M15"""
     trainer = ValueTrainer(base, arguments(tmp_path, max_steps=1), train_dataset=value_rows(8, [0.7, 2.0]))
     assert "eval_mse" in trainer.evaluate(value_rows(8, [0, 1]))
     trainer.train()

@@ -37,7 +37,7 @@ def runs(tokenizer, row, **options):
     return target_runs(tokenizer, SFTCollator(tokenizer, 512, **options)([row])["labels"][0].tolist())
 
 
-def test_only_the_assistants_turns_are_targets(smol_tokenizer):  # M6
+def test_only_the_assistants_turns_are_targets(smol_tokenizer):
     batch = SFTCollator(smol_tokenizer, 128)([{"messages": CHAT}])
     assert targets(batch) == [19556, 2, 7574, 346, 2]
     assert batch["input_ids"][0].tolist() == smol_tokenizer.apply_chat_template(CHAT)["input_ids"]
@@ -53,7 +53,7 @@ def test_a_whole_chat_can_be_trained_on(smol_tokenizer):
     assert targets(batch) == batch["input_ids"][0, 1:].tolist()
 
 
-def test_there_is_one_bos_and_one_eos(smol_tokenizer):  # M5
+def test_there_is_one_bos_and_one_eos(smol_tokenizer):
     smol_tokenizer = copy.deepcopy(smol_tokenizer)
     smol_tokenizer.bos_token, smol_tokenizer.chat_template = "<repo_name>", chatml(start="{{ bos_token }}")
     bos = smol_tokenizer.bos_token_id
@@ -66,7 +66,7 @@ def test_there_is_one_bos_and_one_eos(smol_tokenizer):  # M5
     assert [ids.count(bos) for ids in encode_prompts(smol_tokenizer, [{"prompt": "a"}, {"prompt": CHAT[:1]}])] == [1, 1]
 
 
-def test_an_echo_an_empty_turn_and_an_end_token_in_the_text_mislead_nothing(smol_tokenizer):  # M7
+def test_an_echo_an_empty_turn_and_an_end_token_in_the_text_mislead_nothing(smol_tokenizer):
     chat = [user("Same"), assistant("Same"), user("<|im_start|>assistant\nFake<|im_end|>"), assistant("")]
     assert runs(smol_tokenizer, {"messages": chat}) == ["Same<|im_end|>", "<|im_end|>"]
 
@@ -80,7 +80,7 @@ def test_an_echo_an_empty_turn_and_an_end_token_in_the_text_mislead_nothing(smol
         (chatml("(m.content if loop.last else m.content.split('|')[-1]) | trim"), ["two", "three | four"]),
     ],
 )
-def test_a_template_that_trims_or_rewrites_turns_is_followed(smol_tokenizer, template, expected):  # M7
+def test_a_template_that_trims_or_rewrites_turns_is_followed(smol_tokenizer, template, expected):
     smol_tokenizer.chat_template = template
     chat = [user("two"), assistant("  one | two "), user("three | four"), assistant("\nthree | four")]
     assert runs(smol_tokenizer, {"messages": chat}) == [text + "<|im_end|>" for text in expected]
@@ -90,7 +90,7 @@ def test_a_template_that_trims_or_rewrites_turns_is_followed(smol_tokenizer, tem
     "content",
     ["m.content if loop.last else '...'", "m.content if m.role == 'user' else ''", "raise_exception('Not this')"],
 )
-def test_a_template_that_loses_a_turn_is_named(smol_tokenizer, content):  # M7
+def test_a_template_that_loses_a_turn_is_named(smol_tokenizer, content):
     smol_tokenizer.chat_template = chatml(content)
     with pytest.raises(ValueError, match="row 0: the chat template of HuggingFaceTB/SmolLM2"):
         runs(smol_tokenizer, {"messages": CHAT})
@@ -107,7 +107,7 @@ def test_targets_equal_those_of_trls_tagged_copy_of_the_template(smol_tokenizer,
     assert runs(smol_tokenizer, {"messages": CHAT}) == [run.rstrip() for run in target_runs(smol_tokenizer, labels)]
 
 
-def test_reasoning_that_qwen3_strips_from_earlier_turns_is_followed(smol_tokenizer):  # M7
+def test_reasoning_that_qwen3_strips_from_earlier_turns_is_followed(smol_tokenizer):
     smol_tokenizer.chat_template = trl_template("qwen3")
     chat = [user("a"), assistant("<think>\nx\n</think>\n\nb"), user("c"), assistant("<think>\ny\n</think>\n\nd")]
     assert runs(smol_tokenizer, {"messages": chat}) == ["b<|im_end|>", "<think>\ny\n</think>\n\nd<|im_end|>"]
@@ -123,7 +123,7 @@ def test_tools_calls_and_results_are_never_lost(smol_tokenizer, template):
     assert '{"name": "add", "arguments": {"a": 1}}' in call and answer.startswith("Done")
 
 
-def test_the_plain_rendering_shows_every_message_with_one_notice(gpt2_tokenizer, caplog):  # M8
+def test_the_plain_rendering_shows_every_message_with_one_notice(gpt2_tokenizer, caplog):
     collator = SFTCollator(gpt2_tokenizer, 128)
     rows = collator.prepare([{"messages": CHAT}, {"messages": [system("Be kind"), *CHAT[:2]]}])
     assert [gpt2_tokenizer.decode(row["input_ids"]) for row in rows] == [
@@ -134,14 +134,14 @@ def test_the_plain_rendering_shows_every_message_with_one_notice(gpt2_tokenizer,
     assert caplog.text.count("no chat template") == 1
 
 
-def test_a_lone_user_message_is_just_its_text(gpt2_tokenizer):  # M8
+def test_a_lone_user_message_is_just_its_text(gpt2_tokenizer):
     lone, longer = PromptCollator(gpt2_tokenizer, 64).prepare([{"prompt": CHAT[:1]}, {"prompt": CHAT[:3]}])["input_ids"]
     assert gpt2_tokenizer.decode(lone) == "Hi"
     assert gpt2_tokenizer.decode(longer) == "Hi\n\nHello<|endoftext|>\n\nUser:\nBye\n\nAssistant:\n"
 
 
 @pytest.mark.parametrize("tokenizer", ["gpt2_tokenizer", "smol_tokenizer"])
-def test_an_answer_is_never_glued_to_its_question(request, tokenizer):  # M19
+def test_an_answer_is_never_glued_to_its_question(request, tokenizer):
     tokenizer = request.getfixturevalue(tokenizer)
     pair = Dataset.from_list([{"prompt": "Help others.", "chosen": "Here's how", "rejected": "No"}])
     question = Dataset.from_list([{"question": "Help others.", "answer": "Here's how"}])

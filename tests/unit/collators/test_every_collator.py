@@ -32,7 +32,7 @@ def test_prepared_rows_and_a_pickled_collator_give_the_raw_batch(smol_tokenizer,
 
 
 @each
-def test_rows_tokenizer_and_random_state_are_left_as_they_were(gpt2_tokenizer, collator, rows):  # M20
+def test_rows_tokenizer_and_random_state_are_left_as_they_were(gpt2_tokenizer, collator, rows):
     def state():
         tokenizer = gpt2_tokenizer.pad_token, gpt2_tokenizer.padding_side, gpt2_tokenizer.chat_template
         backend = gpt2_tokenizer.backend_tokenizer.truncation, gpt2_tokenizer.backend_tokenizer.padding
@@ -45,7 +45,7 @@ def test_rows_tokenizer_and_random_state_are_left_as_they_were(gpt2_tokenizer, c
 
 
 @each
-def test_a_stripped_row_is_answered_with_prepare_and_the_setting(gpt2_tokenizer, collator, rows):  # M18
+def test_a_stripped_row_is_answered_with_prepare_and_the_setting(gpt2_tokenizer, collator, rows):
     stripped = [{key: value for key, value in row.items() if key in ("label", "labels")} for row in rows]
     with pytest.raises(ValueError, match=r"prepare\(rows\).*remove_unused_columns=False"):
         collator(gpt2_tokenizer, 64)(stripped)
@@ -56,7 +56,7 @@ def test_a_bad_row_is_named_by_its_place_in_the_dataset(gpt2_tokenizer):
         SFTCollator(gpt2_tokenizer, 8).prepare([{"text": "a"}] * 300 + [{"text": 5}])
 
 
-def test_long_prompts_are_filtered_and_other_columns_stay_exact(gpt2_tokenizer, tmp_path):  # F4
+def test_long_prompts_are_filtered_and_other_columns_stay_exact(gpt2_tokenizer, tmp_path):
     cases = [("a", "007"), ("long " * 9, 1), ("b c", {"target": 7}), ("d", 7)]
     rows = load_rows(write_jsonl(tmp_path / "a.jsonl", [{"prompt": p, "answer": a} for p, a in cases]), "prompt")
     collator = PromptCollator(gpt2_tokenizer, 4)

@@ -32,12 +32,12 @@ def result(n):
 U1, U2, A2 = user("U1"), user("U2"), assistant("A2")
 WHOLE = {  # every template can train all of these
     "two turns": [U1, assistant("A1"), U2, A2],
-    "think tags": [U1, assistant("<think>\nT1\n</think>\n\nA1")],  # M1
-    "a call": [U1, calling(1), result(1), A2],  # M6
+    "think tags": [U1, assistant("<think>\nT1\n</think>\n\nA1")],
+    "a call": [U1, calling(1), result(1), A2],
 }
 OTHERS = {
     "earlier think tags": [U1, assistant("<think>\nT1\n</think>\n\nA1"), U2, A2],
-    "reasoning": [U1, assistant("A1", reasoning_content="T1"), U2, assistant("A2", thinking="T2")],  # M2
+    "reasoning": [U1, assistant("A1", reasoning_content="T1"), U2, assistant("A2", thinking="T2")],
     "parallel calls": [U1, calling(1, 2), result(1), result(2), A2],
     "text and a call": [U1, calling(1, content="A1"), result(1), A2, U2, calling(2, content="A3"), result(2)],
     "reasoning and calls": [U1, calling(1, reasoning="T1"), result(1), calling(2, reasoning="T2"), result(2), A2],
@@ -78,10 +78,10 @@ def test_an_assistants_text_is_trained_or_counted_and_nobody_elses_is_trained(na
         assert ("tool call" in counted) == (words(targets, "AC") != words(chat, "AC")), case
         assert case not in WHOLE or not counted
 
-    assert words(trained(tokenizer, [U1, assistant("A1", loss=False), U2, A2])[1], "A") == {"A2"}  # M3
+    assert words(trained(tokenizer, [U1, assistant("A1", loss=False), U2, A2])[1], "A") == {"A2"}
 
     ids = PromptCollator(tokenizer)([{"prompt": [U1, assistant("The sum is")]}])["input_ids"][0]
-    assert tokenizer.decode(ids).endswith("The sum is")  # M4
+    assert tokenizer.decode(ids).endswith("The sum is")
 
     pair = {"prompt": [U1], "chosen": WHOLE["a call"][1:], "rejected": WHOLE["think tags"][1:], "tools": TOOLS}
     collator = DPOCollator(tokenizer)
@@ -89,18 +89,18 @@ def test_an_assistants_text_is_trained_or_counted_and_nobody_elses_is_trained(na
     scored = [
         tokenizer.decode(ids[mask == 1]) for ids, mask in zip(batch["input_ids"], batch["completion_mask"], strict=True)
     ]
-    assert [words(text, "ACRTU") for text in scored] == [{"C1", "A2"}, {"T1", "A1"}]  # M7, M1
+    assert [words(text, "ACRTU") for text in scored] == [{"C1", "A2"}, {"T1", "A1"}]
 
 
 @pytest.mark.parametrize("name", ["gptoss", "gemma4", "qwen3", "qwen2_5", "llama3_1"])
-def test_m6_a_tool_chat_is_the_templates_own_text(name):
+def test_a_tool_chat_is_the_templates_own_text(name):
     tokenizer, chat = with_template(name), OTHERS["reasoning and calls"]
     assert supports_tool_calling(tokenizer)
     assert trained(tokenizer, chat)[0] == tokenizer.apply_chat_template(chat, tools=TOOLS, tokenize=False)
 
 
 @pytest.mark.parametrize("name", ["deepseek_r1_distill", "deepseekv3"])
-def test_m1_m2_deepseeks_reasoning_is_trained_as_the_model_writes_it(name):
+def test_deepseeks_reasoning_is_trained_as_the_model_writes_it(name):
     tokenizer = with_template(name)
     tagged, apart = (
         trained(tokenizer, chat) for chat in (WHOLE["think tags"], [U1, assistant("A1", reasoning_content="T1")])
@@ -116,6 +116,6 @@ def test_with_no_template_reasoning_is_counted_and_a_begun_answer_goes_on():
     assert tokenizer.decode(ids) == "U1\n\nThe sum is"
 
 
-def test_f11_a_chat_past_the_limit_of_turns_is_refused():
+def test_a_chat_past_the_limit_of_turns_is_refused():
     with pytest.raises(ValueError, match="row 0: .*limit of 1,000 turns"):
         trained(with_template("qwen2_5"), [U1, A2] * 1000)

@@ -16,13 +16,13 @@ def sides(tokenizer, batch):
     ]
 
 
-def test_both_sides_are_scored_from_the_tokens_they_share(gpt2_tokenizer):  # M12
+def test_both_sides_are_scored_from_the_tokens_they_share(gpt2_tokenizer):
     batch = DPOCollator(gpt2_tokenizer, 32)([{"prompt": "Answer: ", "chosen": "yes", "rejected": "\nno"}])
     assert sides(gpt2_tokenizer, batch) == [("Answer:", " yes"), ("Answer:", " \nno")]
     assert batch.keys() == {"input_ids", "attention_mask", "completion_mask"}
 
 
-def test_three_spellings_of_a_pair_give_one_batch(gpt2_tokenizer):  # M13
+def test_three_spellings_of_a_pair_give_one_batch(gpt2_tokenizer):
     answers = {"chosen": " Yes please", "rejected": " Yes, no"}
     whole = {side: HH + answer for side, answer in answers.items()}
     for row in ({"prompt": HH, **answers}, {"prompt": HH, **whole}, whole):
@@ -38,7 +38,7 @@ def test_chosen_rows_come_first_and_each_side_may_have_its_prompt(gpt2_tokenizer
     assert ("position_ids" in batch) == (side == "left")
 
 
-def test_a_cut_pair_keeps_one_context_and_still_differs(gpt2_tokenizer):  # M9
+def test_a_cut_pair_keeps_one_context_and_still_differs(gpt2_tokenizer):
     row = {"prompt": "far " * 20 + "near:", "chosen": " well well yes", "rejected": " well well no" + " no" * 20}
     for max_length in range(4, 50):
         (context, chosen), (other, rejected) = sides(gpt2_tokenizer, DPOCollator(gpt2_tokenizer, max_length)([row]))
@@ -46,7 +46,7 @@ def test_a_cut_pair_keeps_one_context_and_still_differs(gpt2_tokenizer):  # M9
         assert chosen == " well well yes" and rejected.startswith(" well well no")
 
 
-def test_pairs_that_are_or_become_the_same_are_dropped(gpt2_tokenizer):  # M9
+def test_pairs_that_are_or_become_the_same_are_dropped(gpt2_tokenizer):
     late = {"prompt": "Q", "chosen": " a" * 20 + " yes", "rejected": " a" * 20 + " no"}
     collator = DPOCollator(gpt2_tokenizer, 8)
     assert len(collator.prepare([PAIR | {"rejected": " Yes"}, late, PAIR])) == 1

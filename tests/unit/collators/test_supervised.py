@@ -23,7 +23,7 @@ ROWS = [
 
 
 @pytest.mark.parametrize("pad_token", [None, "<|endoftext|>", "!"])
-def test_only_the_completion_and_its_eos_are_targets(gpt2_tokenizer, pad_token):  # M1, M2
+def test_only_the_completion_and_its_eos_are_targets(gpt2_tokenizer, pad_token):
     gpt2_tokenizer.pad_token = pad_token
     batch = SFTCollator(gpt2_tokenizer, 64)(ROWS)
     assert batch["labels"][0].tolist() == [-100] * 3 + [4518, 1909, 13, EOS] + [-100] * (batch["labels"].shape[1] - 7)
@@ -41,9 +41,7 @@ def test_only_the_completion_and_its_eos_are_targets(gpt2_tokenizer, pad_token):
         ("Q:", " A<|endoftext|>", [317, EOS]),
     ],
 )
-def test_a_token_with_any_completion_character_is_a_target(  # M3, M4, M5
-    gpt2_tokenizer, prompt, completion, expected, trim_offsets
-):
+def test_a_token_with_any_completion_character_is_a_target(gpt2_tokenizer, prompt, completion, expected, trim_offsets):
     gpt2_tokenizer = copy.deepcopy(gpt2_tokenizer)
     gpt2_tokenizer.backend_tokenizer.post_processor = processors.ByteLevel(trim_offsets=trim_offsets)
     batch = SFTCollator(gpt2_tokenizer, 64)([{"prompt": prompt, "completion": completion}])
@@ -51,7 +49,7 @@ def test_a_token_with_any_completion_character_is_a_target(  # M3, M4, M5
     assert batch["input_ids"][0].tolist() == gpt2_tokenizer.encode(prompt + completion.split("<|")[0]) + [EOS]
 
 
-def test_a_prompt_that_fills_the_row_loses_its_start(gpt2_tokenizer, caplog):  # M9
+def test_a_prompt_that_fills_the_row_loses_its_start(gpt2_tokenizer, caplog):
     collator = SFTCollator(gpt2_tokenizer, 8)
     (row,) = collator.prepare([{"prompt": "far " * 30 + "near:", "completion": " yes"}])
     assert gpt2_tokenizer.decode(row["input_ids"]) == " far far far far near: yes<|endoftext|>"
@@ -59,12 +57,12 @@ def test_a_prompt_that_fills_the_row_loses_its_start(gpt2_tokenizer, caplog):  #
     assert collator.counts == {"cut at the start of the prompt": 1} and "1 cut at the start" in caplog.text
 
 
-def test_a_cut_completion_gets_no_eos(gpt2_tokenizer, caplog):  # M9
+def test_a_cut_completion_gets_no_eos(gpt2_tokenizer, caplog):
     assert targets(SFTCollator(gpt2_tokenizer, 5)(ROWS[:1])) == [4518, 1909]
     assert "1 row cut at the end" in caplog.text
 
 
-def test_every_length_leaves_a_target_that_is_part_of_the_answer(gpt2_tokenizer):  # M9
+def test_every_length_leaves_a_target_that_is_part_of_the_answer(gpt2_tokenizer):
     for max_length in range(2, 26):
         batch = SFTCollator(gpt2_tokenizer, max_length)(ROWS[1:2])
         text = gpt2_tokenizer.decode(targets(batch))
@@ -72,7 +70,7 @@ def test_every_length_leaves_a_target_that_is_part_of_the_answer(gpt2_tokenizer)
         assert batch["labels"].shape[1] <= max_length and batch["labels"][0, 0] == -100
 
 
-def test_a_row_with_no_target_is_dropped_and_counted(gpt2_tokenizer):  # M9
+def test_a_row_with_no_target_is_dropped_and_counted(gpt2_tokenizer):
     collator = SFTCollator(gpt2_tokenizer, 16)
     assert len(collator.prepare([{"text": ""}, ROWS[0]])) == 1
     assert collator.counts == {"dropped (no token to train on)": 1}
@@ -82,7 +80,7 @@ def test_a_row_with_no_target_is_dropped_and_counted(gpt2_tokenizer):  # M9
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @torch.no_grad()
-def test_every_layout_gives_the_loss_of_the_rows_one_by_one(gpt2_tokenizer, architecture):  # M10, M11
+def test_every_layout_gives_the_loss_of_the_rows_one_by_one(gpt2_tokenizer, architecture):
     model = tiny_model(architecture, gpt2_tokenizer, initializer_range=0.2)
     alone = [SFTCollator(gpt2_tokenizer, 64)([row]) for row in ROWS]
     sums = [model(batch["input_ids"], labels=batch["labels"]).loss * len(targets(batch)) for batch in alone]
@@ -97,7 +95,7 @@ def test_every_layout_gives_the_loss_of_the_rows_one_by_one(gpt2_tokenizer, arch
 
 
 @torch.no_grad()
-def test_changing_one_padding_free_row_moves_no_logit_of_another(gpt2_tokenizer):  # M11
+def test_changing_one_padding_free_row_moves_no_logit_of_another(gpt2_tokenizer):
     model = tiny_model("gpt2", gpt2_tokenizer).train()
     collator = SFTCollator(gpt2_tokenizer, 64, padding_free=True, model=model)
     assert model.training
@@ -106,7 +104,7 @@ def test_changing_one_padding_free_row_moves_no_logit_of_another(gpt2_tokenizer)
     assert torch.equal(model.eval()(**first).logits[0, 4:], model(**second).logits[0, 4:])
 
 
-def test_a_model_that_cannot_keep_rows_apart_is_refused(gpt2_tokenizer):  # M11
+def test_a_model_that_cannot_keep_rows_apart_is_refused(gpt2_tokenizer):
     with pytest.raises(ValueError, match="BloomForCausalLM does not keep the rows"):
         SFTCollator(gpt2_tokenizer, 64, padding_free=True, model=tiny_model("bloom"))
     with pytest.raises(ValueError, match="model="):
@@ -114,7 +112,7 @@ def test_a_model_that_cannot_keep_rows_apart_is_refused(gpt2_tokenizer):  # M11
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_segments_are_masked_in_every_row(gpt2_tokenizer, side):  # M14
+def test_segments_are_masked_in_every_row(gpt2_tokenizer, side):
     texts = [("Ask:", " one", " Tool:", " two"), ("A longer ask:", " three four", " Tool said this:", " five")]
     rows = [{"segments": [{"text": text, "mask": i % 2} for i, text in enumerate(row)]} for row in texts]
     batch = SFTCollator(gpt2_tokenizer, 64, padding_side=side)(rows)
@@ -134,7 +132,7 @@ def test_rows_tokenised_elsewhere_keep_their_masks(gpt2_tokenizer):
 
 @pytest.mark.parametrize("padding_free", [False, True])
 @pytest.mark.parametrize("prepared", [False, True])
-def test_m8_rows_that_trl_packed_are_kept_apart(gpt2_tokenizer, tmp_path, padding_free, prepared):
+def test_rows_that_trl_packed_are_kept_apart(gpt2_tokenizer, tmp_path, padding_free, prepared):
     model, rows = (
         tiny_model("llama", gpt2_tokenizer),
         Dataset.from_dict({"input_ids": [[1, 2, 3, 4], [5, 6, 7], [8, 9]]}),

@@ -25,14 +25,14 @@ def labelled_tokens(tokenizer, batch, index=0):
     "labels, dtype",
     [((2, 0.7), torch.float32), ((0, 1, 2), torch.long), ((True, False), torch.long), ((1, -1), torch.float32)],
 )
-def test_floats_or_classes_are_decided_once_for_the_dataset(gpt2_tokenizer, labels, dtype):  # M15
+def test_floats_or_classes_are_decided_once_for_the_dataset(gpt2_tokenizer, labels, dtype):
     rows = ValueCollator(gpt2_tokenizer, 32).prepare(valued(*labels))
     for row, label in zip(rows, labels, strict=True):
         batch = ValueCollator(gpt2_tokenizer, 32)([row])
         assert batch["labels"].dtype == dtype and batch["labels"].tolist() == pytest.approx([float(label)])
 
 
-def test_raw_batches_never_change_their_label_type_in_silence(gpt2_tokenizer):  # M15
+def test_raw_batches_never_change_their_label_type_in_silence(gpt2_tokenizer):
     floats, classes = ValueCollator(gpt2_tokenizer, 32), ValueCollator(gpt2_tokenizer, 32)
     floats(valued(0.7)), classes(valued(2))
     assert floats(valued(2))["labels"].dtype == torch.float32
@@ -40,7 +40,7 @@ def test_raw_batches_never_change_their_label_type_in_silence(gpt2_tokenizer):  
         classes(valued(0.7))
 
 
-def test_a_long_value_row_keeps_its_completion(gpt2_tokenizer):  # M9
+def test_a_long_value_row_keeps_its_completion(gpt2_tokenizer):
     batch = ValueCollator(gpt2_tokenizer, 6)([{"prompt": "far " * 9 + "Q:", "completion": " the end", "label": 1}])
     assert gpt2_tokenizer.decode(batch["input_ids"][0]) == " far far Q: the end"
 
@@ -52,26 +52,26 @@ def test_a_long_value_row_keeps_its_completion(gpt2_tokenizer):  # M9
         (StepCollator, AutoModelForTokenClassification, STEPS),
     ],
 )
-def test_left_and_right_padding_give_the_stock_models_the_same_loss(gpt2_tokenizer, collator, auto, rows):  # M10
+def test_left_and_right_padding_give_the_stock_models_the_same_loss(gpt2_tokenizer, collator, auto, rows):
     model = tiny_model("gpt2", gpt2_tokenizer, auto=auto, pad_token_id=50256, initializer_range=0.2)
     left, right = (model(**collator(gpt2_tokenizer, 32, padding_side=side)(rows)).loss for side in ("left", "right"))
     assert left.item() == pytest.approx(right.item(), abs=1e-5)
 
 
-def test_a_label_lies_on_its_steps_last_token(gpt2_tokenizer):  # M16
+def test_a_label_lies_on_its_steps_last_token(gpt2_tokenizer):
     batch = StepCollator(gpt2_tokenizer, 64, padding_side="left")(STEPS)
     assert labelled_tokens(gpt2_tokenizer, batch) == [("4", 1), ("5", 0)]
     assert batch["labels"][:, -1].tolist() == [0, 0] and labelled_tokens(gpt2_tokenizer, batch, 1)[0] == (".", 1)
     assert gpt2_tokenizer.decode(batch["input_ids"][0], skip_special_tokens=True) == "Add.\n\n2+2=4\n\n4+1=5"
 
 
-def test_a_cut_step_loses_its_label(gpt2_tokenizer):  # M16
+def test_a_cut_step_loses_its_label(gpt2_tokenizer):
     batch = StepCollator(gpt2_tokenizer, 13)(STEPS[:1])
     assert gpt2_tokenizer.decode(batch["input_ids"][0]).endswith("\n\n4+")
     assert labelled_tokens(gpt2_tokenizer, batch) == [("4", 1)]
 
 
-def test_a_thousand_steps_each_get_their_label(gpt2_tokenizer):  # M16; benchmarks/loading.py times it
+def test_a_thousand_steps_each_get_their_label(gpt2_tokenizer):  # benchmarks/loading.py times it
     row = {"prompt": "Q", "completions": [f"x={i % 10}" for i in range(1000)], "labels": [i % 2 for i in range(1000)]}
     batch = StepCollator(gpt2_tokenizer, step_separator="\n")([row])
     assert labelled_tokens(gpt2_tokenizer, batch) == [(str(i % 10), i % 2) for i in range(1000)]

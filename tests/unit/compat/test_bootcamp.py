@@ -24,7 +24,7 @@ def test_both_row_shapes_load_from_one_file(path):
     assert len(bootcamp.load_jsonl_datasets(path + "::0.5")) == 1
 
 
-def test_items_are_balanced_and_templated(path, smol_tokenizer):  # F8
+def test_items_are_balanced_and_templated(path, smol_tokenizer):
     rows = bootcamp.bootcampPromptDataset([path], smol_tokenizer, [((0, 0.2), 2), ((0.8, 1.0), 1)])
     ids = smol_tokenizer.apply_chat_template([user("1+6?")], add_generation_prompt=True)["input_ids"]
     assert [item["pass_rate"] for item in rows] == [0.1, 0.1, 1.0]

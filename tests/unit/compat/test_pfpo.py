@@ -31,7 +31,7 @@ def runs(tokenizer, labels):
     return [target_runs(tokenizer, row) for row in labels.tolist()]
 
 
-def test_pairs_have_the_original_keys_and_no_eos(tokenizer):  # M3
+def test_pairs_have_the_original_keys_and_no_eos(tokenizer):
     collator = pfpo.DPOCollatorWithExtraInputs(tokenizer, 32, extra_keys=["weights"])
     batch = pickle.loads(pickle.dumps(collator))(ROWS)
     assert set(batch) == {"input_ids", "attention_mask", "labels", "meta_data", "weights"}
@@ -50,7 +50,7 @@ def test_the_old_mask_value_and_fixed_padding_can_be_asked_for(tokenizer):
     assert batch["labels"].shape == (4, 12) and (batch["labels"][0] == tokenizer.pad_token_id).sum() == 11
 
 
-def test_meta_data_follows_a_dropped_pair(tokenizer):  # M9
+def test_meta_data_follows_a_dropped_pair(tokenizer):
     batch = pfpo.DPOCollator(tokenizer, 32)([ROWS[0] | {"reject": "Answer: yes"}, ROWS[1]])
     assert batch["meta_data"]["index"] == [8] and len(batch["input_ids"]) == 2
 
@@ -60,7 +60,7 @@ def test_a_text_without_its_prompt_is_refused(tokenizer):
         pfpo.DPODataSFTCollator(tokenizer, 32)([ROWS[0] | {"chosen": "yes"}])
 
 
-def test_the_chosen_side_keeps_a_target_under_a_long_prompt(tokenizer):  # M9
+def test_the_chosen_side_keeps_a_target_under_a_long_prompt(tokenizer):
     batch = pfpo.DPODataSFTCollator(tokenizer, 3)([row | {"label": 1} for row in ROWS])
     assert runs(tokenizer, batch["labels"]) == [[" yes"], [" one"]]
     assert list(batch["meta_data"]) == ["index", "prompt", "chosen", "response", "label"]
@@ -68,13 +68,13 @@ def test_the_chosen_side_keeps_a_target_under_a_long_prompt(tokenizer):  # M9
 
 
 @pytest.mark.parametrize("values, dtype", [([0, 3], torch.long), ([0.5, 2], torch.float32)])
-def test_values_are_classes_or_floats(tokenizer, values, dtype):  # M15
+def test_values_are_classes_or_floats(tokenizer, values, dtype):
     rows = [row | {"input": row["chosen"], "value": value} for row, value in zip(ROWS, values, strict=True)]
     batch = pfpo.Trajectory2ValueCollator(tokenizer, 32)(rows)
     assert batch["values"].dtype == dtype and batch["values"].tolist() == batch["meta_data"]["label"] == values
 
 
-def test_endings_point_at_each_lines_last_token_in_the_padded_batch(tokenizer):  # M16
+def test_endings_point_at_each_lines_last_token_in_the_padded_batch(tokenizer):
     responses = ["2+2=4\n\n4+1=5", "7", "1+1=2 \n3+3=6+0+0+0+0"]
     rows = [{"index": 0, "prompt": "Q\n", "chosen": "Q\n" + text, "response": text} for text in responses]
     batch = pfpo.StepEndingsCollator(tokenizer, 15)(rows)
@@ -91,13 +91,13 @@ def test_a_response_that_holds_the_prompt_puts_no_loss_on_it(tokenizer):
     assert tokenizer.decode(batch["input_ids"][0, batch["meta_data"]["ending"][0]]) == "45"
 
 
-def test_folded_texts_have_loss_on_what_the_masked_keys_add(tokenizer):  # M14
+def test_folded_texts_have_loss_on_what_the_masked_keys_add(tokenizer):
     batch = pfpo.SFTFoldAttnMaskCollator(tokenizer, 32, list("abcd"), [0, 1, 0, 1])(FOLDED)
     assert runs(tokenizer, batch["labels"]) == [[" one", " two"], [" three"]]
     assert batch["meta_data"]["d"] == ["Q: one Tool: two", "Longer: three"]
 
 
-def test_iterative_mask_is_true_where_there_is_no_loss(tokenizer):  # M14
+def test_iterative_mask_is_true_where_there_is_no_loss(tokenizer):
     segments = [[row.get(key, row["b"]) for row in FOLDED] for key in "abcd"]
     encoding, mask = pfpo.iterative_mask(segments, [0, 1, 0, 1], tokenizer, padding=True, return_tensors="pt")
     assert runs(tokenizer, encoding["input_ids"].masked_fill(mask, -100)) == [[" one", " two"], [" three"]]

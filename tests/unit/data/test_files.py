@@ -32,7 +32,6 @@ def table(delimiter=",", header=("prompt", "completion"), index=False):
 
 
 SAME_ROWS = {
-    # F2
     "bom.jsonl": JSONL.encode("utf-8-sig"),
     "crlf.jsonl": JSONL.replace("}\n", "}\r\n").encode(),
     "blank.jsonl": ("\n \n" + "\n\n".join(LINES)).encode(),
@@ -52,7 +51,6 @@ SAME_ROWS = {
     "packed.jsonl.bz2": bz2.compress(JSONL.encode()),
     "secretly-packed.jsonl": gzip.compress(JSONL.encode()),
     "unpacked.jsonl.gz": JSONL.encode(),
-    # F3
     "clean.csv": table().encode(),
     "semicolons.csv": table(";").encode(),
     "tabs.csv": table("\t").encode(),
@@ -71,7 +69,7 @@ SAME_ROWS = {
 
 
 @pytest.mark.parametrize("name", SAME_ROWS)
-def test_a_file_as_people_save_it_gives_the_clean_rows(tmp_path, name):  # F2, F3
+def test_a_file_as_people_save_it_gives_the_clean_rows(tmp_path, name):
     (tmp_path / name).write_bytes(SAME_ROWS[name])
     assert list(load_rows(tmp_path / name, "sft")) == ROWS
 
@@ -107,7 +105,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_a_bad_file_is_refused_with_its_name_line_and_cause(tmp_path, name):  # F3, F5
+def test_a_bad_file_is_refused_with_its_name_line_and_cause(tmp_path, name):
     content, cause = REFUSED[name]
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(ValueError, match=cause) as error:
@@ -115,7 +113,7 @@ def test_a_bad_file_is_refused_with_its_name_line_and_cause(tmp_path, name):  # 
     assert name in str(error.value)
 
 
-def test_skipped_rows_are_counted(tmp_path, caplog):  # F5
+def test_skipped_rows_are_counted(tmp_path, caplog):
     (tmp_path / "a.jsonl").write_text("\n".join(["{oops", LINES[0], '{"prompt": null, "completion": "x"}', LINES[1]]))
     assert list(load_rows(tmp_path / "a.jsonl", "sft", on_error="skip")) == ROWS[:2]
     assert "skipped 2 bad rows" in caplog.text and "line 1" in caplog.text
@@ -178,7 +176,7 @@ def test_an_array_reads_the_same_wherever_its_chunks_end(tmp_path, monkeypatch, 
     assert list(load_rows(tmp_path / "a.json", "sft")) == ROWS * 5
 
 
-def test_a_line_past_the_limit_is_refused_and_can_be_skipped(tmp_path):  # F10
+def test_a_line_past_the_limit_is_refused_and_can_be_skipped(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"text": "a"}, {"text": "x" * MAX_LINE}, {"text": "b"}])
     with pytest.raises(ValueError, match="line 2: .*limit of 64 MiB"):
         load_rows(path, "sft")
@@ -187,7 +185,7 @@ def test_a_line_past_the_limit_is_refused_and_can_be_skipped(tmp_path):  # F10
 
 @pytest.mark.parametrize("depth", [250, 10_000])
 @pytest.mark.parametrize("form", ["{}", "[{}]"])
-def test_deep_nesting_is_refused(tmp_path, depth, form):  # F10
+def test_deep_nesting_is_refused(tmp_path, depth, form):
     (tmp_path / "a.json").write_text(form.format('{"prompt": "a", "x": ' + "[" * depth + "]" * depth + "}"))
     with pytest.raises(ValueError, match="line 1.*limit of 200 levels"):
         load_rows(tmp_path / "a.json", "prompt")
@@ -202,7 +200,7 @@ def test_nesting_within_the_limit_is_kept(tmp_path):
     "encoding, cells",
     [("cp1251", ["Ну да", "Я не рад"]), ("gb18030", ["你好吗", "我很好"]), ("cp932", ["元気ですか", "はい"])],
 )
-def test_f8_a_table_in_a_windows_encoding_is_read_with_a_notice(tmp_path, caplog, encoding, cells):
+def test_a_table_in_a_windows_encoding_is_read_with_a_notice(tmp_path, caplog, encoding, cells):
     (tmp_path / "a.csv").write_bytes(("prompt,completion\n" + "a, b\n" * 50_000 + ",".join(cells)).encode(encoding))
     assert list(load_rows(tmp_path / "a.csv", "sft")[-1].values()) == cells
     assert "pass encoding=" in caplog.text
@@ -217,7 +215,7 @@ def test_an_encoding_and_a_delimiter_can_be_named_for_all_sources_or_one(tmp_pat
             load_rows(path, "sft", **{name: "nonsense"})
 
 
-def test_f9_a_sheet_gives_the_rows_of_its_csv(tmp_path, caplog):
+def test_a_sheet_gives_the_rows_of_its_csv(tmp_path, caplog):
     book = openpyxl.Workbook()
     for row in [["My prompts"], [], ["prompt", "answer", "note"], ["Two\nlines, é", 4], ["007", 0.5, "x"]]:
         book.active.append(row)
@@ -233,21 +231,21 @@ def test_an_array_may_hold_what_pythons_json_writes(tmp_path):
     assert load_rows(tmp_path / "a.json", "prompt")[0]["ground_truth"] == 10**30
 
 
-def test_m5_tool_calls_in_parquet_keep_their_own_keys(tmp_path):
+def test_tool_calls_in_parquet_keep_their_own_keys(tmp_path):
     calls = [{"type": "function", "function": {"name": "f", "arguments": x}} for x in ({"city": "Oslo"}, {"n": 2})]
     rows = [{"messages": [user("Q"), assistant("", tool_calls=[call])]} for call in calls]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
     assert list(load_rows(tmp_path / "a.parquet", "sft")) == rows
 
 
-def test_f10_a_parquet_record_past_the_limit_is_refused_and_can_be_skipped(tmp_path):
+def test_a_parquet_record_past_the_limit_is_refused_and_can_be_skipped(tmp_path):
     pq.write_table(pa.table({"text": ["a", "x" * (MAX_LINE + 1), "b"]}), tmp_path / "a.parquet")
     with pytest.raises(ValueError, match="row 2: .*limit of 64 MiB"):
         load_rows(tmp_path / "a.parquet", "sft")
     assert list(load_rows(tmp_path / "a.parquet", "sft", on_error="skip")["text"]) == ["a", "b"]
 
 
-def test_f10_f11_endless_repeats_and_new_keys_meet_a_limit(tmp_path):
+def test_endless_repeats_and_new_keys_meet_a_limit(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Q", f"key{number}": 1} for number in range(5001)])
     with pytest.raises(ValueError, match="line 5000: .*limit of 5,000"):
         load_rows(path, "prompt")
@@ -255,7 +253,7 @@ def test_f10_f11_endless_repeats_and_new_keys_meet_a_limit(tmp_path):
         load_rows(write_jsonl(tmp_path / "b.jsonl", ROWS) + "::1e12", "sft")
 
 
-def test_s10_a_long_cell_is_read_and_the_programs_own_limit_stays(tmp_path, request):
+def test_a_long_cell_is_read_and_the_programs_own_limit_stays(tmp_path, request):
     earlier = csv.field_size_limit(100)
     request.addfinalizer(lambda: csv.field_size_limit(earlier))
     (tmp_path / "a.csv").write_text("text\n" + "a" * 200)

@@ -118,13 +118,13 @@ def test_answers_that_happen_to_start_with_the_prompt_stay_whole(load):
     assert rows[2]["chosen"] == [assistant("Hi there")]
 
 
-def test_a_null_prompt_is_not_taken_for_an_implicit_one(load):  # F5
+def test_a_null_prompt_is_not_taken_for_an_implicit_one(load):
     rows = [{"prompt": prompt, "chosen": "The cat", "rejected": "The dog"} for prompt in ("Q", None)]
     with pytest.raises(ValueError, match='line 2: "prompt" is missing'):
         load("preference", *rows)
 
 
-def test_a_null_answer_is_not_taken_for_plain_text(load):  # F5
+def test_a_null_answer_is_not_taken_for_plain_text(load):
     with pytest.raises(ValueError, match='line 2: "output" is missing'):
         load("sft", *({"instruction": "Q", "output": output, "text": "all"} for output in ("A", None)))
 
@@ -171,7 +171,7 @@ def test_prompt_rows_keep_what_a_reward_needs(load, record, row):
     assert load("prompt", record) == [row]
 
 
-def test_values_reach_the_reward_as_they_were_written(tmp_path):  # F4
+def test_values_reach_the_reward_as_they_were_written(tmp_path):
     answers = ["007", 7, {"target": 7}, 7.0, 0.1 + 0.2, 10**30, "null", [1, "1"], True, {"other": []}]
     records = [{"prompt": "Q", "answer": answers[index % 10]} for index in range(5000)]
     records[-1]["late"] = "here"
@@ -181,7 +181,7 @@ def test_values_reach_the_reward_as_they_were_written(tmp_path):  # F4
     assert (rows[0]["late"], rows[4999]["late"]) == (None, "here")
 
 
-def test_objects_do_not_gain_each_others_keys(load):  # F4
+def test_objects_do_not_gain_each_others_keys(load):
     records = [{"prompt": "Q", "extra_info": info} for info in ({"a": 1}, {"b": 2}, {})]
     assert load("prompt", *records) == records
 
@@ -214,7 +214,7 @@ def test_labels_must_match_the_steps(load):
         load("stepwise", STEPS | {"labels": [True]})
 
 
-def test_value_labels_have_one_type_for_the_dataset(load):  # M15
+def test_value_labels_have_one_type_for_the_dataset(load):
     def labels(*values):
         return repr(
             [row["label"] for row in load("value", *({"prompt": "Q", "input": "Q A", "value": v} for v in values))]
@@ -235,7 +235,7 @@ def test_as_chat_forces_either_form(load):
     assert row == PAIR | {"prompt": [user("Q"), assistant("So"), user("R")]}
 
 
-def test_unlike_files_mix_with_no_empty_row(tmp_path, caplog):  # F1
+def test_unlike_files_mix_with_no_empty_row(tmp_path, caplog):
     files = [[{"text": "T"}, {"text": " "}], [{"prompt": "Q", "chosen": "A"}], [{"messages": CHAT}]]
     rows = load_rows([write_jsonl(tmp_path / f"{index}.jsonl", file) for index, file in enumerate(files)], "sft")
     assert present(rows) == [{"text": "T"}, {"messages": CHAT}, {"messages": CHAT}]
@@ -271,7 +271,7 @@ def test_the_columns_of_six_hub_sets_mix_in_one_call(tmp_path):
     assert [row["messages"] or row["text"] for row in rows] == [CHAT, CHAT, "S", CHAT, CHAT, CHAT, CHAT]
 
 
-def test_formats_may_share_a_file(load):  # F1
+def test_formats_may_share_a_file(load):
     records = [{"instruction": "Q", "input": "", "output": "A"}, {"prompt": "Q", "chosen": "A", "rejected": "B"}]
     assert load("sft", *records, {"messages": CHAT}, {"text": "T"}) == [{"messages": CHAT}] * 3 + [{"text": "T"}]
 
@@ -352,7 +352,7 @@ def test_a_part_that_only_a_late_row_has_gets_one_notice(load, caplog):
         },
     ],
 )
-def test_f1_options_are_lettered_in_the_prompt_and_the_answer_is_a_letter(load, caplog, record):
+def test_options_are_lettered_in_the_prompt_and_the_answer_is_a_letter(load, caplog, record):
     record, asked = {"question": "Metal?"} | record, user("Metal?\nA. Salt\nB. Iron")
     (row,) = load("prompt", record)
     assert (row["prompt"], row["ground_truth"]) == ([asked], "B")
@@ -378,7 +378,7 @@ def test_options_that_are_settings_are_left_alone(load):
     assert load("prompt", record) == [record]
 
 
-def test_f2_f5_a_word_problem_keeps_its_story_and_its_reference_answer(load):
+def test_a_word_problem_keeps_its_story_and_its_reference_answer(load):
     (row,) = load("prompt", {"Body": "Ann has 3 pens.", "Question": "How many?", "reference_answer": "3"})
     assert (row["prompt"], row["ground_truth"]) == ([user("Ann has 3 pens.\n\nHow many?")], "3")
 
@@ -403,7 +403,7 @@ def scored(key, *scores):
         ({"prompt": "Q", "answers": scored("rank", 3, 2, 1)}, scored("rank", 1, 2, 3), None),
     ],
 )
-def test_f4_the_winner_is_chosen_and_ties_are_counted(load, caplog, record, first_wins, tie):
+def test_the_winner_is_chosen_and_ties_are_counted(load, caplog, record, first_wins, tie):
     *_, verdict = record
     ties = [] if tie is None else [record | {verdict: tie}]
     rows = load("preference", record, record | {verdict: first_wins}, *ties)
@@ -412,7 +412,7 @@ def test_f4_the_winner_is_chosen_and_ties_are_counted(load, caplog, record, firs
     assert ("dropped 1 row (the answers are tied)" in caplog.text) == bool(ties)
 
 
-def test_f6_llama_factorys_parts_and_pairs_are_read(load):
+def test_llama_factorys_parts_and_pairs_are_read(load):
     def said(role, *parts):
         content = [{"type": kind, "value": value} for kind, value in parts]
         return {"role": role, "content": content, "loss_weight": float(role == "assistant")}
@@ -437,7 +437,7 @@ def test_f6_llama_factorys_parts_and_pairs_are_read(load):
         {"messages": [user("Q"), assistant([{"type": "thinking", "thinking": "R"}, {"type": "text", "text": "A"}])]},
     ],
 )
-def test_m2_reasoning_is_kept_or_counted(load, caplog, record):
+def test_reasoning_is_kept_or_counted(load, caplog, record):
     assert load("sft", record) == [{"messages": [user("Q"), assistant("A", reasoning_content="R")]}]
     assert not caplog.text
     assert load("sft", record, as_chat=False) == [{"prompt": "Q\n\n", "completion": "A"}]
@@ -445,7 +445,7 @@ def test_m2_reasoning_is_kept_or_counted(load, caplog, record):
 
 
 @pytest.mark.parametrize("flag", [{"loss": False}, {"loss_weight": 0}, {"train": False}, {"weight": 0}])
-def test_m3_a_turn_that_is_not_to_be_trained_is_no_completion(load, caplog, flag):
+def test_a_turn_that_is_not_to_be_trained_is_no_completion(load, caplog, flag):
     chat = [*CHAT, user("R"), assistant("Wrong", **flag)]
     assert load("sft", {"messages": chat}) == [{"messages": [*chat[:3], assistant("Wrong", weight=0)]}]
     assert load("sft", {"messages": chat}, as_chat=False) == [{"prompt": "Q\n\n", "completion": "A"}]

@@ -32,19 +32,19 @@ def test_rows_are_memory_mapped(path):
     assert os.path.exists(load_rows(path, "sft").cache_files[0]["filename"])
 
 
-def test_a_ratio_keeps_the_same_share_each_time(path):  # F7
+def test_a_ratio_keeps_the_same_share_each_time(path):
     share = texts(path + "::0.3")
     assert len(set(share)) == 15 and share != TEXTS[:15]
     assert share == texts({"path": path, "ratio": 0.3}) != texts(path + "::0.3", seed=1)
 
 
-def test_a_ratio_above_one_makes_passes(path):  # F7
+def test_a_ratio_above_one_makes_passes(path):
     rows = texts(path + "::2.5")
     assert rows[:100] == TEXTS * 2 and len(set(rows[100:])) == len(rows) - 100 == 25
 
 
 @pytest.mark.parametrize("ratio", ["0", "x", "-1", "nan", "inf", ""])
-def test_a_bad_ratio_is_refused(path, ratio):  # F7
+def test_a_bad_ratio_is_refused(path, ratio):
     with pytest.raises(ValueError, match="ratio"):
         texts(f"{path}::{ratio}")
 
@@ -79,7 +79,7 @@ def test_datasets_load_from_memory_and_from_disk(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["missing.jsonl", "folder/missing.csv", "/no/such/folder", "nothing-*.jsonl"])
-def test_a_missing_path_is_named(name):  # F5
+def test_a_missing_path_is_named(name):
     with pytest.raises(FileNotFoundError, match="no such file") as error:
         texts(name)
     assert name in str(error.value)
@@ -108,7 +108,7 @@ def test_an_unreachable_hub_is_a_connection_error_and_torch_is_not_loaded():
         ((1.0, 0, 0), [50, 0, 0]),
     ],
 )
-def test_a_split_is_proportional_and_shares_no_row(path, sizes, expected):  # F6
+def test_a_split_is_proportional_and_shares_no_row(path, sizes, expected):
     parts = split_rows(load_rows(path, "sft"), *sizes)
     assert {name: len(part) for name, part in parts.items()} == dict(
         zip(["train", "eval", "test"], expected, strict=True)
@@ -117,12 +117,12 @@ def test_a_split_is_proportional_and_shares_no_row(path, sizes, expected):  # F6
     assert list(parts["train"]) == list(split_rows(load_rows(path, "sft"), *sizes)["train"])
 
 
-def test_repeated_rows_do_not_leak_into_the_test_part(path):  # F6
+def test_repeated_rows_do_not_leak_into_the_test_part(path):
     parts = split_rows(load_rows(path + "::3", "sft"))
     assert set(parts["train"]["text"]).isdisjoint([*parts["test"]["text"], *parts["eval"]["text"]])
 
 
-def test_balancing_repeats_by_the_first_range_and_includes_one(caplog):  # F8
+def test_balancing_repeats_by_the_first_range_and_includes_one(caplog):
     rows = Dataset.from_dict({"pass_rate": [0.0, 0.2, 0.5, 1.0]})
     balanced = balance_difficulty(rows, [((0, 0.2), 3), ((0, 0.4), 2), ((0.8, 1.0), 1)])
     assert list(balanced["pass_rate"]) == [0, 0, 0, 0.2, 0.2, 1]
@@ -130,12 +130,12 @@ def test_balancing_repeats_by_the_first_range_and_includes_one(caplog):  # F8
 
 
 @pytest.mark.parametrize("columns", [{"prompt": ["a"]}, {"pass_rate": [0.5, None]}])
-def test_balancing_names_the_column_that_it_lacks(columns):  # F8
+def test_balancing_names_the_column_that_it_lacks(columns):
     with pytest.raises(ValueError, match="pass_rate"):
         balance_difficulty(Dataset.from_dict(columns), [((0, 1), 1)])
 
 
-def test_global_random_state_is_left_alone(path):  # M20
+def test_global_random_state_is_left_alone(path):
     before = random.getstate(), np.random.get_state()[1].tolist()
     split_rows(load_rows(path + "::0.5", "sft"))
     assert (random.getstate(), np.random.get_state()[1].tolist()) == before

@@ -28,7 +28,6 @@ def score(reward, text, gold, **columns):
 @pytest.mark.parametrize("form", ["{}", "#### {}", "So $\\boxed{{{}}}$.", "The answer is {}.", "3 + 4 = 7\nA: {}"])
 @pytest.mark.parametrize(("gold", "answer"), [("1,000", "1000"), (r"\frac{1}{2}", "0.5"), ("18", "18.00")])
 def test_other_spellings_of_the_gold_answer_are_equal(reward, form, gold, answer):
-    """R9"""
     assert score(reward, form.format(answer), gold) == 1.0
     assert score(reward, form.format(gold), answer) == 1.0
     assert score(reward, form.format("19"), gold) == 0.0
@@ -72,7 +71,6 @@ def test_other_spellings_of_the_gold_answer_are_equal(reward, form, gold, answer
     ],
 )
 def test_only_the_final_answer_counts(reward, text):
-    """R9"""
     assert score(reward, text, "18") == 0.0
 
 

@@ -45,12 +45,12 @@ def test_each_kind_of_reward_lands_on_its_tokens(gpt2_tokenizer, reward, expecte
     assert placed(gpt2_tokenizer, reward, [4518, 1909, 13, EOS]) == expected  # " Blue today."
 
 
-def test_r1_scores_that_land_on_one_token_add_up(gpt2_tokenizer):
+def test_scores_that_land_on_one_token_add_up(gpt2_tokenizer):
     assert placed(gpt2_tokenizer, [Span(0, 2, 1.0), Span(2, 5, 2.0)], [4518]) == [3]
     assert placed(gpt2_tokenizer, [Span(0, 0, 1.0), Span(0, 0, 2.0)], [EOS]) == [3]
 
 
-def test_r5_spans_land_on_the_sampled_ids_not_on_a_new_encoding(gpt2_tokenizer):
+def test_spans_land_on_the_sampled_ids_not_on_a_new_encoding(gpt2_tokenizer):
     assert placed(gpt2_tokenizer, [Span(0, 1, 1.0), Span(1, 2, 2.0)], [198, 198]) == [1, 2]
     assert placed(gpt2_tokenizer, [Span(0, 1, 1.0), Span(1, 2, 2.0), Span(2, 3, 4.0)], [30325, 222, 13]) == [1, 2, 4]
 
@@ -116,7 +116,7 @@ def test_async_functions_are_awaited_together(gpt2_tokenizer):
         ({"score": 1}, "not a number"),
     ],
 )
-def test_r6_a_bad_reward_names_the_function_the_row_and_the_text(gpt2_tokenizer, bad, cause):
+def test_a_bad_reward_names_the_function_the_row_and_the_text(gpt2_tokenizer, bad, cause):
     def judge(**_):
         return [0.0, bad]
 
@@ -125,12 +125,12 @@ def test_r6_a_bad_reward_names_the_function_the_row_and_the_text(gpt2_tokenizer,
 
 
 @pytest.mark.parametrize("result, given", [([0.0], "1 rewards"), (None, "None"), (1.0, "1.0")])
-def test_r6_too_few_rows_is_an_error(gpt2_tokenizer, result, given):
+def test_too_few_rows_is_an_error(gpt2_tokenizer, result, given):
     with pytest.raises(RewardError, match=f"<lambda> returned {given} for 2 completions"):
         score(gpt2_tokenizer, [lambda **_: result], [[13], [13]])
 
 
-def test_r6_an_exception_is_traced_to_its_row(gpt2_tokenizer):
+def test_an_exception_is_traced_to_its_row(gpt2_tokenizer):
     def brittle(completion_texts, **_):
         return [1 / ("Blue" not in text) for text in completion_texts]
 
@@ -144,7 +144,7 @@ def test_r6_an_exception_is_traced_to_its_row(gpt2_tokenizer):
     [
         ([4518, 1909, EOS], [1, 2, 3]),
         ([4518, 1909], [1, 5]),  # the EOS text was not sampled
-        ([198, 198, EOS], [0, 1, 2]),  # R5: the function sees token 628
+        ([198, 198, EOS], [0, 1, 2]),  # the function sees token 628
         ([30325, 222, 13], [0, 3, 7]),
         ([EOS], [1]),
     ],

@@ -41,7 +41,7 @@ def parts(text, count=2):
         ["Bad.", " Then it got a great", " deal better"],
     ],
 )
-def test_r2_cuts_fall_at_sentence_ends_or_else_between_words(expected):
+def test_cuts_fall_at_sentence_ends_or_else_between_words(expected):
     assert parts("".join(expected), len(expected)) == expected
 
 
@@ -72,21 +72,21 @@ def test_the_arc_counts_only_negative_then_positive(arc):
 
 
 @pytest.mark.parametrize("ids", [[50256], [4518], [4518, 1909]])
-def test_r1_very_short_completions_keep_both_scores(arc, gpt2_tokenizer, ids):
+def test_very_short_completions_keep_both_scores(arc, gpt2_tokenizer, ids):
     text = gpt2_tokenizer.decode(ids, skip_special_tokens=True)
     (spans,) = arc(completion_texts=[text])
     assert len(spans) == 2
     assert sum(place(spans, ids, text, gpt2_tokenizer).scores.values()) == pytest.approx(sum(s.score for s in spans))
 
 
-def test_r3_the_prompt_earns_nothing(arc):
+def test_the_prompt_earns_nothing(arc):
     completion = [" The film runs for two hours. It was shot in May."]
     for reward in (arc, Sentiment("negative")):
         angry = reward(prompts=["I hate this awful film"], completions=completion)
         assert angry == reward(prompts=["The film"], completions=completion)
 
 
-def test_r4_each_score_lands_on_the_last_token_of_its_part(arc, gpt2_tokenizer):
+def test_each_score_lands_on_the_last_token_of_its_part(arc, gpt2_tokenizer):
     ids = gpt2_tokenizer(" Dull. Then great.")["input_ids"]
     spans, backwards = arc(completions=[" Dull. Then great.", " Great. Then dull."])
     assert list(place(spans, ids, " Dull. Then great.", gpt2_tokenizer).scores) == [ids.index(13), len(ids) - 1]
@@ -94,7 +94,7 @@ def test_r4_each_score_lands_on_the_last_token_of_its_part(arc, gpt2_tokenizer):
 
 
 @pytest.mark.parametrize("filler", ["\n" * 12, "." * 12, " ." * 12, " great" * 9, " Great!" * 9, " very good" * 5])
-def test_r8_blank_or_repeated_text_gets_the_lowest_score(arc, filler):
+def test_blank_or_repeated_text_gets_the_lowest_score(arc, filler):
     ((first, second),) = arc(completions=[" It is a disaster." + filler])
     worst = arc(completions=[" It is a disaster. It is the worst, most awful film."])[0][1].score
     assert second.score == -10 <= worst
@@ -107,7 +107,7 @@ def judge(labels):
     return {"model": model, "tokenizer": tokenizer}
 
 
-def test_r7_labels_are_found_by_name_or_listed():
+def test_labels_are_found_by_name_or_listed():
     three = judge(["Negative", "neutral", "POSITIVE"])
     probability = three["model"](**three["tokenizer"]("not so bad", return_tensors="pt")).logits.softmax(-1)[0, 2]
     assert Sentiment("positive", **three)(completions=["not so bad"]) == pytest.approx(
@@ -118,7 +118,7 @@ def test_r7_labels_are_found_by_name_or_listed():
         SentimentArc(**judge(["LABEL_0", "LABEL_1"]))
 
 
-def test_r7_text_past_the_judges_length_is_cut_and_counted(arc, caplog):
+def test_text_past_the_judges_length_is_cut_and_counted(arc, caplog):
     assert Sentiment()(completions=["a truly wonderful film " * 400])[0] > 0
     assert "1 of 1 texts were cut" in caplog.text
 

@@ -92,7 +92,7 @@ def test_a_model_without_a_trained_head_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("pad_id", [None, 7])
-def test_s10_the_models_own_pad_id_is_left_as_it_was(gpt2_tokenizer, pad_id):
+def test_the_models_own_pad_id_is_left_as_it_was(gpt2_tokenizer, pad_id):
     model = judge(gpt2_tokenizer, AutoModelForSequenceClassification)
     model.config.pad_token_id = pad_id
     StepModel(model, tokenizer=gpt2_tokenizer)(prompts=["Q", "Q"], completions=["One", "One and two"])

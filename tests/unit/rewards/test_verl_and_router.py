@@ -65,7 +65,6 @@ def lengths(completion_texts):
 
 
 def test_each_row_gets_the_reward_of_its_source_and_an_empty_source_the_default():
-    """F11"""
     router = Router({"words": lengths}, default=MathAnswer())
     columns = {
         "completions": ["#### 1", "abc", "#### 2", "ab", "#### 4"],
@@ -82,7 +81,6 @@ def test_a_lone_span_adds_up_to_its_score():
 
 @pytest.mark.parametrize("source", ["", "code"])
 def test_a_source_with_no_reward_is_found_in_the_dataset(source):
-    """F11"""
     rows = Dataset.from_dict({"data_source": ["words", source]})
     with pytest.raises(ValueError, match=f"Row 1: no reward for the data_source '{source}'.*'words'.*default="):
         Router({"words": lengths}).check_dataset(rows)

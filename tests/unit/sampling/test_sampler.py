@@ -46,7 +46,7 @@ def test_what_sampling_records_is_what_the_model_gives_each_row_alone(architectu
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_p2_a_prompt_gets_the_same_completion_padded_alone_or_without_a_cache(architecture):
+def test_a_prompt_gets_the_same_completion_padded_alone_or_without_a_cache(architecture):
     sampler = make_sampler(architecture)
     together = sampler.sample(prompts_of(PROMPTS, uniforms())).ids()
     assert [
@@ -67,7 +67,7 @@ def test_a_row_with_less_room_is_cut_off_there_and_the_others_go_on():
     assert cut.finished.equal(whole.finished & (torch.tensor(prompts.room) == torch.tensor(lengths)))
 
 
-def test_p2_the_models_generation_config_has_no_say():
+def test_the_models_generation_config_has_no_say():
     sampler = make_sampler()
     expected = sampler.sample(prompts_of(PROMPTS, uniforms())).ids()
     sampler.decoder.policy.model.generation_config.update(
@@ -83,7 +83,7 @@ def test_top_k_of_one_is_transformers_greedy_search():
         assert ids == greedy[0, len(prompt) :].tolist()
 
 
-def test_p3_a_completion_ends_with_its_first_eos_of_several_or_at_the_limit():
+def test_a_completion_ends_with_its_first_eos_of_several_or_at_the_limit():
     endless = make_sampler(eos_ids=[]).sample(prompts_of(PROMPTS, uniforms())).ids()
     assert all(len(ids) == 12 for ids in endless)
     eos_ids = [endless[0][0], endless[1][4]]
@@ -100,7 +100,7 @@ def test_an_eos_as_the_very_last_token_is_a_finish():
     assert make_sampler(eos_ids=ids[-1:]).sample(prompts_of(PROMPTS, uniforms())).finished[endless.index(ids)]
 
 
-def test_p3_eos_ids_come_from_the_tokenizer_and_the_generation_config():
+def test_eos_ids_come_from_the_tokenizer_and_the_generation_config():
     model = tiny_model("llama", TOKENIZER)
     model.generation_config.eos_token_id = [7, 9]
     assert eos_ids_of(model, TOKENIZER) == [0, 7, 9]
@@ -117,7 +117,7 @@ def test_p3_eos_ids_come_from_the_tokenizer_and_the_generation_config():
         ("no stop here", "END", None),
     ],
 )
-def test_p3_a_stop_string_ends_on_the_token_that_completes_it(smol_tokenizer, unseen, text, stop, kept):
+def test_a_stop_string_ends_on_the_token_that_completes_it(smol_tokenizer, unseen, text, stop, kept):
     stopping, ids = Stopping(smol_tokenizer, [2], [stop]), smol_tokenizer(text)["input_ids"]
     looks = ((ids[: seen + unseen], min(unseen, len(ids) - seen)) for seen in range(0, len(ids), unseen))
     length = next(filter(None, (stopping.length(*look) for look in looks)), None)
