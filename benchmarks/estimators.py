@@ -76,7 +76,7 @@ class _UntilTheTarget(TrainerCallback):
 def main(laps: int, only: list[str]) -> None:
     """`laps` is the number of seeds. Each side is first tuned on another seed, one setting at a time."""
     print(f"\nEpisodes until {_TARGET:.0%} of the words are right; inf is over {_MOST_EPISODES:,}")
-    logging.getLogger("hf_rlhf_ext.reports").setLevel(logging.ERROR)  # here every completion is meant to be cut off
+    logging.getLogger("hf_rlhf_ext.rl.metrics").setLevel(logging.ERROR)  # here every completion is meant to be cut off
     model = _pretrained()
     for side in only or SIDES:
         for form, choices in _FORMS.items():

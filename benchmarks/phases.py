@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hf_rlhf_ext.models.fast.onednn import product
+from hf_rlhf_ext.models.linear import product
 
 from .grpo import CASES, arbitrary_scores, trainer_for, with_its_model
 from .harness import ON_GPU, Stopwatch, race
@@ -42,7 +42,7 @@ def train(side: str, case: dict[str, Any], laps: int) -> None:
         return call
 
     trainer = trainer_for(side, case, laps, [stopwatch], reward)
-    trainer._collector.sampler.sample = timed(trainer._collector.sampler.sample)
+    trainer.sampler.sample = timed(trainer.sampler.sample)
     trainer.train()
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
-from hf_rlhf_ext.models.fast.onednn import faster_linear_layers
+from hf_rlhf_ext.models.linear import faster_linear_layers
 from hf_rlhf_ext.rewards import Sentiment
 from hf_rlhf_ext.rewards.sentiment import cut_into_parts
 from recipes import ppo_imdb

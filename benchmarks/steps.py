@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from hf_rlhf_ext.algorithms.statistics import first_error_scores
 from hf_rlhf_ext.cli import main as command
 from hf_rlhf_ext.rewards import StepModel
+from hf_rlhf_ext.trainers.value import first_error_scores
 
 from .models import DISTILGPT2
 

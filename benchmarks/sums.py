@@ -12,7 +12,7 @@ import torch
 from transformers import AutoTokenizer
 
 from hf_rlhf_ext import split_rows
-from hf_rlhf_ext.models.fast.onednn import faster_linear_layers
+from hf_rlhf_ext.models.linear import faster_linear_layers
 from recipes import ppo
 
 from .models import SMOLLM2, model_of

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from hf_rlhf_ext import PPOConfig, PPOTrainer
-from hf_rlhf_ext.models.fast.onednn import faster_linear_layers
+from hf_rlhf_ext.models.linear import faster_linear_layers
 from hf_rlhf_ext.rewards import Teacher
 from recipes import ppo_imdb
 

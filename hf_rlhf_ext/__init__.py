@@ -4,57 +4,42 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .collators.preference import DPOCollator
-    from .collators.prompt import PromptCollator
-    from .collators.stepwise import StepCollator
-    from .collators.supervised import SFTCollator
-    from .collators.value import ValueCollator
-    from .data.loading import load_rows
-    from .data.mixing import balance_difficulty, split_rows
-    from .models.loading import load_model
-    from .models.merging import merge_adapter
-    from .trainers.dpo import DPOTrainer
-    from .trainers.dpo_config import DPOConfig
-    from .trainers.ppo import PPOTrainer
-    from .trainers.ppo_config import PPOConfig
-    from .trainers.value import ValueTrainer
+    from .collators.base import PromptCollator as PromptCollator
+    from .collators.preference import DPOCollator as DPOCollator
+    from .collators.sft import SFTCollator as SFTCollator
+    from .collators.value import StepCollator as StepCollator
+    from .collators.value import ValueCollator as ValueCollator
+    from .data.loading import balance_difficulty as balance_difficulty
+    from .data.loading import load_rows as load_rows
+    from .data.loading import split_rows as split_rows
+    from .models.loading import load_model as load_model
+    from .models.loading import merge_adapter as merge_adapter
+    from .rl.config import PPOConfig as PPOConfig
+    from .rl.trainer import PPOTrainer as PPOTrainer
+    from .trainers.dpo import DPOTrainer as DPOTrainer
+    from .trainers.dpo_config import DPOConfig as DPOConfig
+    from .trainers.value import ValueTrainer as ValueTrainer
 
 # Names load on first use, so that reading a file does not wait for torch, nor a collator for TRL.
 _MODULES = {
     "DPOCollator": "collators.preference",
     "DPOConfig": "trainers.dpo_config",
     "DPOTrainer": "trainers.dpo",
-    "PPOConfig": "trainers.ppo_config",
-    "PPOTrainer": "trainers.ppo",
-    "PromptCollator": "collators.prompt",
-    "SFTCollator": "collators.supervised",
-    "StepCollator": "collators.stepwise",
+    "PPOConfig": "rl.config",
+    "PPOTrainer": "rl.trainer",
+    "PromptCollator": "collators.base",
+    "SFTCollator": "collators.sft",
+    "StepCollator": "collators.value",
     "ValueCollator": "collators.value",
     "ValueTrainer": "trainers.value",
-    "balance_difficulty": "data.mixing",
+    "balance_difficulty": "data.loading",
     "load_model": "models.loading",
     "load_rows": "data.loading",
-    "merge_adapter": "models.merging",
-    "split_rows": "data.mixing",
+    "merge_adapter": "models.loading",
+    "split_rows": "data.loading",
 }
 
-__all__ = [
-    "DPOCollator",
-    "DPOConfig",
-    "DPOTrainer",
-    "PPOConfig",
-    "PPOTrainer",
-    "PromptCollator",
-    "SFTCollator",
-    "StepCollator",
-    "ValueCollator",
-    "ValueTrainer",
-    "balance_difficulty",
-    "load_model",
-    "load_rows",
-    "merge_adapter",
-    "split_rows",
-]
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

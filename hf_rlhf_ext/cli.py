@@ -4,6 +4,7 @@ import argparse
 import sys
 from importlib import import_module
 from importlib.resources import files
+from pkgutil import resolve_name
 
 _RECIPES = {
     "ppo": "RL on your prompts, with your rewards",
@@ -21,7 +22,7 @@ _TOOLS = {
     "report": "make a PPO run's report.html",
     "merge": "fold a saved adapter into its base model",
 }
-_MODULES = {"report": "reports.report", "merge": "scripting.merging"}
+_FUNCTIONS = {"report": "reports.runs:main", "merge": "scripting.running:merge"}
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -42,5 +43,5 @@ def main(argv: list[str] | None = None) -> None:
     if command == "inspect":
         import_module("hf_rlhf_ext.reports.inspection").main(argv[1:])
     else:
-        module = import_module("hf_rlhf_ext." + _MODULES.get(command, f"recipes.{command}"))
-        import_module("hf_rlhf_ext.scripting").run(lambda: module.main(argv[1:]))
+        function = resolve_name("hf_rlhf_ext." + _FUNCTIONS.get(command, f"recipes.{command}:main"))
+        import_module("hf_rlhf_ext.scripting").run(lambda: function(argv[1:]))

@@ -1,4 +1,4 @@
-"""The typed records that cross folder lines."""
+"""The typed records that cross folder lines, and the check of a saved one's version."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, Union
@@ -22,7 +22,7 @@ Content = str | list[Message]
 """A prompt or an answer: raw text, or turns of a chat."""
 
 
-class Marked(NamedTuple):
+class TextWithSpans(NamedTuple):
     """The text that a model reads, with the character ranges that it is trained or scored on."""
 
     text: str
@@ -32,7 +32,7 @@ class Marked(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    """A `Marked` text as token ids. Each range now counts the tokens that hold any of its characters."""
+    """A `TextWithSpans` text as token ids. Each range now counts the tokens that hold any of its characters."""
 
     ids: list[int]
     ranges: list[tuple[int, int]]
@@ -44,3 +44,9 @@ class Span(NamedTuple):
     start: int
     end: int
     score: float
+
+
+def check_version(found: int, known: int, what: object) -> None:
+    """Refuse a file that a later release wrote. `what` names it for the user."""
+    if found > known:
+        raise ValueError(f"{what} has format {found}; upgrade hf-rlhf-ext to read it.")

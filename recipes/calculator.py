@@ -10,15 +10,7 @@ from transformers.utils import get_json_schema
 from trl.chat_template_utils import qwen2_5_chat_template
 
 from hf_rlhf_ext import PPOConfig, PPOTrainer
-from hf_rlhf_ext.scripting import (
-    RecipeArguments,
-    parse_arguments,
-    run,
-    train_and_save,
-    warm_up,
-    write_report,
-    write_summary,
-)
+from hf_rlhf_ext.scripting import RecipeArguments, parse_arguments, run, train_and_save, warm_up, write_results
 
 DEFAULTS: dict[str, Any] = {
     "model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -121,9 +113,7 @@ def main(argv: list[str] | None = None) -> None:
     model, tokenizer = start.load_model(), start.load_tokenizer()
     trainer = PPOTrainer(model, solved, config, rows, held_out, tokenizer, environment_factory=Calculator)
     train_and_save(trainer, script)
-    before, after = trainer.sample(reference=True), trainer.sample()
-    write_summary(script, trainer.args, before=before.summary(), after=after.summary())
-    write_report(trainer, before=before, after=after)
+    write_results(trainer, script)
 
 
 if __name__ == "__main__":

@@ -7,14 +7,7 @@ from dataclasses import dataclass, field
 from datasets import Dataset
 
 from hf_rlhf_ext import PPOConfig, PPOTrainer, split_rows
-from hf_rlhf_ext.scripting import (
-    RewardArguments,
-    parse_arguments,
-    run,
-    train_and_save,
-    write_report,
-    write_summary,
-)
+from hf_rlhf_ext.scripting import RewardArguments, parse_arguments, run, train_and_save, write_results
 
 DEFAULTS = {
     "model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -83,10 +76,7 @@ def main(argv: list[str] | None = None) -> None:
     critic, reference = script.value_model_name_or_path, script.ref_model_name_or_path
     trainer = PPOTrainer(model, rewards, config, rows, eval_rows, tokenizer, value_model=critic, ref_model=reference)
     train_and_save(trainer, script)
-
-    before, after = trainer.sample(reference=True), trainer.sample()
-    write_summary(script, trainer.args, before=before.summary(), after=after.summary())
-    write_report(trainer, before=before, after=after)
+    write_results(trainer, script)
 
 
 if __name__ == "__main__":

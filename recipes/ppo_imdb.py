@@ -13,15 +13,7 @@ from typing import Any
 from hf_rlhf_ext import PPOConfig, PPOTrainer, load_rows
 from hf_rlhf_ext.compat.trlx import imdb_reward
 from hf_rlhf_ext.rewards import Sentiment, SentimentArc, Span
-from hf_rlhf_ext.scripting import (
-    RecipeArguments,
-    parse_arguments,
-    run,
-    train_and_save,
-    warm_up,
-    write_report,
-    write_summary,
-)
+from hf_rlhf_ext.scripting import RecipeArguments, parse_arguments, run, train_and_save, warm_up, write_results
 
 Rows = list[dict[str, str]]
 
@@ -107,7 +99,7 @@ class Arguments(RecipeArguments):
 
 def defaults_for(given: Any) -> dict[str, Any]:
     is_main_job = given.reward == "arc" and given.model_name_or_path == Arguments.model_name_or_path
-    warms_up = is_main_job and given.began_in_format != 1 if given.warm_up is None else given.warm_up
+    warms_up = is_main_job if given.warm_up is None else given.warm_up
     return {
         "warm_up": warms_up,
         **(WITH_WARM_UP if warms_up else {}),
@@ -236,10 +228,7 @@ def main(argv: list[str] | None = None) -> None:
     model, tokenizer = start.load_model(), start.load_tokenizer()
     trainer = PPOTrainer(model, [reward, *style], config, train_rows, eval_rows, tokenizer, compute_metrics=measure)
     train_and_save(trainer, script)
-
-    before, after = trainer.sample(reference=True), trainer.sample()
-    write_summary(script, trainer.args, before=before.summary(), after=after.summary())
-    write_report(trainer, before=before, after=after)
+    write_results(trainer, script)
 
 
 if __name__ == "__main__":

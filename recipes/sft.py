@@ -21,7 +21,7 @@ class Arguments(RecipeArguments):
     test_size: float = field(default=200, metadata={"help": "Rows to test on at the end; 0 for none."})
     max_length: int = field(default=256, metadata={"help": "Tokens in a row; longer rows are cut and counted."})
     padding_free: bool = field(default=False, metadata={"help": "Lay each batch out as one row."})
-    packing: bool = field(default=False, metadata={"help": "Fill rows of max_length, padding-free."}, kw_only=True)
+    packing: bool = field(default=False, metadata={"help": "Fill rows of max_length, padding-free."})
     skip_unused_logits: bool = field(default=False, metadata={"help": "Run the LM head only before targets."})
     on_error: str = field(default="raise", metadata={"choices": ["raise", "skip"], "help": "What a bad row does."})
 

@@ -4,7 +4,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from hf_rlhf_ext.engines import unsharded_loading
+from hf_rlhf_ext.models.loading import unsharded_loading
 
 ARCHITECTURES = ["gpt2", "llama", "qwen2", "gpt_neox"]
 

@@ -4,10 +4,10 @@ import torch
 from transformers import TrainerCallback
 
 from hf_rlhf_ext import PPOConfig, PPOTrainer
-from hf_rlhf_ext.episodes import Prompts
-from hf_rlhf_ext.models.fast.policy import FastPolicy
 from hf_rlhf_ext.models.layers import train_top_layers
+from hf_rlhf_ext.models.policy import Policy
 from hf_rlhf_ext.models.value_head import attach_value_head
+from hf_rlhf_ext.rollout import Prompts
 from tests.tiny import byte_tokenizer, tiny_model
 
 PROMPTS = [{"prompt": text, "topic": i} for i, text in enumerate(["a", "the film", "so", "it was long", "ok then"])]
@@ -17,7 +17,9 @@ def letters(completion_texts, **_):
     return [float(sum(character.isascii() and character.isalpha() for character in text)) for text in completion_texts]
 
 
-def make_trainer(folder, model="gpt2", reward=letters, *, tokenizer=None, prompts=PROMPTS, trainer=None, **settings):
+def make_trainer(
+    folder, model="gpt2", reward=letters, *, tokenizer=None, prompts=PROMPTS, trainer=None, kind=PPOTrainer, **settings
+):
     tokenizer = tokenizer or byte_tokenizer()
     defaults = {
         "max_steps": 8,
@@ -33,15 +35,15 @@ def make_trainer(folder, model="gpt2", reward=letters, *, tokenizer=None, prompt
     }
     model = tiny_model(model, tokenizer) if isinstance(model, str) and "/" not in model else model
     config = PPOConfig(output_dir=str(folder), **defaults | settings)
-    return PPOTrainer(model, reward, config, prompts, processing_class=tokenizer, **trainer or {})
+    return kind(model, reward, config, prompts, processing_class=tokenizer, **trainer or {})
 
 
-def tiny_policy(architecture, horizon=12, device="cpu"):
+def tiny_policy(architecture, max_new_tokens=12, device="cpu"):
     """With every fast path, and a value head that is not 0."""
     model = tiny_model(architecture, byte_tokenizer(), initializer_range=0.2)
     train_top_layers(model, 1)
     torch.nn.init.normal_((head := attach_value_head(model)).weight, generator=torch.Generator().manual_seed(0))
-    return FastPolicy(model.to(device), 0.7, horizon, batch_size=2, value_head=head, use_graphs=True)
+    return Policy(model.to(device), 0.7, max_new_tokens, batch_size=2, value_head=head, use_graphs=True)
 
 
 def prompts_of(ids, uniforms):

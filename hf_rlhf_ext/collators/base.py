@@ -10,12 +10,11 @@ import datasets
 import pyarrow as pa
 from transformers import PreTrainedTokenizerBase
 
-from ..data.errors import DataError, Dropped, RowError, add_and_tell, counted
-from ..data.storage import write_tables
-from ..data.tokens.encoding import Encoder
-from ..data.tokens.padding import Padder, pad_id_of
-from ..data.tokens.truncation import Window, choose_window
-from ..records import Marked, Row, Rows, Tokens
+from ..data.encoding import Encoder, Padder, Window, choose_window, pad_id_of
+from ..data.errors import DataError, Dropped, RowError, count_and_warn, counted
+from ..data.messages import as_content
+from ..data.storage import RowStore, write_tables
+from ..records import Row, Rows, TextWithSpans, Tokens
 from ..terminal import get_logger
 
 logger = get_logger(__name__)
@@ -50,7 +49,7 @@ class Collator(ABC):
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         counts: Counter[str] = Counter()
         kept = [row for row in self._encode(rows, counts, 0) if row is not None]
-        add_and_tell(self._name, self.counts, counts)
+        count_and_warn(self._name, self.counts, counts)
         if not kept:
             raise DataError(
                 f"{self._name}: no row of this batch is left ({_summary(counts) or 'it is empty'}). "
@@ -73,7 +72,7 @@ class Collator(ABC):
         return prepared
 
     @abstractmethod
-    def _texts(self, row: Row) -> list[Marked] | None:
+    def _texts(self, row: Row) -> list[TextWithSpans] | None:
         """The row's texts; None if it is in no format of this collator."""
 
     @abstractmethod
@@ -116,7 +115,7 @@ class Collator(ABC):
             raise DataError(f"{self._name}, row {index}: {error}.") from None
         return results
 
-    def _known_texts(self, row: Row) -> list[Marked]:
+    def _known_texts(self, row: Row) -> list[TextWithSpans]:
         texts = self._texts(row)
         if texts is None:
             raise RowError(
@@ -154,3 +153,61 @@ def _without_nulls(row: Any) -> Row:
 
 def _summary(counts: Counter[str]) -> str:
     return "; ".join(f"{count:,} {what}" for what, count in counts.items())
+
+
+class PromptCollator(Collator):
+    """Gives `input_ids` and `attention_mask` for `generate`, padded on the left unless `padding_side` says otherwise.
+
+    Rows hold `prompt`: text, or messages, which get the generation prompt. `prepare` drops the prompts that are longer
+    than `max_length`, adds `input_ids`, and keeps every other column as it is. In a batch of raw rows a long prompt
+    loses its start instead, so that the batch still lines up with its rows.
+    """
+
+    _formats = "prompt"
+    _default_side = "left"
+
+    def _texts(self, row: Row) -> list[TextWithSpans] | None:
+        return [self._encoder.prompt(as_content(row["prompt"], "prompt"), row)] if "prompt" in row else None
+
+    def _kept(self, row: Row, tokens: list[Tokens], counts: Counter[str]) -> Row:
+        return {"input_ids": tokens[0].ids if tokens else row["input_ids"]}
+
+    def _batch(self, rows: list[Row]) -> dict[str, Any]:
+        prompts = []
+        counts: Counter[str] = Counter()
+        for index, ids in enumerate(row["input_ids"] for row in rows):
+            if not ids:
+                raise DataError(f"{self._name}, row {index}: the prompt is empty. collator.prepare drops such rows.")
+            window = self._window(ids, len(ids) + 1, len(ids) - 1)
+            window.count(len(ids), counts)
+            prompts.append(window.of(ids))
+        count_and_warn(self._name, self.counts, counts)
+        return self._padder.inputs(prompts)
+
+    def _if_fitting(self, row: Row | None, counts: Counter[str]) -> Row | None:
+        length = len(row["input_ids"]) if row else 0
+        if 0 < length <= (self.max_length or length):
+            return row
+        counts[f"dropped (the prompt is {'longer than max_length' if length else 'empty'})"] += 1
+        return None
+
+    def _prepare(self, rows: Rows, counts: Counter[str]) -> datasets.Dataset:
+        encoded = ([self._if_fitting(row, counts) for row in batch] for batch in self._encode_all(rows, counts))
+        if not isinstance(rows, datasets.Dataset):
+            store = RowStore()
+            for row, kept in zip(rows, (kept for batch in encoded for kept in batch), strict=True):
+                if kept:
+                    store.add({**row, **kept})
+            return store.finish()
+        # The other columns are copied as Arrow: `map` would decode and encode them, which changes some JSON values.
+        others = [name for name in rows.column_names if name != "input_ids"]
+        features = datasets.Features({name: rows.features[name] for name in others} | {"input_ids": IDS})
+        schema = features.arrow_schema
+
+        def tables() -> Iterator[pa.Table]:
+            for table, batch in zip(rows.with_format("arrow").iter(BATCH_ROWS), encoded, strict=True):
+                table = table.filter([kept is not None for kept in batch])
+                ids = pa.array([kept["input_ids"] for kept in batch if kept], schema.field("input_ids").type)
+                yield pa.table([*table.select(others).columns, ids], schema=schema)
+
+        return write_tables(tables(), features)

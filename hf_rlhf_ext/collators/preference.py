@@ -8,12 +8,12 @@ import datasets
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from ..data.columns import as_number
+from ..data.encoding import IGNORE, labels_of
 from ..data.errors import DataError, Dropped, RowError
+from ..data.examples import PAIR_NUMBERS, Side, shared_length, split_pair
 from ..data.messages import trained_turns
-from ..data.pairs import PAIR_NUMBERS, Side, shared_length, split_pair
-from ..data.tokens.padding import IGNORE, labels_of
-from ..data.values import as_number
-from ..records import Marked, Row, Rows, Tokens
+from ..records import Row, Rows, TextWithSpans, Tokens
 from .base import IDS, Collator
 
 # The value that a row without the key gets; None where every row must have it.
@@ -53,7 +53,7 @@ class DPOCollator(Collator):
         self._extra_keys = (extra_keys,) if isinstance(extra_keys, str) else tuple(extra_keys)
         self._numbers = dict.fromkeys(self._extra_keys) | _NUMBERS
 
-    def _texts(self, row: Row) -> list[Marked] | None:
+    def _texts(self, row: Row) -> list[TextWithSpans] | None:
         if "chosen" not in row or row.keys().isdisjoint(("rejected", "reject")):
             return None
         return [self._encoder.completion(*side, row) for side in _split(row)]

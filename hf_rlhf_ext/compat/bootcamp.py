@@ -7,11 +7,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from ..data.encoding import Encoder, Padder
 from ..data.errors import DataError
-from ..data.loading import load_rows
-from ..data.mixing import Ranges, balanced_indices
-from ..data.tokens.encoding import encode_prompts
-from ..data.tokens.padding import Padder
+from ..data.loading import Ranges, balanced_indices, load_rows
 from ..records import Row
 
 __all__ = [
@@ -46,7 +44,7 @@ class bootcampPromptDataset(torch.utils.data.Dataset):
     def __init__(
         self, path: Any, tokenizer: PreTrainedTokenizerBase, difficulty_balance_cfg: Ranges | None = None
     ) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, self._encoder = tokenizer, Encoder(tokenizer)
         self.dataset = _load(path, "train")
         if difficulty_balance_cfg:
             self.dataset = balance_difficulty_with_cfg(self.dataset, difficulty_balance_cfg)
@@ -56,7 +54,7 @@ class bootcampPromptDataset(torch.utils.data.Dataset):
 
     def __getitem__(self, index: int) -> Row:
         row = self.dataset[index]
-        (ids,) = encode_prompts(self.tokenizer, [{"prompt": row["message_data"]}])
+        ids = self._encoder.tokenize([self._encoder.prompt(row["message_data"], {})])[0].ids
         return row | {"input_ids": ids, "labels": list(ids), "num_tokens": len(ids)}
 
 

@@ -11,13 +11,10 @@ import torch
 from transformers import BatchEncoding, PreTrainedTokenizerBase
 
 from ..collators import preference
-from ..collators.base import add_and_tell
+from ..collators.base import count_and_warn
+from ..data.encoding import IGNORE, Encoder, Padder, choose_window, labels_of, pad_id_of, token_range
 from ..data.errors import DataError
-from ..data.tokens.encoding import Encoder
-from ..data.tokens.padding import IGNORE, Padder, labels_of, pad_id_of
-from ..data.tokens.truncation import choose_window
-from ..records import Marked, Row
-from .pfpo_masks import folded, iterative_mask
+from ..records import Row, TextWithSpans
 
 __all__ = [
     "DPOCollator",
@@ -29,7 +26,6 @@ __all__ = [
     "Trajectory2ValueCollator",
     "iterative_mask",
 ]
-
 Rows = Sequence[Mapping[str, Any]]
 
 
@@ -45,7 +41,7 @@ class _Collator:
             raise DataError(f"padding={padding!r} is neither 'longest' nor 'max_length'.")
         self._padder = replace(self._padder, min_width=self.max_seq_length if padding == "max_length" else 0)
 
-    def _encode(self, texts: list[Marked], *, labels: bool = True) -> tuple[BatchEncoding, list[list[int]]]:
+    def _encode(self, texts: list[TextWithSpans], *, labels: bool = True) -> tuple[BatchEncoding, list[list[int]]]:
         """The batch, with loss on the marked ranges; and where in it those after the first end, if not cut."""
         ids, targets, ends = [], [], []
         counts: Counter[str] = Counter()
@@ -55,8 +51,8 @@ class _Collator:
             window.count(len(row), counts)
             ids.append(window.of(row))
             targets.append(window.of(labels_of(row, ranges)))
-            ends.append([end for _, high in ranges[1:] if (end := window.place(high - 1)) is not None])
-        add_and_tell(type(self).__name__, self.counts, counts)
+            ends.append([end for _, high in ranges[1:] if (end := window.position(high - 1)) is not None])
+        count_and_warn(type(self).__name__, self.counts, counts)
         batch = BatchEncoding(self._padder.inputs(ids))
         if labels:
             padded = self._padder.pad(targets, IGNORE)
@@ -66,7 +62,7 @@ class _Collator:
 
 
 class _WholeTextPairs(preference.DPOCollator):
-    def _texts(self, row: Row) -> list[Marked]:
+    def _texts(self, row: Row) -> list[TextWithSpans]:
         return [_after_prompt(row, side, f"{side}_prompt") for side in ("chosen", "reject")]
 
 
@@ -85,18 +81,18 @@ class DPOCollatorWithExtraInputs(_Collator):
         super().__init__(tokenizer, max_seq_length, ignore_index=ignore_index)
         self._set_padding(padding)
         self.extra_keys = list(extra_keys or ())
-        # `_place` travels with each pair, to tell which are left.
-        self._pairs = _WholeTextPairs(tokenizer, max_seq_length, extra_keys=["_place", *self.extra_keys])
+        # `_index` travels with each pair, to tell which are left.
+        self._pairs = _WholeTextPairs(tokenizer, max_seq_length, extra_keys=["_index", *self.extra_keys])
         self._pairs._padder, self._pairs.counts = self._padder, self.counts
 
     def __call__(self, batch: Rows) -> BatchEncoding:
         rows = []
-        for place, row in enumerate(batch):
+        for index, row in enumerate(batch):
             prompts = {key: row.get(key) or _cell(row, "prompt") for key in ("chosen_prompt", "reject_prompt")}
             own = {key: _cell(row, key) for key in ("index", "chosen", "reject", *self.extra_keys)}
-            rows.append(prompts | own | {"_place": place})
+            rows.append(prompts | own | {"_index": index})
         pairs = self._pairs(rows)
-        kept = [rows[int(place)] for place in pairs["_place"]]
+        kept = [rows[int(index)] for index in pairs["_index"]]
         labels = pairs["input_ids"].masked_fill(pairs["completion_mask"] == 0, self.ignore_index)
         prompt = [row[key] for key in ("chosen_prompt", "reject_prompt") for row in kept]
         meta = _meta(kept, "index", "chosen", "reject") | {"prompt": prompt}
@@ -142,7 +138,7 @@ class Trajectory2ValueCollator(_Collator):
 
 
 class StepEndingsCollator(_Collator):
-    """`meta_data["ending"]` holds, for each row, the place of the last token of each non-blank line of the response."""
+    """`meta_data["ending"]` holds, for each row, the index of the last token of each non-blank line of the response."""
 
     def __call__(self, batch: Rows) -> BatchEncoding:
         result, ends = self._encode([_with_lines(row) for row in batch])
@@ -201,7 +197,7 @@ class TextPromptCollator(_Collator):
         return result
 
     def _tokenized(self, batch: Rows, key: str) -> BatchEncoding:
-        return self._encode([Marked(_cell(row, key), []) for row in batch], labels=False)[0]
+        return self._encode([TextWithSpans(_cell(row, key), []) for row in batch], labels=False)[0]
 
 
 def _cell(row: Mapping[str, Any], key: str) -> Any:
@@ -222,11 +218,11 @@ def _labels(rows: Rows) -> dict[str, list[Any]]:
     return {"label": [row.get("label") for row in rows]} if any("label" in row for row in rows) else {}
 
 
-def _after_prompt(row: Mapping[str, Any], key: str, prompt_key: str = "prompt") -> Marked:
+def _after_prompt(row: Mapping[str, Any], key: str, prompt_key: str = "prompt") -> TextWithSpans:
     return folded([_cell(row, prompt_key), _cell(row, key)], [0, 1], row.get("index"))
 
 
-def _with_lines(row: Mapping[str, Any]) -> Marked:
+def _with_lines(row: Mapping[str, Any]) -> TextWithSpans:
     """The row's answer as the first range, then each non-blank line of its response."""
     text, ranges, *_ = _after_prompt(row, "chosen")
     response = row.get("response") or text[len(row["prompt"]) :]
@@ -235,4 +231,49 @@ def _with_lines(row: Mapping[str, Any]) -> Marked:
         raise DataError(f'The row with index {row.get("index")} has a "response" that is no part of its "chosen".')
     # A response may hold the prompt too, which has no loss.
     lines = re.compile(r"\S(?:.*\S)?").finditer(text, max(start, len(row["prompt"])), start + len(response))
-    return Marked(text, ranges + [line.span() for line in lines])
+    return TextWithSpans(text, ranges + [line.span() for line in lines])
+
+
+def iterative_mask(
+    text_segment_list: Sequence[Sequence[str]],
+    masks: Sequence[int],
+    tokenizer: PreTrainedTokenizerBase,
+    **tokenize_kwargs: Any,
+) -> tuple[BatchEncoding, torch.Tensor | None]:
+    """The encoding of the last segment's texts, and a mask that is true where there is no loss (None for one segment).
+
+    Each segment is a list with every row's text so far.
+    """
+    if not masks or len(masks) != len(text_segment_list):
+        raise DataError(f"There are {len(text_segment_list)} segments and {len(masks)} masks; each needs one.")
+    if len(masks) > 1 and masks[0]:
+        raise DataError("With several segments the first mask must be 0.")
+    texts = list(text_segment_list[-1])
+    if tokenizer.bos_token and all(text.startswith(tokenizer.bos_token) for text in texts):
+        tokenize_kwargs.setdefault("add_special_tokens", False)
+    encoding = tokenizer(texts, **tokenize_kwargs)
+    if len(masks) == 1:
+        return encoding, None
+    no_loss = torch.ones(len(texts), max(map(len, encoding["input_ids"])), dtype=torch.bool)
+    for index, growing in enumerate(zip(*text_segment_list, strict=True)):
+        row = encoding.encodings[index]
+        positions = [position for position, sequence in enumerate(row.sequence_ids) if sequence is not None]
+        offsets = row.offsets[positions[0] : positions[-1] + 1] if positions else []
+        for start, end in folded(growing, masks, index).ranges:
+            no_loss[index, positions[slice(*token_range(offsets, start, end))]] = False
+        no_loss[index, : [*row.attention_mask, 1].index(1) + 1] = True  # nothing predicts a row's first token
+    return encoding, no_loss
+
+
+def folded(growing: Sequence[str], masks: Sequence[int], index: Any) -> TextWithSpans:
+    """The last of texts that each extend the one before, with what those of mask 1 add marked."""
+    ranges = []
+    for (before, text), mask in zip(pairwise(["", *growing]), masks, strict=True):
+        if not isinstance(text, str) or not text.startswith(before):
+            raise DataError(
+                f"The row with index {index}: {text!r:.60} does not start with {before!r:.60}. "
+                "Each text holds the whole of the one before it, prompt included."
+            )
+        if mask and len(text) > len(before):
+            ranges.append((len(before), len(text)))
+    return TextWithSpans(growing[-1], ranges)

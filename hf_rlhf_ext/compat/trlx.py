@@ -60,8 +60,8 @@ def imdb_reward(model: str | Model, *, labels: tuple[str, str] = ("negative", "p
     Prompt and completion are cut together, at full stops, into two halves. The probability that the first is negative
     lands on the completion's middle token, and that the second is positive on its last.
     """
+    from ..rewards.adapters import from_trlx
     from ..rewards.classifier import Classifier
-    from ..rewards.trlx import from_trlx
 
     judge = Classifier(model)
     negative, positive = map(judge.index_of, labels)

@@ -13,13 +13,12 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from ..data.encoding import Encoder, Padder, pad_id_of
 from ..data.errors import DataError, RowError, counted
-from ..data.files.sources import Source, open_source
 from ..data.messages import as_content, as_turns
+from ..data.sources import Source, open_source
 from ..data.storage import RowStore
-from ..data.tokens.encoding import Encoder
-from ..data.tokens.padding import Padder, pad_id_of
-from ..records import Marked, Message, Row
+from ..records import Message, Row, TextWithSpans
 from ..terminal import get_logger
 
 __all__ = ["RLHFDataset", "collate_fn"]
@@ -79,7 +78,9 @@ class RLHFDataset(torch.utils.data.Dataset):
         raw = {"raw_prompt": prompt} if self.return_raw_chat else {}
         return row | {key: value[0] for key, value in inputs.items()} | raw
 
-    def _read(self, encoder: Encoder, render: Callable[[list[Message]], str] | None) -> Iterator[tuple[Row, Marked]]:
+    def _read(
+        self, encoder: Encoder, render: Callable[[list[Message]], str] | None
+    ) -> Iterator[tuple[Row, TextWithSpans]]:
         parts = [part for path in self.parquet_files for part in open_source(Source(path), {self.prompt_key})[0]]
         for name, records in parts:
             for where, row in records:
@@ -89,7 +90,8 @@ class RLHFDataset(torch.utils.data.Dataset):
                     if self.prompt_key not in row:
                         raise RowError(f"is not among the columns {list(row)}; pass prompt_key=", self.prompt_key)
                     messages = as_turns(as_content(row[self.prompt_key], self.prompt_key), "user")
-                    yield row, Marked(render(messages), [], templated=True) if render else encoder.prompt(messages, row)
+                    text = render and TextWithSpans(render(messages), [], templated=True)
+                    yield row, text or encoder.prompt(messages, row)
                 except RowError as error:
                     raise DataError(f"{name}, {where}: {error}.") from None
 

@@ -43,7 +43,7 @@ def counted(count: int, noun: str = "row") -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def add_and_tell(name: str, totals: Counter[str], counts: Counter[str]) -> None:
+def count_and_warn(name: str, totals: Counter[str], counts: Counter[str]) -> None:
     """Adds a batch's `counts` to `totals`, and logs each total as it reaches 1, 10, 100 and so on."""
     for what, count in counts.items():
         before, totals[what] = totals[what], totals[what] + count

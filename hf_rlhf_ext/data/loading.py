@@ -1,22 +1,34 @@
 """`load_rows`: any mix of sources as one dataset."""
 
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
+from numbers import Real
 from typing import Any
 
 import numpy as np
-from datasets import Dataset
+from datasets import Dataset, DatasetDict
 
+from ..records import Row
 from ..terminal import get_logger
-from .columns import KNOWN, Overrides, column_key, own_names
-from .conversion import Converter, SourceReport
-from .errors import MAX_REPEATED, DataError
-from .files.sources import Source, open_source, parse_sources, split_slice
-from .formats.catalogue import KINDS
-from .kinds import NUMERIC_COLUMNS, as_conversational
-from .mixing import take_ratio
+from .columns import KNOWN, Overrides, as_number, column_key, own_names
+from .detection import KINDS, Detector, gathered, unread_columns
+from .errors import MAX_REPEATED, DataError, Dropped, RowError, counted
+from .examples import NUMERIC_COLUMNS, as_conversational, other_columns, rows_of
+from .instructions import Forest
+from .sources import Source, open_source, parse_sources, split_slice
 from .storage import RowStore
+from .streams import Record
 
 logger = get_logger(__name__)
+
+_SAMPLE_RECORDS, _SAMPLE_CHARACTERS = 200, 2**25
+_UNREAD = "it is read as {}, which leaves {} out of the text; columns= can name a question, context, input or answer"
+_GLUED = "the completion follows the prompt with no space between; for questions and answers, pass as_chat=True"
+Ranges = Sequence[tuple[tuple[float, float], int]]
 
 
 def load_rows(
@@ -54,7 +66,7 @@ def load_rows(
 
 def load_and_report(
     sources: Any, kind: str, default: Source, as_chat: bool | None, seed: int, on_error: str
-) -> tuple[Dataset, list[SourceReport]]:
+) -> tuple[Dataset, list["SourceReport"]]:
     if kind not in KINDS:
         raise DataError(f"kind={kind!r} is not one of {', '.join(KINDS)}.")
     if on_error not in ("raise", "skip"):
@@ -86,3 +98,241 @@ def load_and_report(
         store = store.rewritten(partial(as_conversational, answers=kind != "prompt"))
     rows, indices = store.finish(), np.concatenate(picks)
     return rows if np.array_equal(indices, np.arange(len(rows))) else rows.select(indices), reports
+
+
+@dataclass
+class SourceReport:
+    name: str
+    formats: Counter[str] = field(default_factory=Counter)  # records read in each
+    dropped: Counter[str] = field(default_factory=Counter)  # by reason
+    skipped: int = 0
+    first_fault: str = ""
+    doubts: Counter[str] = field(default_factory=Counter)  # about rows that are kept
+    unread: dict[str, str] = field(default_factory=dict)  # a notice for each column
+    rows: int = 0
+
+    @property
+    def notes(self) -> list[str]:
+        doubts = [f"in {counted(count)} {doubt}" for doubt, count in self.doubts.items() if count]
+        return [*dict.fromkeys(self.unread.values()), *doubts]
+
+    def tell(self) -> None:
+        for reason, count in self.dropped.items():
+            logger.warning("%s: dropped %s (%s).", self.name, counted(count), reason)
+        if self.skipped:
+            logger.warning(
+                "%s: skipped %s. The first: %s.", self.name, counted(self.skipped, "bad row"), self.first_fault
+            )
+        for note in self.notes:
+            logger.warning("%s: %s.", self.name, note)
+
+
+class Converter:
+    """Adds sources to `store` as rows of `kind`."""
+
+    def __init__(self, store: RowStore, kind: str, as_chat: bool | None, skip_errors: bool) -> None:
+        self.store, self.kind, self.as_chat, self.skip_errors = store, kind, as_chat, skip_errors
+        self.prompt_types: set[type] = set()
+
+    def convert(self, name: str, parts: Iterable[tuple[str, Iterator[Record]]], columns: Overrides) -> SourceReport:
+        report, forest = SourceReport(name), Forest()
+        for part, records in parts:
+            self._convert_part(part, records, columns, forest, report)
+        for where, example in forest.examples(self.kind):
+            try:
+                if isinstance(example, RowError):
+                    raise example
+                self._add(rows_of(example, {}, self.kind, self.as_chat, report.doubts), {}, report)
+            except (Dropped, RowError) as error:
+                self._leave_out(error, where, {}, report)
+        report.dropped += forest.dropped
+        report.tell()
+        if not report.rows:
+            causes = [f"{counted(count)} dropped ({reason})" for reason, count in report.dropped.items()]
+            causes += [f"{counted(report.skipped)} skipped ({report.first_fault})"] if report.skipped else []
+            raise DataError(
+                f"{name} gives no {self.kind} rows: {'; '.join(causes) or 'none of its records is of use'}."
+            )
+        return report
+
+    def _convert_part(
+        self, part: str, records: Iterator[Record], columns: Overrides, forest: Forest, report: SourceReport
+    ) -> None:
+        sample: list[Record] = []
+        size = 0
+        while size < _SAMPLE_CHARACTERS and len(sample) < _SAMPLE_RECORDS and (item := next(records, None)):
+            sample.append(item)
+            size += len(str(item))
+        whole = [(where, record) for where, record in sample if not isinstance(record, RowError)]
+        if not sample:
+            self._leave_out(RowError("the data is empty, with no rows"), part, {}, report, fixable=False)
+            return
+        if not whole:
+            raise DataError(f"{part}, {sample[0][0]}: {sample[0][1]}. None of its first rows can be read.")
+        if isinstance(sample[0][1], RowError) and not self.skip_errors:  # likelier the cause than the columns are
+            self._leave_out(sample[0][1], f"{part}, {sample[0][0]}", {}, report)
+        detector = Detector([record for _, record in whole], self.kind, columns, f"{part}, {whole[0][0]}")
+        shapes: set[tuple[str, ...]] = set()
+        for index, (where, record) in enumerate(chain(sample, records)):
+            names: Mapping[str, str] = {}
+            try:
+                if isinstance(record, RowError):
+                    raise record
+                fields, naming = detector.fields(record)
+                names = naming.fields
+                format = detector.format_of(fields, naming)
+                report.formats[format.name] += 1
+                if format.read is gathered:
+                    forest.add(fields, f"{part}, {where}")
+                others = other_columns(record, fields, naming, format, self.kind)
+                for example in format.read(fields):
+                    self._add(rows_of(example, fields, self.kind, self.as_chat, report.doubts), others, report)
+                    filled = tuple(
+                        name for name, value in record.items() if isinstance(value, str | list | dict) and value
+                    )
+                    if index < _SAMPLE_RECORDS or filled not in shapes:
+                        shapes.add(filled)
+                        open_ = {name: record[name] for name in filled if columns.get(column_key(name), name)}
+                        open_.pop(
+                            names.get("choices", "") if "choices" in format.fields else "", None
+                        )  # it is rewritten
+                        unread = unread_columns(open_, example, self.kind, names.values())
+                        unread = [name for name in unread if name not in report.unread]
+                        report.unread |= dict.fromkeys(
+                            unread, _UNREAD.format(format.name, ", ".join(map(repr, unread)))
+                        )
+            except (Dropped, RowError) as error:
+                self._leave_out(error, f"{part}, {where}", names, report)
+
+    def _add(self, rows: Iterable[Row], others: Row, report: SourceReport) -> None:
+        for row in rows:
+            self.store.add(row | {name: value for name, value in others.items() if name not in row} if others else row)
+            report.rows += 1
+            if "prompt" in row:
+                self.prompt_types.add(type(row["prompt"]))
+                report.doubts[_GLUED] += self.as_chat is None and _is_glued(row)
+
+    def _leave_out(
+        self, error: Exception, where: str, names: Mapping[str, str], report: SourceReport, *, fixable: bool = True
+    ) -> None:
+        if not isinstance(error, RowError):
+            report.dropped[str(error)] += 1
+            return
+        cause = f'"{names.get(error.field, error.field)}" {error.cause}' if error.field else error.cause
+        if not self.skip_errors:
+            advice = '\nFix the row, or pass on_error="skip" to leave such rows out.' if fixable else ""
+            raise DataError(f"{where}: {cause}.{advice}") from None
+        report.skipped += 1
+        report.first_fault = report.first_fault or f"{where}: {cause}"
+
+
+def _is_glued(row: Row) -> bool:
+    prompt, completion = row["prompt"], row.get("completion")
+    return (
+        isinstance(prompt, str) and isinstance(completion, str) and bool(prompt[-1:].strip() and completion[:1].strip())
+    )
+
+
+def take_ratio(indices: np.ndarray, ratio: float, seed: int) -> np.ndarray:
+    """Whole passes over `indices`, then a random share of them, in order, for the rest of `ratio`."""
+    passes, rest = divmod(max(1, round(len(indices) * ratio)), len(indices))
+    share = np.sort(np.random.default_rng(seed).permutation(indices)[:rest])
+    return np.concatenate([np.tile(indices, passes), share])
+
+
+def split_rows(
+    rows: Dataset, train: int | float = 0.8, eval: int | float = 0.1, test: int | float = 0.1, *, seed: int = 42
+) -> DatasetDict:
+    """Shuffled `train`, `eval` and `test` parts that share no row.
+
+    A size is a number of rows or, as a float, a share of them; 0 gives an empty part. Where the rows are fewer than
+    was asked for, the parts shrink in proportion. Copies of a row stay in one part, and so do rows with the same
+    `split_group`, such as the branches of one conversation; that can make a part a little smaller or larger.
+    """
+    wanted = {"test": test, "eval": eval, "train": train}  # filled in this order, so that `train` takes what is left
+    for name, size in wanted.items():
+        if not isinstance(size, Real) or size < 0 or (isinstance(size, float) and size > 1):
+            raise DataError(f"{name}={size!r} is neither a number of rows nor a share between 0 and 1.")
+    exact = {name: size * len(rows) if isinstance(size, float) else size for name, size in wanted.items()}
+    total = sum(exact.values())
+    scale = min(1, len(rows) / total) if total else 0
+    sizes = {name: max(1, round(size * scale)) if size else 0 for name, size in exact.items()}
+    if round(total) >= len(rows) and train:
+        sizes["train"] = len(rows)
+
+    rng = np.random.default_rng(seed)
+    groups = _groups(rows)
+    left = [groups[index] for index in rng.permutation(len(groups))]
+    parts = {}
+    for name, size in sizes.items():
+        if size and not left:
+            raise DataError(
+                f"{counted(len(groups), 'distinct row')} or conversations are too few to fill the {name} part."
+            )
+        taken, left = _fill(left, size)
+        parts[name] = rows.select(rng.permutation(np.array(taken, dtype=np.int64)))
+    if round(total) > len(rows):
+        got = "/".join(str(len(parts[name])) for name in reversed(parts))
+        logger.warning(
+            "There are only %s, so the split is %s, not %s/%s/%s.", counted(len(rows)), got, train, eval, test
+        )
+    elif left:
+        logger.warning("The split leaves %s of %s unused.", f"{sum(map(len, left)):,}", counted(len(rows)))
+    return DatasetDict({name: parts[name] for name in reversed(parts)})
+
+
+def balance_difficulty(rows: Dataset, ranges: Ranges, *, column: str = "pass_rate") -> Dataset:
+    """Repeats each row by the first of `ranges`, such as `((0, 0.2), 6)`, with `low <= pass_rate < high`.
+
+    A last range that ends at 1.0 includes it. Rows that fit none are dropped and counted.
+    """
+    if column not in rows.column_names:
+        raise DataError(f"Balancing needs the column {column!r}; the columns are {', '.join(rows.column_names)}.")
+    return rows.select(balanced_indices(rows[column], ranges, column))
+
+
+def balanced_indices(rates: Iterable[Any], ranges: Ranges, column: str = "pass_rate") -> list[int]:
+    try:
+        bands = [(float(low), float(high), repeats) for (low, high), repeats in ranges]
+        valid = bands and all(low <= high and repeats == int(repeats) >= 0 for low, high, repeats in bands)
+    except (TypeError, ValueError):
+        valid = False
+    if not valid:
+        raise DataError(f"{ranges!r} is not a list of ((low, high), repeats), such as [((0, 0.5), 2), ((0.5, 1), 1)].")
+    indices, dropped = [], 0
+    for index, value in enumerate(rates):
+        try:
+            rate = as_number(value, column)
+        except RowError as error:
+            raise DataError(f"Row {index}: {error}. Balancing needs it in every row.") from None
+        last = bands[-1][2] if rate == bands[-1][1] == 1 else 0
+        repeats = int(next((repeats for low, high, repeats in bands if low <= rate < high), last))
+        indices += [index] * repeats
+        dropped += not repeats
+    if dropped:
+        logger.warning("Dropped %s whose %s is in no range that is kept.", counted(dropped), column)
+    return indices
+
+
+def _groups(rows: Dataset) -> list[list[int]]:
+    groups: dict[Any, list[int]] = {}
+    batches = rows.with_format("arrow").iter(batch_size=1000)
+    for index, row in enumerate(row for batch in batches for row in batch.to_pylist()):
+        key = row.get("split_group")
+        key = hashlib.blake2b(ascii(row).encode(), digest_size=16).digest() if key is None else key
+        groups.setdefault(key, []).append(index)
+    return list(groups.values())
+
+
+def _fill(groups: list[list[int]], size: int) -> tuple[list[int], list[list[int]]]:
+    """Up to `size` rows in whole groups, but at least one group; and the groups that are left."""
+    taken: list[int] = []
+    left = []
+    for group in groups:
+        if len(taken) + len(group) <= size:
+            taken += group
+        else:
+            left.append(group)
+    if size and not taken:
+        taken = left.pop(min(range(len(left)), key=lambda index: len(left[index])))
+    return taken, left

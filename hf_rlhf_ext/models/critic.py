@@ -1,28 +1,43 @@
 """What estimates each token's return for GAE: nothing, a head on the policy, or a model of its own."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
 
 import torch
+from accelerate.utils import broadcast
+from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor
+from transformers import TrainingArguments
 
-from ..algorithms.statistics import AllReduce, moments
-from ..episodes import Episodes, Rollout
-from .policy import Policy
+from ..records import Model, check_version
+from ..rollout import Episodes, Rollout
+from ..statistics import AllReduce, moments
+from .layers import causal_lm, dropout_restored, is_float32, model_inputs, switch_dropout_off, takes_positions
+from .loading import save_beside_adapter
+from .policy import Policy, Prediction
 from .value_head import ValueHead
 
+FOLDER = "value_model"
+# One file and no folder: `Trainer` would load an adapter in a checkpoint's subfolder into the policy.
+_CHECKPOINT_FILE = "value_model.safetensors"
+_FORMAT = 1
 
-class Critic(Protocol):
-    """Each method's default does nothing. All processes call `calibrate` and `update` together."""
 
-    def fill(self, episodes: Episodes) -> Episodes:
+class Critic:
+    """This one does nothing, as under GRPO and RLOO. All processes call `calibrate` and `update` together."""
+
+    def add_values(self, episodes: Episodes) -> Episodes:
         """`episodes` with their values, unless the policy's own pass gave them."""
         return episodes
 
     def calibrate(self, episodes: Episodes, all_reduce: AllReduce) -> None:
         """See the episodes of a rollout before its updates. No value changes."""
-        return
+
+    def loss(self, output: Prediction, batch: Rollout) -> Tensor | None:
+        """The value loss summed over tokens, if the policy's update is to train the critic."""
+        return None
 
     def update(self, batches: Sequence[Rollout], tokens: Tensor, rate: float, all_reduce: AllReduce) -> Tensor | None:
         """Learn from a minibatch, unless the policy's update does that, and give the value loss summed over tokens.
@@ -31,27 +46,25 @@ class Critic(Protocol):
         """
         return None
 
-    def save(self, folder: Path, *, is_checkpoint: bool) -> None:
-        return
+    def save(self, folder: Path, *, is_checkpoint: bool) -> None: ...
 
     def load(self, folder: Path) -> None:
         """From a checkpoint."""
-        return
-
-
-class NoCritic(Critic):
-    """Under GRPO and RLOO, a group's other completions take its place."""
 
 
 class HeadCritic(Critic):
     """A value head on the policy. The policy's forward pass gives the values, and its optimiser trains the head."""
 
-    def __init__(self, policy: Policy, head: ValueHead) -> None:
-        self.policy, self.head = policy, head
+    def __init__(self, policy: Policy, head: ValueHead, cliprange: float) -> None:
+        self.policy, self.head, self.cliprange = policy, head, cliprange
+
+    def loss(self, output: Prediction, batch: Rollout) -> Tensor:
+        mask = batch.loss_mask
+        return value_loss(output.values, batch.values[mask], batch.returns[mask], self.cliprange).sum()
 
     def calibrate(self, episodes: Episodes, all_reduce: AllReduce) -> None:
         if not self.head.is_calibrated:
-            hidden = [self.policy.forward_on_rollout(part).hidden for part in episodes.batches(self.policy.batch_size)]
+            hidden = [self.policy.forward(part).hidden for part in episodes.batches(self.policy.batch_size)]
             self.head.calibrate(*moments(torch.cat(hidden).float(), all_reduce))
 
     def save(self, folder: Path, *, is_checkpoint: bool) -> None:
@@ -59,3 +72,127 @@ class HeadCritic(Critic):
 
     def load(self, folder: Path) -> None:
         self.head.load(folder)
+
+
+class ValueModel(Critic):
+    """A token's value is the model's own score for the text before it, if it gives one, plus a `ValueHead`'s.
+
+    So a reward model starts from what it knows. Each process holds the whole model, which no engine wraps. It has its
+    own AdamW and gradient clip, so however large its loss, the policy's step is the same.
+    """
+
+    def __init__(
+        self, model: Model, args: TrainingArguments, max_new_tokens: int, head_learning_rate: float, cliprange: float
+    ) -> None:
+        self.model, self.args, self.max_new_tokens, self.cliprange = model.eval(), args, max_new_tokens, cliprange
+        whole = causal_lm(model)
+        self.body, self.takes_positions = whole.base_model, takes_positions(whole.base_model)
+        outputs = [module for name, module in whole.named_children() if name in ("score", "classifier")]
+        self.score = outputs[0].requires_grad_(False) if outputs and whole.config.num_labels == 1 else None
+        self.head = ValueHead(self._check_causal()).to(args.device)
+
+        body = {name: weight for name, weight in self.body.named_parameters("body") if weight.requires_grad}
+        self.trained = body | dict(self.head.named_parameters("head"))
+        for weight in self.trained.values():
+            broadcast(weight.data)
+        self.rates = args.learning_rate, head_learning_rate
+        groups = [{"params": list(body.values())}, {"params": list(self.head.parameters())}]
+        betas = args.adam_beta1, args.adam_beta2
+        self.optimizer = torch.optim.AdamW(groups, betas=betas, eps=args.adam_epsilon, weight_decay=0.0)
+
+    @torch.no_grad()
+    def add_values(self, episodes: Episodes) -> Episodes:
+        values = [self._values(part) for part in episodes.batches(self.args.per_device_train_batch_size)]
+        return replace(episodes, values=episodes.unflatten(torch.cat(values)))
+
+    @torch.no_grad()
+    def calibrate(self, episodes: Episodes, all_reduce: AllReduce) -> None:
+        if not self.head.is_calibrated:
+            hidden = [self._before_targets(part) for part in episodes.batches(self.args.per_device_train_batch_size)]
+            self.head.calibrate(*moments(torch.cat(hidden).float(), all_reduce))
+
+    @torch.enable_grad()
+    def update(self, batches: Sequence[Rollout], tokens: Tensor, rate: float, all_reduce: AllReduce) -> Tensor:
+        losses = []
+        for batch in batches:
+            old, returns = batch.values[batch.loss_mask], batch.returns[batch.loss_mask]
+            with dropout_restored(self.model):
+                switch_dropout_off(self.model)
+                loss = value_loss(self._values(batch), old, returns, self.cliprange).sum()
+                (loss / tokens).backward()
+            losses.append(loss.detach())
+        for weight in self.trained.values():  # an expert may have had no token on this process
+            weight.grad = all_reduce(torch.zeros_like(weight) if weight.grad is None else weight.grad)
+        if not torch.nn.utils.clip_grad_norm_(self.trained.values(), self.args.max_grad_norm or torch.inf).isfinite():
+            raise FloatingPointError("The value model's gradient is NaN or infinite. Lower its learning rates.")
+        for group, full_rate in zip(self.optimizer.param_groups, self.rates, strict=True):
+            group["lr"] = rate * full_rate
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return torch.stack(losses).sum()
+
+    def save(self, folder: Path, *, is_checkpoint: bool) -> None:
+        """A checkpoint gets what has been trained, with Adam's state. Otherwise, a folder to give as `value_model`."""
+        if not is_checkpoint:
+            self.model.save_pretrained(folder / FOLDER)
+            if self.model is not causal_lm(self.model):
+                self.model.config.architectures = [type(causal_lm(self.model)).__name__]
+                save_beside_adapter(self.model.config, folder / FOLDER)
+            self.head.save(folder / FOLDER)
+            return
+        tensors = self._state()
+        for name, weight in () if self.args.save_only_model else self.trained.items():
+            tensors |= {f"{name}/{key}": value for key, value in self.optimizer.state.get(weight, {}).items()}
+        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+        save_file(tensors, folder / _CHECKPOINT_FILE, metadata={"format_version": str(_FORMAT)})
+
+    @torch.no_grad()
+    def load(self, folder: Path) -> None:
+        with safe_open(folder / _CHECKPOINT_FILE, "pt") as file:
+            check_version(int(file.metadata()["format_version"]), _FORMAT, folder / _CHECKPOINT_FILE)
+            for name, tensor in self._state().items():
+                tensor.copy_(file.get_tensor(name))
+            indices = {name: index for index, name in enumerate(self.trained)}
+            adam: dict[int, dict[str, Tensor]] = {}
+            for name, key in (entry.split("/") for entry in file.offset_keys() if "/" in entry):
+                adam.setdefault(indices[name], {})[key] = file.get_tensor(f"{name}/{key}").clone()
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": adam})
+
+    @torch.no_grad()
+    def _check_causal(self) -> int:
+        """Returns the size of a hidden state."""
+        ids = torch.tensor([[1, 2, 3, 4], [1, 2, 3, 5]], device=self.args.device)
+        one, other = (self._hidden(row, torch.ones_like(row))[0, :3].float() for row in ids.split(1))
+        if (one - other).norm() > (1e-5 if is_float32(self.model) and not self.args.bf16 else 0.02) * one.norm():
+            raise ValueError(
+                f"value_model is a {type(causal_lm(self.model)).__name__}, in which a token sees those after it. A "
+                "critic must not see what comes next: use a causal language model, or a reward model made from one."
+            )
+        return one.shape[-1]
+
+    def _state(self) -> dict[str, Tensor]:
+        return {**self.trained, **dict(self.head.named_buffers("head"))}
+
+    def _values(self, episodes: Episodes) -> Tensor:
+        """One for each of `episodes.targets`."""
+        hidden = self._before_targets(episodes)
+        values = self.head(hidden, episodes.loss_mask.nonzero()[:, 1] / self.max_new_tokens)
+        if self.score is None:
+            return values
+        with torch.autocast(hidden.device.type, enabled=False):
+            return values + self.score(hidden.to(self.score.weight.dtype))[:, 0].float()
+
+    def _before_targets(self, episodes: Episodes) -> Tensor:
+        return self._hidden(*episodes.model_inputs())[:, -episodes.loss_mask.shape[1] :][episodes.loss_mask]
+
+    def _hidden(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        # Never float16, whose gradients would need a scaler.
+        with torch.autocast(input_ids.device.type, torch.bfloat16, enabled=bool(self.args.bf16)):
+            inputs = model_inputs(input_ids, attention_mask, self.takes_positions)
+            return self.body(**inputs, use_cache=False).last_hidden_state
+
+
+def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, cliprange: float) -> Tensor:
+    """Half the squared error for each token, with no gain from moving over `cliprange` from `old_values`."""
+    clipped = values.clamp(old_values - cliprange, old_values + cliprange)
+    return 0.5 * torch.maximum((values - returns).square(), (clipped - returns).square())

@@ -2,12 +2,15 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
 
 from ..records import Model
 
@@ -117,7 +120,7 @@ def takes_positions(model: nn.Module) -> bool:
     return "position_ids" in inspect.signature(model.forward).parameters
 
 
-def is_exact(model: Model) -> bool:
+def is_float32(model: Model) -> bool:
     """Whether the model computes in full float32."""
     device = model.get_input_embeddings().weight.device.type
     return (
@@ -125,3 +128,106 @@ def is_exact(model: Model) -> bool:
         and not torch.is_autocast_enabled(device)
         and (device != "cuda" or torch.backends.cuda.matmul.fp32_precision != "tf32")
     )
+
+
+@contextmanager
+def swapped_weights(pairs: list[tuple[nn.Parameter, Tensor]]) -> Iterator[None]:
+    """Each parameter holds the tensor beside it, of the same dtype, for a while. Nothing is copied."""
+    own = [parameter.data for parameter, _ in pairs]
+    try:
+        for parameter, other in pairs:
+            parameter.data = other
+        torch.clear_autocast_cache()  # it knows a weight by its identity, not its contents
+        yield
+    finally:
+        for (parameter, _), data in zip(pairs, own, strict=True):
+            parameter.data = data
+        torch.clear_autocast_cache()
+
+
+@contextmanager
+def weights_cast_once(model: Model, device_type: str) -> Iterator[None]:
+    """Under autocast, give the linear layers their 16-bit weights now, and not again for every token."""
+    weights = autocast_weights(model) if torch.is_autocast_enabled(device_type) else {}
+    dtype = torch.get_autocast_dtype(device_type)
+    with other_parameters(model, {name: weight.detach().to(dtype) for name, weight in weights.items()}):
+        yield
+
+
+def autocast_weights(model: Model) -> dict[str, nn.Parameter]:
+    """Those float32 weights that autocast only ever uses in 16 bits."""
+    head = model.get_output_embeddings()
+    layers = [(name, x) for name, x in model.named_modules() if type(x) in (nn.Linear, Conv1D) and x is not head]
+    return {name: p for prefix, x in layers for name, p in x.named_parameters(prefix) if p.dtype == torch.float32}
+
+
+@contextmanager
+def other_parameters(model: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
+    """For another dtype: a parameter whose dtype changes loses the hook by which DDP averages its gradient."""
+    with ExitStack() as stack:
+        for path, weight in weights.items():
+            layer, _, name = path.rpartition(".")
+            stack.callback(setattr, model.get_submodule(layer), name, model.get_parameter(path))
+            setattr(model.get_submodule(layer), name, nn.Parameter(weight, requires_grad=False))
+        yield
+
+
+@contextmanager
+def swapped_attributes(owner: object, **values: object) -> Iterator[None]:
+    """A value may stand in for a method, too."""
+    earlier = {name: vars(owner)[name] for name in values if name in vars(owner)}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del vars(owner)[name]
+        vars(owner).update(earlier)
+
+
+def is_sharded(accelerator: Accelerator) -> bool:
+    deepspeed, fsdp = accelerator.state.deepspeed_plugin, getattr(accelerator.state, "fsdp_plugin", None)
+    return fsdp is not None or (deepspeed is not None and deepspeed.zero_stage == 3)
+
+
+@contextmanager
+def gather_weights(model: Model, engine: Any = None, reshard_after_forward: bool = True) -> Iterator[None]:
+    """All processes enter and leave together. In between, forward passes exchange nothing.
+
+    So one process may sample for longer than another, and no weight is gathered for each token. `engine` is the model
+    as DeepSpeed wrapped it, if it has; `reshard_after_forward` is FSDP's setting, to put back afterwards.
+    """
+    with ExitStack() as stack:
+        if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
+            _gather_zero3(model, engine, stack)
+        elif isinstance(model, FSDPModule):
+            _gather_fsdp(model, reshard_after_forward, stack)
+        yield
+
+
+def _gather_zero3(model: Model, engine: Any, stack: ExitStack) -> None:
+    import deepspeed
+    from trl.models.utils import add_hooks, remove_hooks
+
+    stack.enter_context(deepspeed.zero.GatheredParameters(list(model.parameters())))
+    if engine is not None:
+        remove_hooks(engine)
+        stack.callback(add_hooks, engine)
+
+
+def _gather_fsdp(model: Model, reshard_after_forward: bool, stack: ExitStack) -> None:
+    units = [module for module in model.modules() if isinstance(module, FSDPModule)]
+    # The root and the LM head are the first that a backward pass needs, so Accelerate leaves them whole until then.
+    last = [unit for unit in units if unit is model or unit is model.get_output_embeddings()]
+
+    def reshard() -> None:
+        for unit in units:
+            unit.reshard()
+            unit.set_reshard_after_forward(reshard_after_forward, recurse=False)
+        for unit in last:
+            unit.set_reshard_after_forward(False, recurse=False)
+
+    stack.callback(reshard)
+    for unit in units:
+        unit.set_reshard_after_forward(False, recurse=False)
+        unit.unshard()

@@ -1,14 +1,17 @@
-"""Loading a model: whole, quantised, with a new adapter, or with a saved one."""
+"""Loading a model: whole, quantised, with a new adapter or a saved one, or with the adapter merged in."""
 
 import copy
 import json
-from contextlib import suppress
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from accelerate import PartialState
 from peft import PeftConfig
+from torch import nn
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -16,17 +19,26 @@ from transformers import (
     AutoModelForTokenClassification,
     AutoTokenizer,
     BitsAndBytesConfig,
+    PreTrainedConfig,
     PreTrainedTokenizerBase,
 )
+from transformers.integrations import deepspeed, is_fsdp_enabled
 from transformers.pytorch_utils import Conv1D
-from transformers.utils import find_adapter_config_file, logging
+from transformers.utils import cached_file, find_adapter_config_file, logging
 
-from ..records import Model
+from ..records import Model, check_version
 from ..terminal import get_logger
-from .value_settings import Task, load_config, task_of
+from .layers import causal_lm
 
 logger = get_logger(__name__)
 
+
+Task = Literal["causal_lm", "sequence_classification", "token_classification"]
+
+_KEY, _FORMAT = "value_model", 1
+"""What a value model keeps in its config, so that it is later given text in the form that it was trained on."""
+# An adapter is saved without its model's config, and a config.json beside it would pass it off as a whole model.
+_ADAPTER_FILE = "value_model_config.json"
 _TASKS: dict[Task, tuple[Any, str]] = {
     "causal_lm": (AutoModelForCausalLM, "CAUSAL_LM"),
     "sequence_classification": (AutoModelForSequenceClassification, "SEQ_CLS"),
@@ -215,3 +227,95 @@ def fitted_to(model: Model, peft_config: PeftConfig) -> Any:
     if hasattr(config, "fan_in_fan_out") and any(isinstance(module, Conv1D) for module in modules):
         config.fan_in_fan_out = True
     return config
+
+
+def merge_adapter(model: Model) -> Any:
+    """A plain `transformers` model that computes what `model` and its adapter do. `model` is used up.
+
+    Quantised weights are first made floats again: merged into them, the adapter's small changes would be rounded away.
+    """
+    from peft import get_peft_model_state_dict, set_peft_model_state_dict
+
+    if getattr(model, "is_quantized", False):
+        adapter, config = get_peft_model_state_dict(model), model.active_peft_config
+        model = with_adapter(_dequantized(model.unload()), config, config.task_type)
+        set_peft_model_state_dict(model, adapter)
+    return model.merge_and_unload()
+
+
+def _dequantized(model: Model) -> Any:
+    model = model.dequantize()
+    # That leaves `Linear` where GPT-2 has `Conv1D`, whose weight is the transpose, and the saved file would not load.
+    with torch.device("meta"):
+        original = type(model)(model.config)
+    for name, module in original.named_modules():
+        if isinstance(module, Conv1D) and isinstance(linear := model.get_submodule(name), nn.Linear):
+            module.weight, module.bias = nn.Parameter(linear.weight.T.contiguous()), linear.bias
+            model.set_submodule(name, module)
+    return model
+
+
+@contextmanager
+def unsharded_loading() -> Iterator[None]:
+    """Under ZeRO-3 or FSDP, `from_pretrained` gives a process some of the weights, or none. In here it gives all."""
+    zero3, deepspeed._hf_deepspeed_config_weak_ref = deepspeed._hf_deepspeed_config_weak_ref, None
+    fsdp = os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
+    try:
+        yield
+    finally:
+        deepspeed._hf_deepspeed_config_weak_ref = zero3
+        if fsdp is not None:
+            os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = fsdp
+
+
+def has_loaded_weights() -> bool:
+    """False where FSDP leaves loading to a machine's first process."""
+    return not is_fsdp_enabled() or os.environ.get("LOCAL_RANK", "0") == "0"
+
+
+def record_settings(model: Model, step_separator: str) -> None:
+    setattr(model.config, _KEY, {"format_version": _FORMAT, "step_separator": step_separator})
+    model.config.architectures = [type(causal_lm(model)).__name__]
+
+
+def is_value_model(config: PreTrainedConfig) -> bool:
+    return hasattr(config, _KEY)
+
+
+def saved_separator(config: PreTrainedConfig) -> str:
+    """The model's step separator; a blank line if it has saved none."""
+    settings = getattr(config, _KEY, None) or {"format_version": _FORMAT, "step_separator": "\n\n"}
+    check_version(settings["format_version"], _FORMAT, "This value model")
+    return settings["step_separator"]
+
+
+def save_beside_adapter(config: PreTrainedConfig, folder: str | Path) -> None:
+    config.to_json_file(Path(folder, _ADAPTER_FILE))
+
+
+def is_bare_adapter(name: str) -> bool:
+    """One that was saved without its model's config, as TRL saves them."""
+    has_config = cached_file(name, _ADAPTER_FILE, _raise_exceptions_for_missing_entries=False) is not None
+    return not has_config and find_adapter_config_file(name) is not None
+
+
+def load_config(name: str) -> Any:
+    """The config of a saved value model, be it whole or an adapter."""
+    beside_adapter = cached_file(name, _ADAPTER_FILE, _raise_exceptions_for_missing_entries=False)
+    if beside_adapter is None:
+        return AutoConfig.from_pretrained(name)
+    settings = json.loads(Path(beside_adapter).read_text(encoding="utf-8"))
+    settings.pop("quantization_config", None)  # It would claim that the base model's files are quantised.
+    return AutoConfig.for_model(**settings)
+
+
+def task_of(architecture: str) -> Task | None:
+    """The kind of value model that a class name such as `GPT2ForTokenClassification` stands for."""
+    if architecture.endswith("ForTokenClassification"):
+        return "token_classification"
+    return "sequence_classification" if architecture.endswith("ForSequenceClassification") else None
+
+
+def longest_input(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> int:
+    positions = getattr(config and config.get_text_config(), "max_position_embeddings", None)
+    return min(tokenizer.model_max_length, positions or 2**31)

@@ -9,8 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..records import Model
-from ..versions import check_version
+from ..records import Model, check_version
 from .layers import causal_lm
 
 FILE = "value_head.safetensors"

@@ -12,13 +12,11 @@ from datasets import Dataset
 
 import hf_rlhf_ext
 
-from ..data.conversion import SourceReport
+from ..data.detection import KINDS
 from ..data.errors import counted
-from ..data.files.sources import Source
-from ..data.formats.catalogue import KINDS
-from ..data.loading import load_and_report
-from ..data.messages import reasoning_of, trained_turns
-from ..data.plain import calls_as_text
+from ..data.loading import SourceReport, load_and_report
+from ..data.messages import calls_as_text, reasoning_of, trained_turns
+from ..data.sources import Source
 from ..records import Row
 from ..terminal import UNSAFE, printable, without_secrets
 

@@ -1,15 +1,18 @@
-"""A PPO run as one self-contained web page. All text from users and models is escaped."""
+"""A run as one self-contained web page, with advice from its logs. All text from users and models is escaped."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from pathlib import Path
+from statistics import fmean
 from string import Template
 
 from ..rewards.protocol import prompt_text
-from ..rollouts.evaluation import Episode, Evaluation
-from ..rollouts.metrics import NAMES
-from .advice import History, warnings_of
+from ..rollout import METRICS, Episode, Evaluation
+
+History = Sequence[Mapping[str, float]]
+_LOGS = 4
+"""A warning rests on the mean of this many."""
 
 SAMPLES = 32
 _CHARTED = (
@@ -18,6 +21,46 @@ _CHARTED = (
 )
 _GOOD, _BAD = "30,130,230", "235,110,20"  # blue and orange: told apart with any common colour blindness
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 300, 130, 44, 10, 8, 20
+
+
+def warnings_of(history: History) -> dict[str, str]:
+    """By the metric that shows each."""
+    found = {}
+    if (share := _recent(history, "frac_reward_zero_std")) > 0.7:
+        found["frac_reward_zero_std"] = (
+            f"In {share:.0%} of the groups all completions earn the same, so those groups teach next to nothing. The "
+            "prompts are too easy or too hard: choose others, give partial credit, or raise num_generations."
+        )
+    if (share := _recent(history, "completions/clipped_ratio")) > 0.5:
+        found["completions/clipped_ratio"] = (
+            f"{share:.0%} of the completions are cut off. If they are meant to end, raise max_completion_length, or "
+            "set missing_eos_penalty."
+        )
+    entropy = _values(history, "entropy")
+    if len(entropy) >= 2 * _LOGS and (now := fmean(entropy[-_LOGS:])) < (first := fmean(entropy[:_LOGS])) / 5:
+        found["entropy"] = (
+            f"Entropy has fallen from {first:.2f} to {now:.2f}, so the policy has stopped trying new things. Unless it "
+            "has solved the task, lower learning_rate, or raise kl_coef or entropy_coef."
+        )
+    evaluated = [index for index, entry in enumerate(history) if "eval_reward" in entry]
+    if len(evaluated) >= 3 and len(trained := _values(history[evaluated[0] : evaluated[-1]], "reward")) >= _LOGS:
+        held_out = history[evaluated[-1]]["eval_reward"] - history[evaluated[0]]["eval_reward"]
+        gain = fmean(trained[-_LOGS // 2 :]) - fmean(trained[: _LOGS // 2])
+        if gain > fmean(_values(history, "reward_std") or [0]) / 2 and held_out < gain / 5:
+            found["eval_reward"] = (
+                f"The reward has risen by {gain:.2f} in training, but moved by {held_out:+.2f} on the held-out "
+                "prompts. The policy may be learning the training prompts by heart: give it more of them."
+            )
+    return found
+
+
+def _values(history: History, name: str) -> list[float]:
+    return [entry[name] for entry in history if name in entry]
+
+
+def _recent(history: History, name: str) -> float:
+    values = _values(history, name)
+    return fmean(values[-_LOGS:]) if len(values) >= _LOGS else 0.0
 
 
 def page_of(name: str, history: History, samples: Mapping[str, Evaluation]) -> str:
@@ -37,7 +80,7 @@ def page_of(name: str, history: History, samples: Mapping[str, Evaluation]) -> s
 
 def compared(before: Evaluation, after: Evaluation) -> list[tuple[str, float, float]]:
     rows = [(name, before.metrics[name], now) for name, now in after.metrics.items() if name in before.metrics]
-    return sorted(rows, key=lambda row: (row[0] in NAMES or "/" in row[0], "/" in row[0]))  # the run's own first
+    return sorted(rows, key=lambda row: (row[0] in METRICS or "/" in row[0], "/" in row[0]))  # the run's own first
 
 
 def _figures(before: Evaluation, after: Evaluation) -> str:
@@ -53,7 +96,9 @@ def _chart_names(history: History) -> list[str]:
     logged = list(dict.fromkeys(name for entry in history if "loss" in entry for name in entry))
     each_function = [name for name in logged if name.startswith("rewards/")]
     own = [
-        name for name in logged if name not in (*NAMES, *each_function) and not name.startswith(("train_", "num_input"))
+        name
+        for name in logged
+        if name not in (*METRICS, *each_function) and not name.startswith(("train_", "num_input"))
     ]
     evaluated = [f"eval_{name}" for name in (*own, "reward")]
     return [*own, "reward", *(each_function if len(each_function) > 1 else []), *evaluated, *_CHARTED]

@@ -12,10 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedTokenizerBase
 from transformers.utils import find_adapter_config_file
 
-from ..engines import unsharded_loading
-from ..models.fast.onednn import faster_linear_layers
-from ..models.loading import load_with_its_head
-from ..models.value_settings import longest_input
+from ..models.linear import faster_linear_layers
+from ..models.loading import load_with_its_head, longest_input, unsharded_loading
 from ..records import Model
 from ..terminal import get_logger
 

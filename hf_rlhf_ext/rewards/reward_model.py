@@ -8,10 +8,10 @@ from typing import Any
 from datasets import Dataset
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from ..data.encoding import pad_id_of
+from ..data.examples import split_pair
 from ..data.messages import as_turns
-from ..data.pairs import split_pair
-from ..data.tokens.padding import pad_id_of
-from ..models.value_settings import is_value_model, longest_input
+from ..models.loading import is_value_model, longest_input
 from ..records import Content, Message
 from ..terminal import get_logger
 from .classifier import Classifier

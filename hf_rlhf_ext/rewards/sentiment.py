@@ -166,13 +166,13 @@ def cut_into_parts(text: str, count: int) -> list[tuple[int, int]]:
     ideal = [len(text) * part / count for part in range(1, count)]
 
     cuts: list[int] = []
-    for places in (sentence_ends, word_ends):
-        places = [place for place in places if place not in cuts]
-        while ideal and places:
-            _, target, place = min((abs(place - target), target, place) for target in ideal for place in places)
-            cuts.append(place)
+    for offsets in (sentence_ends, word_ends):
+        offsets = [offset for offset in offsets if offset not in cuts]
+        while ideal and offsets:
+            _, target, offset = min((abs(offset - target), target, offset) for target in ideal for offset in offsets)
+            cuts.append(offset)
             ideal.remove(target)
-            places.remove(place)
+            offsets.remove(offset)
     edges = [0, *sorted(cuts), *[len(text)] * (len(ideal) + 1)]
     return list(pairwise(edges))
 

@@ -11,22 +11,20 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from ..data.errors import add_and_tell
+from ..data.encoding import Encoder, Padder, fit_steps, fit_whole, pad_id_of
+from ..data.errors import count_and_warn
 from ..data.messages import as_content
-from ..data.tokens.encoding import Encoder
-from ..data.tokens.padding import Padder, pad_id_of
-from ..data.tokens.truncation import fit_steps, fit_whole
-from ..engines import unsharded_loading
-from ..models.layers import causal_lm
-from ..models.loading import load_model, load_with_its_head
-from ..models.swapping import swapped_attributes
-from ..models.value_settings import (
+from ..models.layers import causal_lm, swapped_attributes
+from ..models.loading import (
     is_bare_adapter,
     is_value_model,
     load_config,
+    load_model,
+    load_with_its_head,
     longest_input,
     saved_separator,
     task_of,
+    unsharded_loading,
 )
 from ..records import Content, Model, Span
 from ..terminal import get_logger
@@ -114,19 +112,19 @@ class StepModel(DenseReward):
         found: list[list[Span]] = [[] for _ in texts]
         unread = 0
         order = sorted(range(len(texts)), key=lambda row: len(str(prompts[row])) + len(texts[row]))
-        for batch in self._batches([row for row in order if any(self._places(texts[row]))]):
+        for batch in self._batches([row for row in order if any(self._step_spans(texts[row]))]):
             ids, ends = zip(*(self._steps(prompts[row], texts[row]) for row in batch), strict=True)
             token_values = self._values(ids) if self._per_step else None
             for index, row in enumerate(batch):
-                steps = [step for step in zip(self._places(texts[row]), ends[index], strict=True) if step[0]]
-                read = [(place, token) for place, token in steps if token is not None]
+                steps = [step for step in zip(self._step_spans(texts[row]), ends[index], strict=True) if step[0]]
+                read = [(span, token) for span, token in steps if token is not None]
                 if token_values is not None:
                     values = token_values[index, [token for _, token in read]].tolist()
                 else:
-                    prefixes = [texts[row][: place[1]] for place, _ in read]
+                    prefixes = [texts[row][: span[1]] for span, _ in read]
                     values = self._whole_values([prompts[row]] * len(read), prefixes)
-                known = dict(zip((place for place, _ in read), values, strict=True))
-                found[row] = [Span(place[0], place[1], known.get(place, 0.0)) for place, _ in steps]
+                known = dict(zip((span for span, _ in read), values, strict=True))
+                found[row] = [Span(span[0], span[1], known.get(span, 0.0)) for span, _ in steps]
                 unread += len(read) < len(steps)
         if unread:
             logger.warning(
@@ -135,7 +133,7 @@ class StepModel(DenseReward):
             )
         return found
 
-    def _places(self, text: str) -> Iterator[tuple[int, ...]]:
+    def _step_spans(self, text: str) -> Iterator[tuple[int, ...]]:
         """Where each step starts and ends, less the white space around it; nothing for a blank one."""
         start = 0
         for step in text.split(self.step_separator):
@@ -149,7 +147,7 @@ class StepModel(DenseReward):
         (tokens,) = self._encoder.tokenize([marked])
         window, ends = fit_steps(tokens, self._max_length, self._encoder.bos_count(tokens.ids))
         window.count(len(tokens.ids), counts)
-        add_and_tell(f"StepModel(max_length={self._max_length})", self._cut, counts)
+        count_and_warn(f"StepModel(max_length={self._max_length})", self._cut, counts)
         return window.of(tokens.ids), ends
 
     def _whole_values(self, prompts: Sequence[Any], answers: Sequence[str]) -> list[float]:

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
-from ..engines import unsharded_loading
-from ..episodes import Episodes, Prompts
-from ..models.fast.policy import FastPolicy
 from ..models.layers import causal_lm
-from ..models.loading import check_vocabulary, load_model
+from ..models.loading import check_vocabulary, load_model, unsharded_loading
+from ..models.policy import Policy
+from ..rollout import Episodes, Prompts
 from .classifier import move_to_accelerator
+from .protocol import Run
 
 
 class Teacher:
@@ -35,7 +35,7 @@ class Teacher:
             raise ValueError(f"A Teacher must be a causal language model, and {type(self._model).__name__} is not.")
         self._temperature = temperature
         self._run_temperature: float | None = None
-        self._policy = FastPolicy(self._model, 1.0, 1, batch_size=batch_size)
+        self.policy = Policy(self._model, 1.0, 1, batch_size=batch_size)
 
     def __call__(
         self, *, prompt_ids: list[list[int]], completion_ids: list[list[int]], logprobs: list[list[float]], **_: Any
@@ -43,23 +43,18 @@ class Teacher:
         if (temperature := self._temperature or self._run_temperature) is None:
             raise ValueError("This Teacher is not one of a run's own rewards, so give it the run's temperature=.")
         move_to_accelerator(self._model)
-        count, policy = len(prompt_ids), self._policy
+        count, policy = len(prompt_ids), self.policy
         policy.temperature = temperature
         shape = torch.zeros(count, max(map(len, completion_ids)))
         prompts = Prompts(list(range(count)), [{}] * count, prompt_ids, torch.arange(count), shape)
         episodes = Episodes.from_ids(prompts, completion_ids, [True] * count, policy.device)
-        if not policy.sampling_is_checked:
-            policy.check(episodes)
-            policy.sampling_is_checked = True
-        rows = zip(episodes.lists(policy.logprobs(episodes)), logprobs, strict=True)
+        rows = zip(episodes.lists(policy.frozen_logprobs(episodes)), logprobs, strict=True)
         return [[theirs - ours for theirs, ours in zip(*row, strict=True)] for row in rows]
 
     def check_dataset(self, dataset: Sequence[dict[str, Any]]) -> None:
         if taken := {"prompt_ids", "logprobs"} & dataset[0].keys():
             raise ValueError(f"Teacher needs the run's own {min(taken)}. Rename the dataset's column of that name.")
 
-    def _use_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        check_vocabulary(self._model, "Teacher", tokenizer)
-
-    def _use_temperature(self, temperature: float) -> None:
-        self._run_temperature = temperature
+    def bind(self, run: Run) -> None:
+        check_vocabulary(self._model, "Teacher", run.tokenizer)
+        self._run_temperature = run.temperature

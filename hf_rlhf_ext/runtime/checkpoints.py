@@ -16,7 +16,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ..versions import check_version
+from ..records import check_version
+from .migrations import migrated_marker
 
 MARKER = "checkpoint.json"
 FORMAT = 2
@@ -55,7 +56,7 @@ def saving_into(folder: Path) -> Iterator[None]:
         raise OSError(f"Could not save in {folder}: {cause} ({error}). Earlier checkpoints are kept.") from error
 
 
-def mark_whole(folder: Path, run: dict[str, Any]) -> None:
+def mark_complete(folder: Path, run: dict[str, Any]) -> None:
     """`run` is what a run that resumes this one must know of it."""
     files = sorted(path for path in folder.rglob("*") if path.is_file() and not path.name.startswith(MARKER))
     sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
@@ -74,19 +75,19 @@ def unmark(folder: Path) -> None:
 def read_marker(folder: Path) -> dict[str, Any]:
     marker = json.loads((folder / MARKER).read_text())
     check_version(marker["format_version"], FORMAT, folder)
-    return {"began_in_format": 1, "fixed": {}, "origin": [], "learning_rate": None} | marker
+    return migrated_marker(marker)
 
 
-def fault_of(folder: Path) -> str | None:
+def checkpoint_error(folder: Path) -> str | None:
     """Why it is not a whole checkpoint."""
-    if fault := _fault_of_file(folder / MARKER, 0):
+    if fault := _file_error(folder / MARKER, 0):
         return fault
     # Never read, and a pickle, which people rightly leave out when they pass a checkpoint on.
     files = {name: size for name, size in read_marker(folder)["files"].items() if name != "training_args.bin"}
-    return next(filter(None, (_fault_of_file(folder / name, size) for name, size in files.items())), None)
+    return next(filter(None, (_file_error(folder / name, size) for name, size in files.items())), None)
 
 
-def _fault_of_file(path: Path, size: int) -> str | None:
+def _file_error(path: Path, size: int) -> str | None:
     if not path.is_file():
         return f"{path} is missing"
     if path.suffix == ".md" or path.stat().st_size == size > 0:
@@ -100,8 +101,8 @@ def _fault_of_file(path: Path, size: int) -> str | None:
     return None
 
 
-def is_whole(folder: Path) -> bool:
-    return fault_of(folder) is None
+def is_complete(folder: Path) -> bool:
+    return checkpoint_error(folder) is None
 
 
 def set_aside_from(output_dir: Path, step: int) -> Path | None:
@@ -133,7 +134,7 @@ def rotate(newest: Path, limit: int | None, best: str | None) -> None:
     older = [path for path in checkpoints_in(newest.parent) if step_of(path) < step_of(newest)]
     others = [path for path in older if best is None or path.name != Path(best).name]
     room = max(limit - 1 - (len(older) - len(others)), 0)
-    kept = [path for path in reversed(others) if is_whole(path)][:room]
+    kept = [path for path in reversed(others) if is_complete(path)][:room]
     for path in others:
         if path not in kept:
             unmark(path)
@@ -149,7 +150,7 @@ def starting_point(output_dir: str | Path, resume: str | Path | bool | None) -> 
     has_results = any(any(output_dir.glob(pattern)) for pattern in _RESULTS)
 
     if resume and resume is not True:
-        if fault := fault_of(folder := Path(resume)):
+        if fault := checkpoint_error(folder := Path(resume)):
             cause = fault if folder.is_dir() else "no such folder"
             raise ValueError(
                 f"{folder} is not a whole checkpoint: {cause}. resume_from_checkpoint=True finds the last."
@@ -157,12 +158,12 @@ def starting_point(output_dir: str | Path, resume: str | Path | bool | None) -> 
         if folder.resolve().parent == output_dir.resolve() or not (saved or has_results):
             return folder
     elif resume:
-        if whole := next((path for path in reversed(saved) if is_whole(path)), None):
+        if whole := next((path for path in reversed(saved) if is_complete(path)), None):
             return whole
         if damaged := [path for path in saved if (path / MARKER).exists()]:
             raise ValueError(
-                f"Cannot resume: {fault_of(damaged[-1])}, and there is no whole checkpoint before it. Put that file "
-                "back, or start a new run in another output_dir."
+                f"Cannot resume: {checkpoint_error(damaged[-1])}, and there is no whole checkpoint before it. "
+                "Put that file back, or start a new run in another output_dir."
             )
         # One broken folder is a first save that was cut short. Several are somebody else's run.
         if not has_results and len(saved) <= 1:

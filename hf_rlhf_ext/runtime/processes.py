@@ -1,13 +1,28 @@
-"""What the processes of one run agree on."""
+"""The processes of one run: their device, the launches that would go wrong, signals, and what they agree on."""
 
-from collections.abc import Iterator
+import os
+import signal
+import threading
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, NoReturn
 
+import torch
 from accelerate.utils import gather_object, reduce
 from torch import Tensor
+from transformers import Trainer, TrainingArguments
 
+from ..models.layers import is_sharded
 from ..rewards.protocol import RewardError
-from .signals import Stopped
+from ..terminal import get_logger
+
+logger = get_logger(__name__)
+
+_CATCHING: ContextVar["Signals | None"] = ContextVar("signals", default=None)
+_GATHERS_ON_SAVE = "zero_optimization.stage3_gather_16bit_weights_on_model_save"
 
 
 def all_reduce_sum(tensor: Tensor) -> Tensor:
@@ -44,3 +59,144 @@ def _as_shared(error: BaseException) -> BaseException:
     kinds = (RewardError, FloatingPointError, ValueError, OSError)
     kind = next((kind for kind in kinds if isinstance(error, kind)), RuntimeError)
     return kind(f"Another process failed with {type(error).__name__}: {error}")
+
+
+class Stopped(BaseException):
+    """A signal, whose number is the argument, came while `interruptible`. A user's `except Exception` lets it by."""
+
+
+class Signals:
+    def __init__(self, processes: int) -> None:
+        self.processes, self.received, self.interrupts = processes, 0, False
+
+    @contextmanager
+    def catching(self) -> Iterator[None]:
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+
+        def receive(number: int, _frame: FrameType | None) -> None:
+            # A launcher passes on a Ctrl-C that its processes may also get from the terminal.
+            if self.received and number == signal.SIGINT and self.processes == 1:
+                raise KeyboardInterrupt
+            self.received = number
+            # The data loader's workers may have had the signal too, and torch would raise here as they end.
+            if hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
+                earlier.setdefault(signal.SIGCHLD, signal.signal(signal.SIGCHLD, receive_nothing))
+            if self.interrupts:
+                raise Stopped(number)
+            logger.warning("Stopping, and saving.")
+
+        def receive_nothing(_number: int, _frame: FrameType | None) -> None: ...
+
+        earlier = {number: signal.signal(number, receive) for number in numbers}
+        token = _CATCHING.set(self)
+        try:
+            yield
+        finally:
+            _CATCHING.reset(token)
+            for number, handler in earlier.items():
+                if signal.getsignal(number) in (receive, receive_nothing):  # and not one that the user has set since
+                    signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Around a user's code, which may never return, and only between updates: a signal raises `Stopped` at once."""
+    signals = _CATCHING.get() or Signals(1)
+    try:
+        signals.interrupts = True
+        if signals.received:
+            raise Stopped(signals.received)
+        yield
+    finally:
+        signals.interrupts = False
+
+
+def pass_on(number: int) -> NoReturn:
+    """Call the program's own handler, which has waited for the save, and end as the signal would have."""
+    if callable(handler := signal.getsignal(number)):
+        handler(number, None)
+    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+
+def fill_in_device(args: TrainingArguments) -> None:
+    """Settle `use_cpu` and `bf16` where they are None. Call it before `TrainingArguments.__post_init__`."""
+    if args.use_cpu is None:
+        args.use_cpu = not torch.accelerator.is_available() or _is_set("ACCELERATE_USE_CPU")
+    if args.bf16 is None:
+        chosen = args.use_cpu or args.fp16 or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
+        args.bf16 = not chosen and torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """cuDNN makes a plan for each new shape, and in sampling every token brings one."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+def uses_fsdp(args: TrainingArguments) -> bool:
+    return bool(args.fsdp) or _is_set("ACCELERATE_USE_FSDP")
+
+
+def will_shard(args: TrainingArguments) -> bool:
+    """What `is_sharded` will say, once there is an accelerator."""
+    return uses_fsdp(args) or getattr(args.deepspeed_plugin, "zero_stage", 0) == 3
+
+
+def check_launch(args: TrainingArguments) -> None:
+    launched = int(os.environ.get("WORLD_SIZE", "1"))
+    if launched > args.world_size:
+        raise ValueError(
+            f"{launched} processes were launched, but this one is not connected to the others, so each would train "
+            "a copy of its own. On a CPU, set use_cpu=True."
+        )
+    if _is_set("ACCELERATE_USE_CPU") and (args.deepspeed or _is_set("ACCELERATE_USE_DEEPSPEED")):
+        raise ValueError("With accelerate's use_cpu, DeepSpeed would be left out. Set DS_ACCELERATOR=cpu instead.")
+    if args.device.type == "cpu" and uses_fsdp(args):
+        raise ValueError("FSDP needs GPUs: on a CPU, Trainer would run DDP in its place. Use recipes/launch/cpu.yaml.")
+
+
+def check_engine(trainer: Trainer) -> None:
+    """Refuse a model that the chosen engine cannot train."""
+    sharded, deepspeed = is_sharded(trainer.accelerator), trainer.accelerator.state.deepspeed_plugin
+    if getattr(trainer.model, "is_quantized", False) and (sharded or deepspeed is not None):
+        raise ValueError("load_in_8bit and load_in_4bit do not work with DeepSpeed or FSDP. Use multi_gpu.yaml.")
+    if sharded and deepspeed is not None and not deepspeed.get_value(_GATHERS_ON_SAVE):
+        raise ValueError(
+            "ZeRO-3 would save a model without its weights. Set zero3_save_16bit_model: true, or in a DeepSpeed "
+            "config file stage3_gather_16bit_weights_on_model_save."
+        )
+    fsdp = getattr(trainer.accelerator.state, "fsdp_plugin", None)
+    if fsdp is not None and "FULL_STATE_DICT" not in str(fsdp.state_dict_type):
+        raise ValueError("FSDP would save no model at the end. Set fsdp_state_dict_type: FULL_STATE_DICT.")
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes")
+
+
+@dataclass(frozen=True)
+class _Sealed:
+    """Under DeepSpeed, `Trainer` casts each float tensor in a dict to the model's type, but looks into no dataclass.
+
+    In bfloat16, a reference log-probability of -300 would be off by up to 1.
+    """
+
+    tensor: Tensor
+
+
+def sealed(batch: Mapping[str, Any]) -> dict[str, Any]:
+    """The batch, with its float tensors out of `Trainer`'s sight."""
+    return {
+        key: _Sealed(value) if isinstance(value, Tensor) and value.is_floating_point() else value
+        for key, value in batch.items()
+    }
+
+
+def unsealed(batch: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    """The batch as it was before `sealed`, on `device`."""
+    return {key: value.tensor.to(device) if isinstance(value, _Sealed) else value for key, value in batch.items()}

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from datasets import Dataset
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..models.layers import causal_lm
 from ..records import Rows
 from .checkpoints import FORMAT, read_marker
-from .divergence import own_part
 
 _WAY_OUT = "start a new run with this checkpoint as its model"
 _MOST_ROWS_HASHED = 10_000
@@ -59,19 +59,10 @@ def check_unchanged(was: Mapping[str, Any], now: Mapping[str, Any], checkpoint: 
 
 
 class NewSettings(TrainerCallback):
-    """A checkpoint brings its optimiser's settings and its intervals with it. This puts the run's own back.
-
-    `create_scheduler` must stand in for the trainer's, as the last thing that it calls before it loads them.
-    """
+    """A checkpoint brings its optimiser's settings and its intervals with it. This puts the run's own `groups` back."""
 
     def __init__(self, trainer: Trainer, checkpoint: Path) -> None:
-        self.trainer, self.checkpoint, self._create_scheduler = trainer, checkpoint, trainer.create_scheduler
-        self.groups: list[dict[str, Any]] = []
-
-    def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
-        scheduler = self._create_scheduler(*args, **kwargs)
-        self.groups = [dict(group) for group in self.trainer.optimizer.param_groups]
-        return scheduler
+        self.trainer, self.checkpoint, self.groups = trainer, checkpoint, list[dict[str, Any]]()
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         state.compute_steps(args, state.max_steps)
@@ -125,7 +116,7 @@ def _hash(model: nn.Module, trained: bool | None = None) -> str:
         # A new adapter or head is random, and a checkpoint replaces it.
         is_new = has_adapter and weight.requires_grad or ".original_module." in name
         if trained in (None, weight.requires_grad) and weight.is_floating_point() and not (is_new or weight.is_meta):
-            start = own_part(weight).detach().flatten()[:64]
+            start = local_shard(weight).detach().flatten()[:64]
             digest.update(start.to(torch.bfloat16).float().cpu().numpy().tobytes())
     return digest.hexdigest()[:8]
 
@@ -134,12 +125,17 @@ def _description_of_rows(rows: Rows) -> str | None:
     """A stream cannot be read twice, and a class of the user's may give other rows each time."""
     if not isinstance(rows, Dataset | list):
         return f"{len(rows)} rows" if isinstance(rows, Sized) else None
-    places = np.linspace(0, len(rows) - 1, min(len(rows), _MOST_ROWS_HASHED)).astype(int).tolist()
+    indices = np.linspace(0, len(rows) - 1, min(len(rows), _MOST_ROWS_HASHED)).astype(int).tolist()
     stored = rows.with_format("arrow") if isinstance(rows, Dataset) else None
     digest = hashlib.sha256()
-    for place in places:
-        row = rows[place] if stored is None else stored[place].to_pylist()[0]
+    for index in indices:
+        row = rows[index] if stored is None else stored[index].to_pylist()[0]
         if isinstance(row, Mapping):  # DPO's reference log-probs round differently on each machine
             row = {name: row[name] for name in sorted(row) if row[name] is not None and not name.endswith("_logps")}
         digest.update(json.dumps(row, default=lambda x: x.tolist() if hasattr(x, "tolist") else None).encode())
     return f"{len(rows)} rows with hash {digest.hexdigest()[:12]}"
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    """What this process holds of a tensor that ZeRO-3 or FSDP2 may have split."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else getattr(tensor, "ds_tensor", tensor)

@@ -1,13 +1,11 @@
 """What every recipe needs: its flags, its model, a safe run, and a record of it."""
 
-from ..reports.report import read_report, write_report
+from ..reports.runs import read_report, write_report
 from ..rewards.reward_model import reward_pairs
-from .arguments import RecipeArguments, RewardArguments
-from .parsing import parse_arguments
-from .reward_files import load_rewards
-from .running import run, train_and_save, write_summary
-from .sampling import write_samples
-from .warming import warm_up
+from .arguments import RecipeArguments, RewardArguments, load_rewards, parse_arguments
+from .best_of_n import write_samples
+from .running import run, train_and_save, write_results, write_summary
+from .warm_up import warm_up
 
 __all__ = [
     "RecipeArguments",
@@ -20,6 +18,7 @@ __all__ = [
     "train_and_save",
     "warm_up",
     "write_report",
+    "write_results",
     "write_samples",
     "write_summary",
 ]

@@ -1,5 +1,6 @@
-"""Training to the end, and what is left behind."""
+"""Training to the end, what is shown meanwhile, and what is left behind."""
 
+import argparse
 import copy
 import json
 import os
@@ -13,20 +14,30 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from transformers import GenerationConfig, Trainer, TrainingArguments
+import torch
+from transformers import (
+    GenerationConfig,
+    PrinterCallback,
+    ProgressCallback,
+    Trainer,
+    TrainerState,
+    TrainingArguments,
+)
+from transformers.utils.logging import set_tqdm_hook
 
-from ..engines import unsharded_loading
-from ..models.loading import task_of_adapter
-from ..models.merging import merge_adapter
+from ..models.loading import load_with_its_head, merge_adapter, task_of_adapter, tokenizer_of, unsharded_loading
+from ..reports.runs import write_report
 from ..rewards.protocol import RewardError
-from ..runtime.checkpoints import checkpoints_in, is_whole, saving_into
-from ..runtime.guarding import Guarded, guarded, holding_output_dir
+from ..rl.trainer import PPOTrainer
+from ..runtime.checkpoints import checkpoints_in, is_complete, saving_into
+from ..runtime.mixin import holding_output_dir, with_safe_mixin
 from ..terminal import HIDDEN, printable, without_secrets
-from ..trainers.ppo import PPOTrainer
 from .arguments import RecipeArguments
-from .console import quieten_loading, shorten_ppo_logs
 
 _SUMMARY_FORMAT = 1
+_FIRST = ("episodes", "reward")
+_DETAILS = {"loss", "grad_norm", "learning_rate", "epoch", "policy_loss", "value_loss", "approx_kl", "kl_coef"}
+_DETAILS |= {"reward_std"}
 
 
 def run(main: Callable[[], Any]) -> None:
@@ -72,16 +83,20 @@ def write_summary(script: RecipeArguments, config: TrainingArguments, **results:
             (folder / "summary.json").write_text(text + "\n", encoding="utf-8")
 
 
+def write_results(trainer: PPOTrainer, script: RecipeArguments) -> None:
+    """Sample the `eval_dataset` from the model as it began and as it is now, into `summary.json` and `report.html`."""
+    before, after = trainer.sample(reference=True), trainer.sample()
+    write_summary(script, trainer.args, before=before.summary(), after=after.summary())
+    write_report(trainer, before=before, after=after)
+
+
 def _train(trainer: Trainer) -> None:
     args = trainer.args
     try:
-        if isinstance(trainer, Guarded):
+        with with_safe_mixin(trainer):
             trainer.train()
-        else:
-            with guarded(trainer, None) as checkpoint:
-                trainer.train(checkpoint)
     except (KeyboardInterrupt, SystemExit, RewardError) as error:
-        if args.should_log and any(map(is_whole, checkpoints_in(Path(args.output_dir)))):
+        if args.should_log and any(map(is_complete, checkpoints_in(Path(args.output_dir)))):
             print(f"To resume: {_resume_command(args)}", file=sys.stderr, flush=True)
         if isinstance(error, SystemExit) and not error.code:
             sys.exit("error: sys.exit() was called before training had ended.")
@@ -116,3 +131,62 @@ def _resume_command(args: TrainingArguments) -> str:
         words += ["--resume_from_checkpoint", "true"]
     words = [word.replace(args.hub_token, HIDDEN) if args.hub_token else word for word in words]
     return shlex.join(map(without_secrets, words))
+
+
+def quieten_loading() -> None:
+    """Loading and saving weights get a progress bar only once they have taken a few seconds."""
+    set_tqdm_hook(lambda factory, args, options: factory(*args, **{"delay": 3, "leave": False} | options))
+
+
+def shorten_ppo_logs(trainer: Trainer) -> None:
+    """In a terminal. A notebook has a table of its own."""
+    for stock, brief in ((ProgressCallback, _BriefProgress), (PrinterCallback, _BriefPrinter)):
+        if trainer.pop_callback(stock) is not None:
+            trainer.add_callback(brief)
+
+
+class _BriefProgress(ProgressCallback):
+    def on_log(self, args: Any, state: TrainerState, control: Any, logs: dict[str, float], **_: Any) -> None:
+        if self.training_bar is not None:
+            self.training_bar.write(_line(logs))
+
+
+class _BriefPrinter(PrinterCallback):
+    def on_log(self, args: Any, state: TrainerState, control: Any, logs: dict[str, float], **_: Any) -> None:
+        if state.is_world_process_zero:
+            print(_line(logs), flush=True)
+
+
+def _line(logs: dict[str, float]) -> str:
+    names = [
+        name
+        for name in dict.fromkeys([*_FIRST, *logs])
+        if name in logs
+        and name.removeprefix("eval_").removeprefix("train_") not in _DETAILS
+        and "/" not in name
+        and not name.endswith(("_per_second", "_flos"))
+    ]
+    parts = (f"{name} {logs[name]:{',' if isinstance(logs[name], int) else '.2f'}}" for name in names)
+    return printable("  ".join(parts))
+
+
+def merge(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="hf-rlhf-ext merge", description="Fold a saved adapter into its base model.")
+    parser.add_argument("adapter", type=Path, help="a run's folder or checkpoint, trained with --use_peft")
+    parser.add_argument("--output_dir", type=Path, help="by default ADAPTER/merged")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"], help="to save in")
+    arguments = parser.parse_args(argv)
+    adapter, folder = arguments.adapter, arguments.output_dir or arguments.adapter / "merged"
+    if not (adapter / "adapter_config.json").is_file():
+        raise ValueError(f"{adapter} holds no adapter: it has no adapter_config.json.")
+    if folder.exists() and any(folder.iterdir()):
+        raise FileExistsError(f"{folder} is not empty. Choose another --output_dir, or delete it.")
+
+    model = merge_adapter(load_with_its_head(adapter)).to(getattr(torch, arguments.dtype))
+    tokenizer = tokenizer_of(adapter if (adapter / "tokenizer_config.json").is_file() else model)
+    if (adapter / "generation_config.json").is_file():
+        model.generation_config = GenerationConfig.from_pretrained(adapter)
+    with saving_into(folder):
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+    print(f"Saved in {folder}")

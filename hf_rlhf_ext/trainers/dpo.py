@@ -1,35 +1,36 @@
 """TRL's DPO, on our rows, with numbers for each pair and a shared prompt."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
+from itertools import islice
+from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import torch
 import trl
-from accelerate.utils import is_peft_model
-from datasets import Dataset
+from accelerate.utils import broadcast_object_list, is_peft_model
+from datasets import Dataset, IterableDataset
 from peft import PeftConfig
 from torch import Tensor, nn
+from torch.nn.functional import logsigmoid
 from transformers import DataCollator, PreTrainedTokenizerBase
 
-from ..algorithms.losses import dpo_loss, sft_loss
 from ..collators.preference import DPOCollator
-from ..data.pairs import PAIR_NUMBERS
+from ..data.examples import PAIR_NUMBERS
+from ..models.layers import swapped_attributes
 from ..models.loading import fitted_to, keep_4bit_trainable, tokenizer_of
-from ..models.swapping import swapped_attributes
 from ..records import Model, Rows
-from ..runtime.devices import will_shard
-from ..runtime.guarding import Guarded
+from ..runtime.mixin import SafeTrainerMixin
+from ..runtime.processes import sealed, unsealed, will_shard
 from .dpo_config import DPOConfig
-from .dpo_rows import check_columns, check_honoured, has_images, in_one_file, prepared_stream
-from .float_targets import sealed, unsealed
-from .pair_passes import TOKENS, PairPasses, right_padded
+from .pairs import TOKENS, PairPasses, right_padded
 
 _REFERENCE = ("ref_chosen_logps", "ref_rejected_logps")
 
 
-class DPOTrainer(Guarded, trl.DPOTrainer):
+class DPOTrainer(SafeTrainerMixin, trl.DPOTrainer):
     """`trl.DPOTrainer`, with its arguments. See docs/dpo.md.
 
     Rows are any that `DPOCollator` takes. Three optional columns hold a number for each pair: `weight` and `margin`
@@ -178,3 +179,92 @@ def _undo_bfloat16(model: Model, earlier: Mapping[Tensor, Tensor]) -> None:
 def _needs_a_copy(model: Model, args: trl.DPOConfig) -> bool:
     """TRL loads the reference again by the model's name, which misses whatever was done to the model since."""
     return not (is_peft_model(model) or args.precompute_ref_log_probs or will_shard(args))
+
+
+def check_honoured(columns: Collection[str], args: DPOConfig) -> None:
+    """Raises if the loss that `args` describes has no place for one of `columns`."""
+    for column in columns:
+        term = "sft" if column == "sft_weight" else "sigmoid"
+        obstacles = {
+            f'loss_type={args.loss_type}, which lacks "{term}"': term not in args.loss_type,
+            "use_weighting=True": args.use_weighting,
+        }
+        if term == "sigmoid":
+            obstacles |= {
+                f"loss_type={args.loss_type}": bool(set(args.loss_type) - {"sigmoid", "sft"}),
+                f"f_divergence_type={args.f_divergence_type!r}": args.f_divergence_type != "reverse_kl",
+                f"ld_alpha={args.ld_alpha}": args.ld_alpha is not None,
+            }
+        for setting, in_the_way in obstacles.items():
+            if in_the_way:
+                raise ValueError(
+                    f'The column "{column}" belongs to the plain "{term}" loss, and cannot be used with {setting}. '
+                    f'Change that setting, or drop the column: rows.remove_columns("{column}").'
+                )
+
+
+def check_columns(dataset: Rows, collator: Any, args: DPOConfig) -> None:
+    """Checks all rows of a `Dataset`, and the first of a stream."""
+    head = list(islice(dataset, 1 if isinstance(dataset, Dataset) else 100))
+    if not head:
+        return
+    used = []
+    for column in PAIR_NUMBERS.keys() & head[0].keys():
+        values = list(dataset[column]) if isinstance(dataset, Dataset) else [row.get(column) for row in head]
+        if column != "margin" and (negative := [value for value in values if value is not None and value < 0]):
+            raise ValueError(f'The column "{column}" holds {negative[0]}; a weight must be 0 or more.')
+        if set(values) - {None, PAIR_NUMBERS[column]}:
+            used.append(column)
+    check_honoured(sorted(used), args)
+    if not isinstance(collator, DPOCollator):
+        ignored = ({*used} - collator(head[:1]).keys()) | ({"chosen_prompt", "rejected_prompt"} & head[0].keys())
+        if ignored:
+            raise ValueError(
+                f"{type(collator).__name__} would ignore the columns {', '.join(sorted(ignored))}. "
+                "Use hf_rlhf_ext.DPOCollator, or drop them."
+            )
+
+
+def has_images(dataset: Rows) -> bool:
+    return not {"image", "images"}.isdisjoint(next(iter(dataset), ()))
+
+
+def in_one_file(dataset: Dataset, args: DPOConfig) -> Dataset:
+    """The first process's copy of `dataset`: TRL saves reference log-probs beside it, and every process looks there."""
+    folder = Path(args.output_dir, "_prepared", uuid4().hex)
+    if args.process_index == 0:
+        dataset.save_to_disk(folder)
+    return Dataset.load_from_disk(broadcast_object_list([folder])[0])
+
+
+def prepared_stream(stream: IterableDataset, collator: DPOCollator) -> Any:
+    """An `IterableDataset` that is tokenised as it is read."""
+
+    def prepare(columns: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+        return collator.prepare(rows).to_dict()
+
+    return stream.map(prepare, batched=True, remove_columns=stream.column_names or list(next(iter(stream))))
+
+
+def dpo_loss(
+    chosen: Tensor,
+    rejected: Tensor,
+    ref_chosen: Tensor,
+    ref_rejected: Tensor,
+    beta: float,
+    weight: Tensor | float = 1.0,
+    margin: Tensor | float = 0.0,
+) -> Tensor:
+    """Mean over pairs of `weight * -log sigmoid(beta * delta - margin)`.
+
+    The first four are log-probabilities of whole answers. Every tensor is (pairs).
+    """
+    delta = (chosen - ref_chosen) - (rejected - ref_rejected)
+    return (weight * -logsigmoid(beta * delta - margin)).mean()
+
+
+def sft_loss(token_logps: Tensor, mask: Tensor, weight: Tensor) -> Tensor:
+    """Mean negative log-probability of the tokens in `mask` (pairs, tokens), each scaled by its pair's `weight`."""
+    # Divided by the count of tokens and not by their weights, or a weight would mean nothing in a batch of one.
+    return -(weight * token_logps.where(mask, 0).sum(1)).sum() / mask.sum().clamp(min=1)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import trl
 
-from ..runtime.devices import check_launch, fill_in_device
+from ..runtime.processes import check_launch, fill_in_device
 
 
 @dataclass

@@ -2,30 +2,41 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 from accelerate.utils import is_peft_model, set_seed
+from datasets import Dataset
 from peft import PeftConfig
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss
 from torch.utils.data import DataLoader
 from transformers import DataCollator, EvalPrediction, PreTrainedTokenizerBase, Trainer, TrainingArguments
 
-from ..algorithms.statistics import first_error_scores, first_errors
-from ..data.tokens.padding import IGNORE, pad_id_of
+from ..collators.value import StepCollator, ValueCollator
+from ..data.encoding import IGNORE, pad_id_of
 from ..models.layers import causal_lm
-from ..models.loading import load_model, tokenizer_of, with_adapter
-from ..models.value_settings import longest_input, record_settings, save_beside_adapter
+from ..models.loading import (
+    Task,
+    load_model,
+    longest_input,
+    record_settings,
+    save_beside_adapter,
+    task_of,
+    tokenizer_of,
+    with_adapter,
+)
 from ..records import Model, Rows
-from ..runtime.guarding import Guarded
-from ..runtime.processes import all_reduce_sum
-from .float_targets import sealed, unsealed
-from .value_rows import Head, collator_for
+from ..runtime.mixin import SafeTrainerMixin
+from ..runtime.processes import all_reduce_sum, sealed, unsealed
+
+_MOST_CLASSES = 100
 
 
-class ValueTrainer(Guarded, Trainer):
+class ValueTrainer(SafeTrainerMixin, Trainer):
     """Trains a sequence-classification model on `value` rows, or a token-classification one on `stepwise` rows.
 
     Args:
@@ -97,11 +108,9 @@ class ValueTrainer(Guarded, Trainer):
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], Any]:
         """This step's micro-batches, and how many labels they hold on all processes."""
-        batches = [batch for _, batch in zip(range(num_batches), epoch_iterator, strict=False)]
-        count = sum(int(_labelled(batch["labels"]).sum()) for batch in batches)
-        return [sealed(batch) for batch in batches], all_reduce_sum(
-            torch.tensor(count, device=device)
-        ) if batches else None
+        batches = [] if self._is_finished() else list(islice(epoch_iterator, num_batches))
+        count = torch.tensor(sum(int(_labelled(batch["labels"]).sum()) for batch in batches), device=device)
+        return list(map(sealed, batches)), all_reduce_sum(count) if batches else None
 
     def compute_loss(
         self,
@@ -172,3 +181,85 @@ def _figures(logits: Tensor, labels: Tensor) -> dict[str, float]:
     if labels.ndim == 2:
         figures |= first_error_scores(first_errors((predicted == 0) & labelled), first_errors(labels == 0))
     return figures
+
+
+def collator_for(
+    rows: Rows, given: Any, tokenizer: PreTrainedTokenizerBase, max_length: int, step_separator: str
+) -> Any:
+    first = next(iter(() if rows is None else rows), None)
+    if first is None:
+        raise ValueError("ValueTrainer needs rows: its train_dataset is missing or empty.")
+    if not step_separator:
+        raise ValueError("step_separator is empty, so the steps of a completion could not be told apart.")
+    if given is not None and not isinstance(given, ValueCollator | StepCollator):
+        raise ValueError(f"data_collator is a {type(given).__name__}; expected a ValueCollator or a StepCollator.")
+    if given is None and ("completions" in first or hasattr(first.get("labels"), "__len__")):
+        return StepCollator(tokenizer, max_length, step_separator=step_separator, padding_side="right")
+    return given or ValueCollator(tokenizer, max_length, padding_side="right")
+
+
+@dataclass(frozen=True)
+class Head:
+    """What a set of prepared rows needs of a model."""
+
+    per_step: bool
+    classes: int | None
+    """How many its labels need; None if they are not all whole numbers from 0 up."""
+    is_float: bool
+    longest: int
+
+    @classmethod
+    def of(cls, rows: Dataset) -> "Head":
+        if not len(rows):
+            raise ValueError("ValueTrainer was given a dataset with no rows.")
+        per_step, labels, longest = isinstance(rows[0]["labels"], list), set(), 0
+        for row in rows:
+            labels.add(max(row["labels"]) if per_step else row["labels"])
+            longest = max(longest, len(row["input_ids"]))
+        are_classes = per_step or all(label >= 0 and label == int(label) for label in labels)
+        is_float = isinstance(next(iter(labels)), float)
+        return cls(per_step, max(int(max(labels)) + 1, 2) if are_classes else None, is_float, longest)
+
+    @property
+    def task(self) -> Task:
+        return "token_classification" if self.per_step else "sequence_classification"
+
+    @property
+    def size(self) -> int:
+        """The outputs of a new head."""
+        if self.is_float or self.classes is None:
+            return 1
+        if self.classes > _MOST_CLASSES:
+            raise ValueError(f"Whole labels up to {self.classes - 1} would each be a class. Write scores as floats.")
+        return self.classes
+
+    def check(self, model: Model, tokenizer: PreTrainedTokenizerBase) -> None:
+        name, size = type(causal_lm(model)).__name__, model.config.num_labels
+        way_out = f'Pass the model by name, or load it with load_model(..., task="{self.task}", num_labels=...).'
+        if task_of(name) != self.task:
+            unit = "step" if self.per_step else "trajectory"
+            raise ValueError(f"The rows have a label for each {unit}, which {name} cannot learn. {way_out}")
+        if (size > 1 or self.per_step) and (self.classes is None or self.classes > size):
+            labels = "floats" if self.classes is None else f"{self.classes} classes"
+            raise ValueError(f"The labels are {labels}, but the model has num_labels={size}. {way_out}")
+        if self.longest > (limit := longest_input(model.config, tokenizer)):
+            raise ValueError(f"A row has {self.longest} tokens, but the model reads {limit}. Lower max_length.")
+
+
+def first_errors(wrong: Tensor) -> Tensor:
+    """The first column where `wrong` (rows, columns) is true, or -1 for a row with none."""
+    return wrong.int().argmax(1).where(wrong.any(1), -1)
+
+
+def first_error_scores(predicted: Tensor, actual: Tensor) -> dict[str, float]:
+    """ProcessBench's measure: accuracy on rows with an error, on rows without, and their harmonic mean.
+
+    Both arguments are (rows). A figure that needs a kind of row which is absent is left out.
+    """
+    hits, flawed = (predicted == actual).double(), actual >= 0
+    groups = {"error_accuracy": flawed, "correct_accuracy": ~flawed}
+    scores = {name: hits[rows].mean().item() for name, rows in groups.items() if rows.any()}
+    if len(scores) == 2:
+        a, b = scores.values()
+        scores["f1"] = 2 * a * b / (a + b) if a + b else 0.0
+    return scores

@@ -8,7 +8,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments, default_da
 from transformers.distributed.fsdp import is_fsdp_enabled
 from transformers.integrations import deepspeed
 
-from hf_rlhf_ext.engines import unsharded_loading
+from hf_rlhf_ext.models.loading import unsharded_loading
 from tests.contracts.stock import stock
 from tests.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
 

@@ -12,7 +12,7 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, Trainer
 
-from hf_rlhf_ext.trainers.float_targets import sealed, unsealed
+from hf_rlhf_ext.runtime.processes import sealed, unsealed
 from tests.pairs import PAIRS, build
 from tests.tiny import byte_tokenizer, tiny_model
 

@@ -111,7 +111,7 @@ def test_our_rloo_advantages_equal_those_of_trls_rloo(tmp_path):
     trl.model.train()
     expected = trl._generate_and_score_completions(PROMPTS * 12)["advantages"]
     assert expected.std() > 0.5
-    torch.testing.assert_close(ours._rollout.advantages, expected[:, None] * ours._rollout.loss_mask)
+    torch.testing.assert_close(ours.rollout.advantages, expected[:, None] * ours.rollout.loss_mask)
 
 
 @pytest.mark.parametrize("loss_type", ["dapo", "grpo", "dr_grpo"])

@@ -8,9 +8,10 @@ import torch
 
 from benchmarks.harness import ROOT, installed_apart
 from benchmarks.ppo import PEER
-from hf_rlhf_ext.algorithms.advantages import generalized_advantages
-from hf_rlhf_ext.algorithms.losses import policy_loss, value_loss
-from hf_rlhf_ext.algorithms.statistics import whiten
+from hf_rlhf_ext.models.critic import value_loss
+from hf_rlhf_ext.rl.advantages import generalized_advantages
+from hf_rlhf_ext.rl.losses import clipped_loss
+from hf_rlhf_ext.statistics import whiten
 
 
 @pytest.mark.slow
@@ -30,7 +31,7 @@ def test_advantages_returns_and_losses_equal_those_inside_trl_1_12s_own_loop(tmp
         ours = {
             "advantages": advantages,
             "returns": returns,
-            "pg_loss": policy_loss(trl["new_logprobs"], trl["logprobs"][order], advantages[order], 0.1, 0.1).mean(),
+            "pg_loss": clipped_loss(trl["new_logprobs"], trl["logprobs"][order], advantages[order], 0.1, 0.1).mean(),
             "vf_loss": value_loss(trl["vpred"], trl["values"][order], returns[order], 0.05).mean(),
         }
         assert mask.all()

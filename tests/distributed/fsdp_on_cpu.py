@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 from accelerate import DistributedType, state
 
-from hf_rlhf_ext.runtime import devices
+from hf_rlhf_ext.runtime import processes
 
 plain_init = state.AcceleratorState.__init__
 
@@ -21,5 +21,5 @@ def as_if_on_gpus(self, *args, **kwargs):
 
 if __name__ == "__main__":
     state.AcceleratorState.__init__ = as_if_on_gpus
-    devices.check_launch = lambda args: None
+    processes.check_launch = lambda args: None
     runpy.run_path(str(Path(__file__).with_name("ppo_worker.py")), run_name="__main__")

@@ -1,19 +1,25 @@
 """Runs in each launched process: `ppo_worker.py FOLDER SCENARIO...` writes FOLDER/SCENARIO-RANK.pt for each."""
 
+import copy
 import gc
 import os
 import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 from peft import LoraConfig
 from safetensors.torch import save_model
+from torch.distributed.fsdp import fully_shard
 from transformers import Trainer, TrainingArguments
 
 from hf_rlhf_ext import SFTCollator
+from hf_rlhf_ext.models import lm_head
 from hf_rlhf_ext.rewards import Span
 from hf_rlhf_ext.scripting import RecipeArguments, train_and_save
+from tests.manual import GSPOTrainer, RankTrainer, plain_gspo_loss
+from tests.plain import plain_logprobs
 from tests.tiny import byte_tokenizer, tiny_model
 from tests.tiny_ppo import PROMPTS, AtStep, letters, logged, make_trainer, weights
 
@@ -63,7 +69,7 @@ def trainer_for(folder, reward=halves, *, lora=False, critic=False, model=None, 
 
 
 def outcome(trainer):
-    with trainer._whole_weights():
+    with trainer._gather_weights():
         whole = {name: x.detach().cpu().clone() for name, x in trainer.model.named_parameters(remove_duplicate=False)}
         found = {"weights": whole, "engine": trainer.accelerator.distributed_type.value}
     found["logs"] = {name: logged(trainer, name) for name in LOGS}
@@ -127,7 +133,7 @@ def large_logits_in_bf16(folder):
         model.transformer.ln_f.weight[0], model.transformer.ln_f.bias[0], model.lm_head.weight[:, 0] = 0, 100, -1
     trainer = trainer_for(folder, model=model, bf16=True, temperature=0.7, max_steps=1)
     trainer.train()
-    assert trainer._policy.chunked_head and logged(trainer, "approx_kl")[0] < 0.05**2 / 2
+    assert trainer.policy.chunked_head and logged(trainer, "approx_kl")[0] < 0.05**2 / 2
     return logged(trainer, "clip_fraction")[0]
 
 
@@ -172,38 +178,67 @@ def sft(folder):
     return weights(trainer)
 
 
+def shard(trainer):
+    """Trainer has no FSDP on a CPU."""
+    model, trainer.policy.sharded, trainer.policy.frozen_layers = trainer.model, True, None
+    for unit in [*model.model.layers, model.model.embed_tokens, [model.model.norm, model.lm_head], model]:
+        fully_shard(unit, reshard_after_forward=True)
+
+
+def own_advantages(folder):
+    return trained_and_resumed(folder, kind=RankTrainer, advantage_estimator="grpo", num_generations=4)
+
+
+def sequence_loss(folder):
+    """Three steps on one rollout, sharded. For each: our gradient, a plain loop's, and how far off-policy it was."""
+    trainer = trainer_for(folder, kind=GSPOTrainer, advantage_estimator="grpo", num_generations=4)
+    plain, found = copy.deepcopy(trainer.model), []
+    shard(trainer)
+    rollout, optimizers = (
+        trainer._next_rollout(0),
+        [torch.optim.SGD(x.parameters(), 0.003) for x in (plain, trainer.model)],
+    )
+    for _ in range(3):
+        with mock.patch.dict(lm_head._LOGITS_IN_A_CHUNK, cpu=5 * 257):  # so that chunks cut through rows
+            inputs = {"rollout": rollout.select(slice(None)), "rows": 16}
+            trainer.compute_loss(trainer.model, inputs, num_items_in_batch=torch.tensor(1)).backward()
+        plain_gspo_loss(plain, rollout, 0.2).backward()
+        for weight in plain.parameters():
+            torch.distributed.all_reduce(weight.grad)
+        moved = (plain_logprobs(plain, rollout) - rollout.logprobs[rollout.loss_mask]).abs().mean().item()
+        ours = [weight.grad.full_tensor() for weight in trainer.model.parameters()]
+        found.append((ours, [weight.grad for weight in plain.parameters()], moved))
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    return found, rollout.loss_mask.sum(1).tolist()
+
+
 def fsdp2(folder):
-    """Trainer has no FSDP on a CPU, so this shards the model itself, and then does what PPOTrainer does."""
-    from torch.distributed.fsdp import fully_shard
-
-    from hf_rlhf_ext.rollouts.loss import PPOLoss
-
+    """Does what PPOTrainer does, with the model sharded and whole."""
     found = {}
     for sharded in (False, True):
         trainer = trainer_for(folder)
         model, gathers = trainer.model, []
-        policy = trainer._policy
         if sharded:
-            policy.sharded, policy.trunk = True, None
-            for unit in [*model.model.layers, model.model.embed_tokens, [model.model.norm, model.lm_head], model]:
-                fully_shard(unit, reshard_after_forward=True)
+            shard(trainer)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         for index in range(2):
             with torch.profiler.profile() as profile:
-                rollout = trainer._collect(index)
+                rollout = trainer._next_rollout(index)
             gathers.append(
                 sum(
                     event.name == "FSDP::all_gather" or event.name.startswith("FSDP::all_gather (")
                     for event in profile.events()
                 )
             )
-            loss = PPOLoss("dapo", 0.2, None, 0.0, 0.2, 0.1)
-            sum(loss.terms(policy, rollout.select(slice(None)), rollout.loss_mask.sum(), 16)[:2]).backward()
+            inputs = {"rollout": rollout.select(slice(None)), "rows": 16}
+            trainer.compute_loss(model, inputs, num_items_in_batch=torch.tensor(PROCESSES)).backward()
             for parameter in [] if sharded else model.parameters():
                 torch.distributed.all_reduce(parameter.grad.div_(PROCESSES))
             optimizer.step()
             optimizer.zero_grad()
-        with trainer._whole_weights():
+        with trainer._gather_weights():
             found[sharded] = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
     return found | {"gathers": gathers}
 

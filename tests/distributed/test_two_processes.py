@@ -7,13 +7,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hf_rlhf_ext import PPOConfig, PPOTrainer
-from hf_rlhf_ext.runtime.checkpoints import is_whole
-from hf_rlhf_ext.trainers.ppo import _CriticWarmup
+from hf_rlhf_ext.rl.trainer import _CriticWarmup
+from hf_rlhf_ext.runtime.checkpoints import is_complete
 from tests.distributed import ppo_worker
 from tests.launching import launch
 from tests.tiny_ppo import assert_same_weights
 
-PPO = ["whole", "top", "lora", "groups", "value_model"]
+PPO = ["whole", "top", "lora", "groups", "value_model", "own_advantages"]
 needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="DeepSpeed is not installed")
 
 
@@ -39,6 +39,7 @@ def ddp(tmp_path_factory):
         "signal_reaches_one",
         "sft",
         "fsdp2",
+        "sequence_loss",
     )
     return folder
 
@@ -75,7 +76,7 @@ def test_one_process_does_not_resume_a_checkpoint_of_two(ddp, tmp_path):
 
 def test_a_reward_that_raises_on_one_process_stops_both_after_a_save(ddp):
     assert all("brittle raised ZeroDivisionError" in message for message in results(ddp, "reward_raises_on_one"))
-    assert is_whole(ddp / "reward_raises_on_one/checkpoint-4")
+    assert is_complete(ddp / "reward_raises_on_one/checkpoint-4")
 
 
 def test_a_signal_to_one_process_stops_both_and_nothing_is_lost(ddp):
@@ -87,6 +88,13 @@ def test_sft_on_two_processes_makes_the_update_of_one(ddp, alone):
     first, second = results(ddp, "sft")
     assert_same_weights(first, second)
     assert_same_weights(first, alone("sft"), atol=1e-6)
+
+
+def test_a_loss_over_sequences_has_a_plain_loops_gradient_when_sharded_ragged_and_off_policy(ddp):
+    for steps, lengths in results(ddp, "sequence_loss"):
+        assert len(set(lengths)) > 2 and steps[-1][2] > 0.02
+        for ours, plain, _ in steps:
+            torch.testing.assert_close(ours, plain, atol=1e-4, rtol=1e-4)
 
 
 def test_fsdp2_gathers_each_unit_once_a_rollout_and_makes_the_unsharded_update(ddp):
@@ -124,7 +132,7 @@ def test_deepspeed_trains_saves_and_resumes_like_one_process(tmp_path, monkeypat
             assert_same_weights(found["resumed"]["weights"], found["weights"])
     saved = AutoModelForCausalLM.from_pretrained(tmp_path / "whole/first").state_dict()
     assert_same_weights(saved, {name: results(tmp_path, "whole")[0]["weights"][name] for name in saved})
-    assert is_whole(tmp_path / "reward_raises_on_one/checkpoint-4")
+    assert is_complete(tmp_path / "reward_raises_on_one/checkpoint-4")
 
 
 @pytest.mark.slow

@@ -8,11 +8,10 @@ import torch
 from peft import LoraConfig
 
 from hf_rlhf_ext import load_model
-from hf_rlhf_ext.models.fast.chunked_head import Head, summed_token_loss
-from hf_rlhf_ext.models.fast.graphs import GraphDecoder
-from hf_rlhf_ext.models.merging import merge_adapter
-from hf_rlhf_ext.sampling.local import LocalSampler
-from hf_rlhf_ext.sampling.stopping import Stopping
+from hf_rlhf_ext.generation.decoder import Stopping
+from hf_rlhf_ext.generation.graphs import GraphDecoder
+from hf_rlhf_ext.models.lm_head import Head, summed_token_loss
+from hf_rlhf_ext.models.loading import merge_adapter
 from tests.distributed import ppo_worker
 from tests.launching import launch
 from tests.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
@@ -36,28 +35,29 @@ def first_log_ratio(trainer):
 
 
 def sampler_for(architecture, **settings):
-    decoder = GraphDecoder(tiny_policy(architecture, 40, "cuda"), **settings)
-    return LocalSampler(decoder, Stopping(byte_tokenizer(), range(0, 257, 25)))
+    return GraphDecoder(
+        tiny_policy(architecture, 40, "cuda"), Stopping(byte_tokenizer(), range(0, 257, 25)), **settings
+    )
 
 
 @pytest.mark.parametrize("cut", [{}, {"top_k": 20, "top_p": 0.9}])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_cuda_graphs_record_what_plain_decoding_does(architecture, cut):
     sampler, uniforms = sampler_for(architecture, **cut), torch.rand(4, 40, generator=torch.manual_seed(0))
-    assert sampler.decoder.policy.use_graphs
+    assert sampler.policy.use_graphs
     replayed = sampler.sample(prompts_of(PROMPTS, uniforms))
-    sampler.decoder.policy.use_graphs = sampler.decoder.policy.use_cache = False
+    sampler.policy.use_graphs = sampler.policy.use_cache = False
     plain = sampler.sample(prompts_of(PROMPTS, uniforms))
     assert replayed.ids() == plain.ids()
     for name in ("logprobs", "values", "entropy"):
         torch.testing.assert_close(getattr(replayed, name), getattr(plain, name), atol=2e-4, rtol=0)
     read = plain.attention_mask[:, 1:].bool() & plain.attention_mask[:, :-1].bool()
-    torch.testing.assert_close(replayed.trunk[read], plain.trunk[read], atol=2e-4, rtol=0)
+    torch.testing.assert_close(replayed.frozen_hidden_states[read], plain.frozen_hidden_states[read], atol=2e-4, rtol=0)
 
 
 def test_a_decoding_step_never_waits_for_the_gpu():
     ids = torch.ones(4, 5, dtype=torch.long, device="cuda")
-    decoder, uniforms = sampler_for("llama", top_k=5, top_p=0.9).decoder, torch.rand(4, device="cuda")
+    decoder, uniforms = sampler_for("llama", top_k=5, top_p=0.9), torch.rand(4, device="cuda")
     decoder.start(ids, ids)
     with torch.no_grad():
         for step in range(20):
@@ -73,11 +73,11 @@ def test_a_decoding_step_never_waits_for_the_gpu():
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_fast_paths_make_the_update_of_the_plain_ones(tmp_path, architecture, unfrozen):
     fast, plain = (on_gpu(tmp_path, architecture, num_layers_unfrozen=unfrozen, optim="sgd") for _ in range(2))
-    plain._policy.chunked_head = plain._policy.use_cache = plain._policy.use_graphs = False
-    plain._policy.trunk = None
+    plain.policy.chunked_head = plain.policy.use_cache = plain.policy.use_graphs = False
+    plain.policy.frozen_layers = None
     fast.train()
     plain.train()
-    assert fast._policy.chunked_head and fast._policy.use_graphs and bool(fast._policy.trunk) == bool(unfrozen)
+    assert fast.policy.chunked_head and fast.policy.use_graphs and bool(fast.policy.frozen_layers) == bool(unfrozen)
     assert_same_weights(weights(fast), weights(plain), atol=1e-5)
 
 
@@ -94,7 +94,7 @@ def test_mixed_precision_starts_at_ratio_one_and_learns(tmp_path, precision, kin
     model = model.bfloat16() if kind == "weights in bf16" else model
     trainer = on_gpu(tmp_path, model, temperature=0.7, top_k=200, learning_rate=1e-2, trainer=extra, **settings)
     trainer.train()
-    assert first_log_ratio(trainer) < 0.05 and trainer._policy.use_graphs and trainer._policy.chunked_head
+    assert first_log_ratio(trainer) < 0.05 and trainer.policy.use_graphs and trainer.policy.chunked_head
     assert logged(trainer, "reward")[-1] > logged(trainer, "reward")[0] + 1
 
 
@@ -104,7 +104,7 @@ def test_logits_far_from_zero_keep_their_precision_in_bf16(tmp_path):
         model.transformer.ln_f.weight[0], model.transformer.ln_f.bias[0], model.lm_head.weight[:, 0] = 0, 100, -1
     trainer = on_gpu(tmp_path, model, bf16=True, temperature=0.7, max_steps=1)
     trainer.train()
-    assert first_log_ratio(trainer) < 0.05 and trainer._policy.use_graphs
+    assert first_log_ratio(trainer) < 0.05 and trainer.policy.use_graphs
 
 
 @pytest.mark.parametrize("dtype, tolerance", [(None, 1e-5), (torch.bfloat16, 2e-2)])

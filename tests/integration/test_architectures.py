@@ -7,7 +7,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils.quantization_config import QuantizationMethod
 
 from hf_rlhf_ext import load_model
-from hf_rlhf_ext.trainers.ppo_models import model_and_tokenizer
+from hf_rlhf_ext.rl.setup import model_and_tokenizer
+from tests.plain import plain_logprobs
 from tests.tiny import byte_tokenizer, tiny_config, tiny_model
 from tests.tiny_ppo import assert_same_weights, logged, make_trainer, weights
 
@@ -62,16 +63,6 @@ def model_of(name):
     return tiny_model(name, byte_tokenizer(), initializer_range=0.1, pad_token_id=0, **SIZES[name])
 
 
-def plain_logprobs(model, episodes):
-    """A row at a time, with no padding, cache or hook."""
-    rows = []
-    for ids, real, trained in zip(episodes.input_ids, episodes.attention_mask.bool(), episodes.loss_mask, strict=True):
-        ids = ids[real]
-        logprobs = model(ids[None], use_cache=False).logits[0, :-1].log_softmax(-1)
-        rows.append(logprobs.gather(1, ids[1:, None])[-int(trained.sum()) :, 0])
-    return torch.cat(rows)
-
-
 @pytest.mark.parametrize("lora", [False, True], ids=["whole", "lora"])
 @pytest.mark.parametrize("name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in SIZES])
 def test_a_model_samples_updates_saves_loads_and_resumes(tmp_path, caplog, name, lora):
@@ -82,7 +73,7 @@ def test_a_model_samples_updates_saves_loads_and_resumes(tmp_path, caplog, name,
         return make_trainer(tmp_path / folder, str(base), trainer=adapter, max_steps=4, **settings)
 
     first = trainer_in("first", save_strategy="steps", save_steps=3)
-    rollout = first._collect(0)
+    rollout = first._next_rollout(0)
     expected = plain_logprobs(AutoModelForCausalLM.from_pretrained(base), rollout)
     torch.testing.assert_close(rollout.logprobs[rollout.loss_mask], expected, atol=2e-4, rtol=0)
 
@@ -90,7 +81,7 @@ def test_a_model_samples_updates_saves_loads_and_resumes(tmp_path, caplog, name,
     first.train()
     first.save_model()
     assert logged(first, "approx_kl")[0] < 1e-8 < logged(first, "approx_kl")[-1]
-    assert first._policy.chunked_head and "switched off" not in caplog.text
+    assert first.policy.chunked_head and "switched off" not in caplog.text
     saved = plain_logprobs(AutoModelForCausalLM.from_pretrained(tmp_path / "first"), rollout)
     torch.testing.assert_close(saved, plain_logprobs(first.model.eval(), rollout), atol=1e-5, rtol=0)
 
@@ -104,7 +95,7 @@ def test_capped_or_scaled_logits_give_the_plain_update_and_no_pass_makes_them_al
     found, widest = [], []
     for chunked in (False, True):
         trainer = make_trainer(tmp_path, model_of(name), max_steps=2, optim="sgd", max_completion_length=100)
-        trainer._policy.chunked_head, widest = chunked, []
+        trainer.policy.chunked_head, widest = chunked, []
         trainer.model.lm_head.register_forward_hook(lambda _, __, output, seen=widest: seen.append(output.shape))
         trainer.train()
         found.append(weights(trainer))

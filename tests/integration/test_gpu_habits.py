@@ -5,13 +5,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_rlhf_ext import SFTCollator
-from hf_rlhf_ext.models.fast.decoding import FastDecoder
+from hf_rlhf_ext.generation.decoder import Decoder, Stopping
 from tests.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
 from tests.tiny_ppo import logged, make_trainer, tiny_policy
 
 
 def started(architecture, padding):
-    decoder, ids = FastDecoder(tiny_policy(architecture)), torch.arange(1, 11).view(2, 5)
+    decoder, ids = Decoder(tiny_policy(architecture), Stopping(byte_tokenizer(), [])), torch.arange(1, 11).view(2, 5)
     decoder.start(ids, (ids > padding).long())
     decoder.step(torch.tensor([0.3, 0.6]))
     return decoder
@@ -38,7 +38,7 @@ def test_a_decoding_step_reads_no_number_back_from_the_device(monkeypatch, archi
 
     steps, counts = [], []
     for as_on_a_gpu in (False, True):
-        monkeypatch.setattr(FastDecoder, "must_not_wait", as_on_a_gpu)
+        monkeypatch.setattr(Decoder, "must_not_wait", as_on_a_gpu)
         decoder = started(architecture, padding)
         with Reads() as reads:
             steps.append([decoder.step(torch.tensor([0.2, 0.9])) for _ in range(3)])
@@ -55,12 +55,12 @@ def test_the_reference_is_kept_in_16_bits_and_is_still_the_first_policy(tmp_path
         return list(range(len(prompts)))
 
     trainer = make_trainer(tmp_path, "llama", reward, bf16=True)
-    rollout, reference = trainer._collect(0), trainer._collector.reference
+    rollout, reference = trainer._next_rollout(0), trainer.reference
     with trainer._inference():
-        expected = trainer._policy.logprobs(rollout)
+        expected = trainer.policy.logprobs(rollout)
     trainer.train()
-    with trainer._inference(), reference.first_weights():
-        assert torch.equal(trainer._policy.logprobs(rollout), expected) and logged(trainer, "kl")[-1] != 0
+    with trainer._inference(), reference.reference_weights():
+        assert torch.equal(trainer.policy.logprobs(rollout), expected) and logged(trainer, "kl")[-1] != 0
     assert {weight.dtype for name, weight in reference.weights.items() if "_proj" in name} == {torch.bfloat16}
     assert not any(cudnn) and torch.backends.cuda.cudnn_sdp_enabled()
 

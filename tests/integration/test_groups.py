@@ -11,7 +11,7 @@ from peft import LoraConfig
 from hf_rlhf_ext import PPOConfig
 from hf_rlhf_ext.rewards import Span
 from tests.tiny_ppo import PROMPTS, assert_same_weights, letters, logged, make_trainer, weights, with_early_ends
-from tests.unit.algorithms.test_group_advantages import plain_advantages
+from tests.unit.rl.test_group_advantages import plain_advantages
 
 ESTIMATORS = ["gae", "grpo", "rloo"]
 
@@ -62,7 +62,7 @@ def test_each_function_and_the_kl_penalty_get_a_baseline_of_their_own(tmp_path, 
     dense = [[-score for score in row] for row in per_token(seen["ids"])]
     parts = [plain_advantages(x, [0] * 4 + [1] * 4, 0.9, estimator == "rloo") for x in (scalars, dense, penalties)]
     expected = [torch.tensor(rows).sum(0).tolist() for rows in zip(*parts, strict=True)]
-    assert trainer._rollout.lists(trainer._rollout.advantages) == [pytest.approx(row, abs=1e-4) for row in expected]
+    assert trainer.rollout.lists(trainer.rollout.advantages) == [pytest.approx(row, abs=1e-4) for row in expected]
 
 
 @pytest.mark.parametrize("reward", [letters, per_token, per_letter])
@@ -118,8 +118,8 @@ def test_a_completion_that_is_cut_off_is_told_counted_fined_and_can_be_left_out(
     ended = [ids[-1] % 9 == 0 for ids in seen["ids"]]
     assert seen["finished"] == ended and 0 < sum(ended) < 16
     assert logged(trainer, "completions/clipped_ratio") == [1 - sum(ended) / 16]
-    assert trainer._rollout.returns[:, 0].tolist() == [1 if end else -3 for end in ended]
-    assert trainer._rollout.loss_mask.any(1).tolist() == [end or not masked for end in ended]
+    assert trainer.rollout.returns[:, 0].tolist() == [1 if end else -3 for end in ended]
+    assert trainer.rollout.loss_mask.any(1).tolist() == [end or not masked for end in ended]
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)
@@ -128,7 +128,7 @@ def test_rows_with_no_reward_teach_nothing_and_enter_no_mean(tmp_path, caplog, e
     trainer = make_trainer(tmp_path, reward=lambda **_: [8, None, 8, None], **settings)
     before = weights(trainer)
     trainer.train()
-    assert trainer._rollout.loss_mask.any(1).tolist() == [True, False, True, False]
+    assert trainer.rollout.loss_mask.any(1).tolist() == [True, False, True, False]
     assert [logged(trainer, name) for name in ("reward", "reward_std", "completions/unscored_ratio")] == [
         [8],
         [0],

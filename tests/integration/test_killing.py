@@ -12,7 +12,7 @@ import pytest
 from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification
 
-from hf_rlhf_ext.runtime.checkpoints import checkpoints_in, is_whole, step_of
+from hf_rlhf_ext.runtime.checkpoints import checkpoints_in, is_complete, step_of
 from tests.launching import ROOT, environment
 from tests.tiny import byte_tokenizer, tiny_model
 from tests.tiny_ppo import assert_same_weights
@@ -74,7 +74,7 @@ def test_ten_kills_each_followed_by_a_resume_end_on_the_unbroken_runs_weights(st
         time.sleep(rng.uniform(0, 0.3 if kill % 2 else 0.01))
         process.kill()
         process.communicate()
-        during_a_save += not is_whole(checkpoints_in(tmp_path)[-1])
+        during_a_save += not is_complete(checkpoints_in(tmp_path)[-1])
     assert 0 < during_a_save < 10
     assert_same_weights(finish(start("--output_dir", tmp_path, "--resume_from_checkpoint", "true"), tmp_path), unbroken)
 

@@ -65,7 +65,7 @@ def test_chat_prompts_get_the_template_and_rewards_get_trls_arguments(tmp_path, 
     )
     trainer.train()
     expected = smol_tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    assert trainer._rollout.input_ids[0, :-6].tolist() == expected
+    assert trainer.rollout.input_ids[0, :-6].tolist() == expected
     assert given["prompts"] == [chat] * 8 and given["answer"] == ["007"] * 8
     assert given["completions"] == [[{"role": "assistant", "content": text}] for text in given["completion_texts"]]
     assert {"completion_ids", "trainer_state", "log_metric", "log_extra"} < set(given)

@@ -61,7 +61,11 @@ def test_two_rollouts_of_updates_match_a_plain_loop_over_single_rows(tmp_path, a
     )
     model, reference = copy.deepcopy(trainer.model).eval(), copy.deepcopy(trainer.model).eval()
     trainer.train()
-    assert trainer._policy.chunked_head and trainer._policy.use_cache and bool(trainer._policy.trunk) == bool(unfrozen)
+    assert (
+        trainer.policy.chunked_head
+        and trainer.policy.use_cache
+        and bool(trainer.policy.frozen_layers) == bool(unfrozen)
+    )
     head = model.value_head
     head.center, head.scale = trainer.model.value_head.center, trainer.model.value_head.scale
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.05)
@@ -172,11 +176,11 @@ def test_a_model_that_changes_its_logits_in_a_way_of_its_own_takes_the_plain_hea
     assert logged(trainer, "approx_kl")[0] < 1e-10
 
 
-def test_a_trunk_that_changes_after_the_first_update_is_no_longer_reused(tmp_path, caplog):
+def test_frozen_blocks_that_change_after_the_first_update_are_no_longer_reused(tmp_path, caplog):
     trainer = make_trainer(tmp_path, with_early_ends("gpt2"), num_layers_unfrozen=1)
     trainer.add_callback(AtStep(1, lambda _: trainer.model.transformer.wpe.weight.data.mul_(3)))
     trainer.train()
-    assert "frozen blocks' output does not match" in caplog.text and trainer._policy.trunk is None
+    assert "frozen blocks' output does not match" in caplog.text and trainer.policy.frozen_layers is None
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -219,9 +223,9 @@ def first_returns(tmp_path, reward, **settings):
     trainer = make_trainer(
         tmp_path, model, reward, max_steps=1, num_rollouts=2, max_completion_length=4, lam=1.0, kl_coef=0, **settings
     )
-    trainer._policy.chunked_head = False  # so that the hook leaves only printable ASCII: a character a token
+    trainer.policy.chunked_head = False  # so that the hook leaves only printable ASCII: a character a token
     trainer.train()
-    return trainer._rollout.returns.tolist()
+    return trainer.rollout.returns.tolist()
 
 
 @pytest.mark.parametrize(

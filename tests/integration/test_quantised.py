@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from hf_rlhf_ext import DPOConfig, DPOTrainer, load_model
 from hf_rlhf_ext.models.layers import fuse_gelu
-from hf_rlhf_ext.models.merging import merge_adapter
+from hf_rlhf_ext.models.loading import merge_adapter
 from tests.tiny import byte_tokenizer, tiny_model
 from tests.tiny_ppo import assert_same_weights, logged, make_trainer, weights
 
@@ -26,7 +26,7 @@ def test_an_adapter_trains_on_quantised_weights_and_merges_without_being_rounded
     trainer = make_trainer(tmp_path / "out", model, temperature=0.7, top_k=50, learning_rate=5e-3)
     trainer.train()
     trainer.save_model()
-    assert math.sqrt(2 * logged(trainer, "approx_kl")[0]) < 0.05 and trainer._policy.use_cache
+    assert math.sqrt(2 * logged(trainer, "approx_kl")[0]) < 0.05 and trainer.policy.use_cache
 
     saved, ids = load_model(tmp_path / "out", **{bits: True}).eval(), torch.arange(30)[None]
     adapted = saved(ids).logits
@@ -88,9 +88,9 @@ def test_quantised_without_an_adapter_is_refused(tmp_path):
 def test_under_lora_only_the_adapter_is_copied_and_the_reference_is_the_base_model(tmp_path):
     trainer = make_trainer(tmp_path, trainer={"peft_config": LoraConfig()})
     trainer.train()
-    reference, ids = trainer._collector.reference, torch.arange(30)[None]
+    reference, ids = trainer.reference, torch.arange(30)[None]
     assert all("lora_" in name or "value_head" in name for name in reference.weights)
-    with reference.first_weights():
+    with reference.reference_weights():
         found = trainer.model.eval()(ids).logits
     base = tiny_model("gpt2", byte_tokenizer())
     fuse_gelu(base)
@@ -101,7 +101,7 @@ def test_under_lora_only_the_adapter_is_copied_and_the_reference_is_the_base_mod
 def test_bf16_on_a_cpu_starts_near_ratio_one(tmp_path):
     trainer = make_trainer(tmp_path, bf16=True, temperature=0.7, max_steps=2)
     trainer.train()
-    assert math.sqrt(2 * logged(trainer, "approx_kl")[0]) < 0.05 and trainer._policy.chunked_head
+    assert math.sqrt(2 * logged(trainer, "approx_kl")[0]) < 0.05 and trainer.policy.chunked_head
 
 
 def test_8_bit_weights_keep_their_outlier_threshold_outside_ppo(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from peft import LoraConfig
 
-from hf_rlhf_ext.runtime.checkpoints import MARKER, checkpoints_in, is_whole
+from hf_rlhf_ext.runtime.checkpoints import MARKER, checkpoints_in, is_complete
 from tests.tiny import byte_tokenizer, tiny_model
 from tests.tiny_ppo import PROMPTS, AtStep, assert_same_weights, letters, logged, make_trainer, weights
 
@@ -32,7 +32,7 @@ def unbroken(tmp_path_factory):
 
 
 def whole(folder):
-    return [path.name for path in checkpoints_in(folder) if is_whole(path)]
+    return [path.name for path in checkpoints_in(folder) if is_complete(path)]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from datasets import Dataset
 from transformers import AutoModelForSequenceClassification
 
 from hf_rlhf_ext import load_rows
-from hf_rlhf_ext.episodes import Episodes
+from hf_rlhf_ext.rollout import Episodes
 from tests.tiny import byte_tokenizer, tiny_model
 from tests.tiny_ppo import PROMPTS, logged, make_trainer
 
@@ -43,7 +43,7 @@ def test_a_reward_model_that_is_saved_again_in_its_folder_is_loaded_again(tmp_pa
         judge.save_pretrained(tmp_path / "judge")
         byte_tokenizer().save_pretrained(tmp_path / "judge")
         trainers.append(make_trainer(tmp_path, reward=str(tmp_path / "judge")))
-        (function,) = trainers[-1]._collector.rewards.scorer.functions
+        (function,) = trainers[-1].reward_manager.functions
         assert torch.equal(function.classifier.model.score.weight, judge.score.weight)
 
 
@@ -108,7 +108,7 @@ def test_reasoning_between_special_tokens_is_kept_apart_from_the_answer(tmp_path
     trainer = make_trainer(tmp_path, model, tokenizer=tokenizer, prompts=rows)
     prompts = trainer._encoder.prompts(rows, "rows", [0], torch.arange(1), torch.zeros(1, 64))
     episodes = Episodes.from_ids(prompts, [tokenizer(reply)["input_ids"]], [True], "cpu")
-    ((message,),) = trainer._collector.rewards.about(prompts, episodes)["completions"]
+    ((message,),) = trainer.reward_manager.reward_kwargs(prompts, episodes)["completions"]
     assert message["content"] == "4" and "Maybe 3." in (message.get("thinking"), message.get("reasoning_content"))
 
 

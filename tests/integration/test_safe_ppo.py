@@ -11,13 +11,13 @@ import time
 import pytest
 import torch
 
-from hf_rlhf_ext.runtime.checkpoints import checkpoints_in, is_whole
+from hf_rlhf_ext.runtime.checkpoints import checkpoints_in, is_complete
 from tests.tiny import byte_tokenizer, tiny_model
 from tests.tiny_ppo import assert_same_weights, letters, make_trainer, weights
 
 
 def saved_steps(folder):
-    return [path.name for path in checkpoints_in(folder) if is_whole(path)]
+    return [path.name for path in checkpoints_in(folder) if is_complete(path)]
 
 
 def at_step_4(fault, is_async):

@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import Trainer, TrainerCallback
 
-from hf_rlhf_ext.runtime.checkpoints import checkpoints_in, is_whole, locked
+from hf_rlhf_ext.runtime.checkpoints import checkpoints_in, is_complete, locked
 from hf_rlhf_ext.scripting import run
 from tests.launching import ROOT, environment
 from tests.tiny import byte_tokenizer, tiny_model
@@ -62,7 +62,7 @@ def files_in(folder):
 
 
 def whole(folder):
-    return [path.name for path in checkpoints_in(folder) if is_whole(path)]
+    return [path.name for path in checkpoints_in(folder) if is_complete(path)]
 
 
 def test_a_run_that_diverges_stops_and_keeps_its_good_checkpoint(refused, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from hf_rlhf_ext import SFTCollator, balance_difficulty, cli, load_rows
-from hf_rlhf_ext.samples.training_data import rows_of
+from hf_rlhf_ext.scripting.best_of_n import rows_of
 from recipes import sample
 from tests.tiny import byte_tokenizer, tiny_model
 

@@ -10,9 +10,9 @@ import torch
 from peft import LoraConfig
 from safetensors.torch import load_file
 
-from hf_rlhf_ext import PPOConfig, cli, load_model
+from hf_rlhf_ext import DPOConfig, PPOConfig, cli, load_model
 from hf_rlhf_ext.scripting import RecipeArguments, read_report, warm_up
-from tests.tiny_ppo import assert_same_weights, make_trainer, weights
+from tests.tiny_ppo import assert_same_weights, logged, make_trainer, weights
 
 SAVED = Path(__file__).parents[1] / "saved" / "format_1"
 
@@ -58,6 +58,22 @@ def test_a_checkpoint_of_format_2_resumes_to_the_weights_that_were_then_reached(
     trainer, saved = trainer_of_format_2(tmp_path, kind), SAVED.with_name("format_2") / kind
     trainer.train(str(saved / "checkpoint-5"))
     assert_same_weights(trained_weights(trainer), load_file(saved / "final.safetensors"), atol=1e-5)
+
+
+@pytest.mark.parametrize("name, kind", [("ppo", PPOConfig), ("dpo", DPOConfig)])
+def test_a_releases_pickled_settings_still_load(name, kind):
+    args = torch.load(SAVED.with_name("format_2") / f"{name}_training_args.bin", weights_only=False)
+    assert type(args) is kind and args.learning_rate == 0.25
+
+
+def test_a_run_that_began_in_format_1_goes_on_clipping_the_head_together_with_the_policy(tmp_path):
+    def resumed(marker):
+        folder = shutil.copytree(SAVED / "whole/checkpoint-5", tmp_path / str(len(marker)) / "checkpoint-5")
+        (path := folder / "checkpoint.json").write_text(json.dumps(json.loads(path.read_text()) | marker))
+        (trainer := trainer_of_format_1(folder.parent, "whole", max_grad_norm=0.01, max_steps=6)).train(True)
+        return logged(trainer, "grad_norm")[-1]
+
+    assert resumed({}) > resumed({"began_in_format": 2}) + 1e-3
 
 
 def sample_into(folder, *more):

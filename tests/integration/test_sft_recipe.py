@@ -6,7 +6,7 @@ import pytest
 from hf_rlhf_ext.recipes import sft
 from transformers import AutoModelForCausalLM, TrainingArguments
 
-from hf_rlhf_ext.data.files.sources import Source, parse_sources
+from hf_rlhf_ext.data.sources import Source, parse_sources
 from hf_rlhf_ext.scripting import parse_arguments
 from tests.tiny import tiny_model
 

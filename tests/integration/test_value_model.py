@@ -31,13 +31,13 @@ def with_critic(folder, critic, lora=False, **settings):
 
 
 def critic_weights(trainer):
-    return {name: tensor.detach().clone() for name, tensor in trainer._collector.critic._state().items()}
+    return {name: tensor.detach().clone() for name, tensor in trainer.critic._state().items()}
 
 
 def test_a_reward_models_first_values_are_its_scores_of_the_text_before_each_token(tmp_path):
     trainer = with_critic(tmp_path, copy.deepcopy(plain := reward_model()), max_steps=1)
     trainer.train()
-    rollout = trainer._rollout
+    rollout = trainer.rollout
     for ids, mask, values in zip(rollout.input_ids, rollout.attention_mask, rollout.lists(rollout.values), strict=True):
         ids = ids[mask.bool()]
         expected = [plain(ids[None, :end]).logits.item() for end in range(len(ids) - len(values), len(ids))]
@@ -82,8 +82,8 @@ def test_a_value_model_is_resumed_bit_for_bit_and_saved_for_a_later_run(tmp_path
     assert_same_weights(critic_weights(second), critic_weights(first))
 
     first.save_model()
-    later, rollout = trainer("later", tmp_path / "first/value_model"), first._rollout
-    found, expected = (one._collector.critic.fill(rollout).values for one in (later, first))
+    later, rollout = trainer("later", tmp_path / "first/value_model"), first.rollout
+    found, expected = (one.critic.add_values(rollout).values for one in (later, first))
     torch.testing.assert_close(found, expected)
     with pytest.raises(ValueError, match="value_model was a model with hash"):
         trainer("third", saved / "other").train(str(tmp_path / "first/checkpoint-5"))

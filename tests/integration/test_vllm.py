@@ -14,8 +14,8 @@ import pytest
 from peft import LoraConfig
 
 from hf_rlhf_ext import cli
-from hf_rlhf_ext.runtime.checkpoints import is_whole
-from hf_rlhf_ext.sampling import vllm_server
+from hf_rlhf_ext.generation import vllm
+from hf_rlhf_ext.runtime.checkpoints import is_complete
 from tests.launching import ROOT, environment
 from tests.tiny import byte_tokenizer, tiny_model
 from tests.tiny_ppo import AtStep, logged, make_trainer
@@ -63,14 +63,13 @@ def on_vllm(folder, base, url, **settings):
 
 def gaps_of(trainer):
     """A list that gains the largest gap between vLLM's log-probs and the policy's, for each rollout."""
-    gaps, estimator = [], trainer._collector.estimator
-    plain = estimator.advantages
+    gaps, plain = [], trainer.compute_advantages
 
     def advantages(episodes, *rest):
         gaps.append(float((episodes.logprobs - episodes.sampler_logprobs).abs().max()))
         return plain(episodes, *rest)
 
-    estimator.advantages = advantages
+    trainer.compute_advantages = advantages
     return gaps
 
 
@@ -120,11 +119,11 @@ def test_a_server_with_another_model_is_refused_and_one_that_goes_away_leaves_th
     with pytest.raises(ValueError, match="holds .*tiny, and the policy is .*other"):
         on_vllm(tmp_path / "run", str(tmp_path / "other"), server[1])
 
-    gone = AtStep(2, lambda _: setattr(trainer._collector.sampler.server, "url", f"http://127.0.0.1:{free_port()}"))
+    gone = AtStep(2, lambda _: setattr(trainer.sampler.server, "url", f"http://127.0.0.1:{free_port()}"))
     trainer = on_vllm(tmp_path / "run", *server, trainer={"callbacks": [gone]})
     with pytest.raises(ValueError, match="gives no answer"):
         trainer.train()
-    assert is_whole(tmp_path / "run/checkpoint-2")
+    assert is_complete(tmp_path / "run/checkpoint-2")
 
     on_vllm(tmp_path / "whole", *server, max_steps=4, learning_rate=0.05).train()
     with pytest.raises(ValueError, match="another run's weights"):
@@ -132,7 +131,7 @@ def test_a_server_with_another_model_is_refused_and_one_that_goes_away_leaves_th
 
 
 def test_a_server_that_never_answers_is_tried_four_times_and_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(vllm_server, "_PAUSES", (0, 0, 0))
+    monkeypatch.setattr(vllm, "_PAUSES", (0, 0, 0))
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
         with pytest.raises(ValueError, match=f"{url} gives no answer .*vllm_server_timeout=0.1"):

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from hf_rlhf_ext import cli
-from hf_rlhf_ext.reports.advice import warnings_of
+from hf_rlhf_ext.reports.page import warnings_of
 from hf_rlhf_ext.scripting import read_report, write_report
 from tests.launching import ROOT
 from tests.tiny_ppo import PROMPTS, AtStep, letters, logged, make_trainer

@@ -1,6 +1,6 @@
 """What users' programs rely on. `interface.txt` may gain a line, or a last or keyword-only argument with a default.
 
-Nothing in it may otherwise change. What is inherited from transformers or TRL follows those, and is not listed.
+Any other change needs an upgrade step in the changelog. What transformers or TRL supplies is not listed.
 """
 
 import dataclasses
@@ -13,7 +13,7 @@ import pytest
 
 from hf_rlhf_ext import PPOConfig, cli
 from hf_rlhf_ext.compat import trlx
-from hf_rlhf_ext.rollouts.evaluation import Episode, Evaluation
+from hf_rlhf_ext.rollout import Episode, Evaluation
 from hf_rlhf_ext.scripting import RecipeArguments
 
 ROOT = Path(__file__).parents[2]

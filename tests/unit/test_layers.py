@@ -5,29 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from tests.tiny_ppo import AtStep, make_trainer
+
 ROOT = Path(__file__).parents[2]
-ORDER = [
-    "records",
-    "versions",
-    "terminal",
-    "engines",
-    "background",
-    "algorithms",
-    "episodes",
-    "data",
-    "models",
-    "rewards",
-    "collators",
-    "runtime",
-    "sampling",
-    "rollouts",
-    "samples",
-    "reports",
-    "trainers",
-    "compat",
-    "scripting",
-    "cli",
-]
+ORDER = "records terminal background statistics rollout data models rewards collators runtime generation reports rl"
+ORDER = [*ORDER.split(), "trainers", "compat", "scripting", "cli"]
 PUBLIC = ("hf_rlhf_ext", "hf_rlhf_ext.rewards", "hf_rlhf_ext.scripting", "hf_rlhf_ext.compat.trlx")
 
 
@@ -54,10 +38,19 @@ def test_imports_run_one_way():
             assert ORDER.index(name.split(".")[1]) <= ORDER.index(module.split(".")[1]), f"{module} imports {name}"
 
 
-def test_the_rl_loop_reads_through_without_the_fast_paths():
-    for module, names in imports_of("hf_rlhf_ext").items():
-        if module.split(".")[1] in ("algorithms", "models", "sampling", "rollouts") and ".fast." not in module:
-            assert not any(".fast" in name for name in names), module
+@pytest.mark.parametrize(
+    "settings", [{"num_layers_unfrozen": 1}, {"advantage_estimator": "grpo", "num_generations": 4}]
+)
+def test_an_iteration_crosses_at_most_25_files(tmp_path, settings):
+    files = set()
+
+    def note(frame, event, _argument):
+        if event == "call" and frame.f_code.co_filename.startswith(str(ROOT / "hf_rlhf_ext")):
+            files.add(frame.f_code.co_filename)
+
+    callbacks = [AtStep(4, lambda _: sys.setprofile(note)), AtStep(8, lambda _: sys.setprofile(None))]
+    make_trainer(tmp_path, max_steps=9, trainer={"callbacks": callbacks}, **settings).train()
+    assert str(ROOT / "hf_rlhf_ext/generation/decoder.py") in files and len(files) <= 25, sorted(files)
 
 
 def test_recipes_use_only_public_modules():

@@ -8,7 +8,6 @@ from datasets import Dataset
 from tokenizers import processors
 
 from hf_rlhf_ext import DPOCollator, PromptCollator, SFTCollator, load_rows
-from hf_rlhf_ext.data.tokens.encoding import encode_prompts
 from tests.rows import assistant, system, target_runs, targets, user
 
 CHAT = [user("Hi"), assistant("Hello"), user("Bye"), assistant("See you")]
@@ -63,7 +62,8 @@ def test_there_is_one_bos_and_one_eos(smol_tokenizer):
     rows.append({"prompt": "long " * 99, "completion": "Yo"})
     for row in SFTCollator(smol_tokenizer, 32).prepare(rows):
         assert row["input_ids"][0] == bos and row["input_ids"].count(bos) == 1 and row["labels"].count(2) == 1
-    assert [ids.count(bos) for ids in encode_prompts(smol_tokenizer, [{"prompt": "a"}, {"prompt": CHAT[:1]}])] == [1, 1]
+    prompts = PromptCollator(smol_tokenizer).prepare([{"prompt": "a"}, {"prompt": CHAT[:1]}])
+    assert [ids.count(bos) for ids in prompts["input_ids"]] == [1, 1]
 
 
 def test_an_echo_an_empty_turn_and_an_end_token_in_the_text_mislead_nothing(smol_tokenizer):

@@ -1,4 +1,4 @@
-"""Rows that share their starts, run as one line, against each row run alone by plain `transformers`."""
+"""Rows that share their starts, run as one sequence, against each row run alone by plain `transformers`."""
 
 import random
 
@@ -6,19 +6,15 @@ import pytest
 import torch
 from peft import LoraConfig
 
-from hf_rlhf_ext.episodes import Prompts
-from hf_rlhf_ext.models.decoding import Decoder
-from hf_rlhf_ext.models.fast import policy as fast_policy
-from hf_rlhf_ext.models.fast.decoding import FastDecoder
-from hf_rlhf_ext.models.fast.lora import folded_adapter, fused_adapter
-from hf_rlhf_ext.models.fast.packing import Packing
-from hf_rlhf_ext.models.fast.policy import FastPolicy
+from hf_rlhf_ext.generation.decoder import Decoder, Stopping
+from hf_rlhf_ext.models import policy as policy_module
+from hf_rlhf_ext.models.linear import folded_adapter
 from hf_rlhf_ext.models.loading import with_adapter
+from hf_rlhf_ext.models.packing import Packing
 from hf_rlhf_ext.models.policy import Policy
-from hf_rlhf_ext.sampling.local import LocalSampler
-from hf_rlhf_ext.sampling.stopping import Stopping
+from tests.plain import plain_completion, plain_logprobs
 from tests.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
-from tests.tiny_ppo import assert_same_weights, logged, make_trainer, weights, with_early_ends
+from tests.tiny_ppo import assert_same_weights, logged, make_trainer, prompts_of, weights, with_early_ends
 
 
 def adapted(architecture, **settings):
@@ -40,35 +36,35 @@ def test_each_prefix_runs_once_and_logits_and_gradients_are_those_of_rows_alone(
         rows = [rng.choices([1, 2], k=rng.randint(1, 6)) for _ in range(rng.randint(1, 7))]
         ids = torch.tensor([[0] * (left := rng.randint(0, 2)) + row + [0] * (8 - left - len(row)) for row in rows])
         packing = Packing(ids, ids > 0, model)
-        line = model(**packing.inputs(), use_cache=False).logits[0]
-        assert len(line) == len({tuple(row[: end + 1]) for row in rows for end in range(len(row))})
-        found, expected = line[packing.places[ids > 0]], torch.cat([model(torch.tensor([x])).logits[0] for x in rows])
+        packed = model(**packing.inputs(), use_cache=False).logits[0]
+        assert len(packed) == len({tuple(row[: end + 1]) for row in rows for end in range(len(row))})
+        found, expected = (
+            packed[packing.token_indices[ids > 0]],
+            torch.cat([model(torch.tensor([x])).logits[0] for x in rows]),
+        )
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
         gradients = (torch.autograd.grad(x.sin().mean(), [*model.parameters()]) for x in (found, expected))
         torch.testing.assert_close(*gradients, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("groups", [[0, 0, 0, 1, 1, 2, 3, 3], list(range(8))])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_groups_are_decoded_as_the_plain_decoder_does_with_their_prompts_read_once(architecture, groups, caplog):
-    model, stopping = adapted(architecture), Stopping(byte_tokenizer(), range(0, 257, 30))
+def test_prompts_that_start_alike_are_read_once_and_decoded_as_each_is_alone(architecture, caplog):
+    model, ends = adapted(architecture), range(0, 257, 30)
     ids = [*[[5, 6, 7, 8, 9]] * 3, [5, 6, 1, 2], [5, 6, 1, 3, 4, 4], [7], [1, 2], [3, 4]]  # as in later turns
-    uniforms = torch.rand(8, 40, generator=torch.Generator().manual_seed(0))
-    prompts = Prompts(list(range(8)), [{}] * 8, ids, torch.tensor(groups), uniforms)
-    plain = LocalSampler(Decoder(Policy(model, 0.7, 40)), stopping).sample(prompts)
-    sampler = LocalSampler(FastDecoder(FastPolicy(model, 0.7, 40)), stopping)
-    sampler.sample(prompts)
-    counts, fast = tokens_run(model), sampler.sample(prompts)
-    assert fast.ids() == plain.ids() and len(set(map(len, plain.ids()))) > 3
-    torch.testing.assert_close(fast.logprobs, plain.logprobs, atol=1e-4, rtol=0)
+    prompts = prompts_of(ids, torch.rand(8, 40, generator=torch.Generator().manual_seed(0)))
+    plain = [plain_completion(model, *row, ends, 0.7) for row in zip(ids, prompts.uniforms, strict=True)]
+    decoder = Decoder(Policy(model, 0.7, 40), Stopping(byte_tokenizer(), ends))
+    decoder.sample(prompts)
+    counts, found = tokens_run(model), decoder.sample(prompts)
+    assert found.ids() == plain and len(set(map(len, plain))) > 3
+    torch.testing.assert_close(found.logprobs[found.loss_mask], plain_logprobs(model, found, 0.7), atol=1e-4, rtol=0)
     assert counts[0] == 15 and "switched off" not in caplog.text
 
 
-def test_a_group_whose_whole_prompt_is_one_token_is_decoded_as_the_plain_decoder_does():
-    model, stopping = adapted("llama"), Stopping(byte_tokenizer(), [0])
-    prompts = Prompts([0] * 3, [{}] * 3, [[7]] * 3, torch.zeros(3, dtype=torch.long), torch.rand(3, 4))
-    plain = LocalSampler(Decoder(Policy(model, 1.0, 4)), stopping).sample(prompts)
-    assert LocalSampler(FastDecoder(FastPolicy(model, 1.0, 4)), stopping).sample(prompts).ids() == plain.ids()
+def test_a_group_whose_whole_prompt_is_one_token_is_decoded_as_each_row_is_alone():
+    model, prompts = adapted("llama"), prompts_of([[7]] * 3, torch.rand(3, 4))
+    found = Decoder(Policy(model, 1.0, 4), Stopping(byte_tokenizer(), [0])).sample(prompts)
+    assert found.ids() == [plain_completion(model, [7], uniforms, [0]) for uniforms in prompts.uniforms]
 
 
 @pytest.mark.parametrize("settings", [{}, {"use_rslora": True, "r": 4}, {"use_dora": True}])
@@ -81,29 +77,6 @@ def test_a_folded_adapter_gives_the_same_logits_and_leaves_the_weights_as_they_w
         torch.testing.assert_close(model(ids).logits, expected, atol=1e-4, rtol=0)
     assert len(calls) == ("use_dora" in settings)
     assert_same_weights(model.state_dict(), before)
-
-
-@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
-@pytest.mark.parametrize(
-    "settings", [{}, {"lora_alpha": 3}, {"use_dora": True}, {"bias": "all"}, {"lora_dropout": 0.5}]
-)
-def test_a_fused_adapter_gives_pefts_logits_and_gradients(architecture, settings):
-    model, ids, calls = adapted(architecture, **settings).train(), torch.arange(12).view(2, 6), []
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
-
-    def results():
-        torch.manual_seed(0)
-        logits = model(ids).logits
-        return logits, torch.autograd.grad(logits.square().mean(), trained)
-
-    expected = results()
-    next(x for x in model.modules() if hasattr(x, "lora_B")).lora_B.default.register_forward_hook(
-        lambda *_: calls.append(1)
-    )
-    with fused_adapter(model):
-        torch.testing.assert_close(results(), expected, atol=2e-5, rtol=1e-4)
-    is_fused = settings.keys() <= {"lora_alpha"} or ("bias" in settings and architecture == "llama")
-    assert (not calls) == is_fused
 
 
 @pytest.mark.parametrize(
@@ -124,7 +97,7 @@ def test_a_run_with_groups_makes_the_plain_paths_updates_from_far_fewer_tokens(t
         return weights(trainer), sum(counts)
 
     found, tokens = run()
-    monkeypatch.setattr(fast_policy, "longest_packed_row", lambda model: 0)
+    monkeypatch.setattr(policy_module, "longest_packed_row", lambda model: 0)
     expected, plain_tokens = run()
     assert_same_weights(found, expected, atol=1e-5)
     assert tokens < 0.5 * plain_tokens
@@ -133,21 +106,24 @@ def test_a_run_with_groups_makes_the_plain_paths_updates_from_far_fewer_tokens(t
 def test_a_model_whose_tokens_meet_outside_attention_is_found_out(tmp_path, caplog):
     model = tiny_model("llama", byte_tokenizer(), initializer_range=0.2)
     model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output.cumsum(1))
-    policy = FastPolicy(model, 1.0, 4)
+    policy = Policy(model, 1.0, 4)
     policy.check_packing()
     assert policy.packing(torch.ones(4, 9).long(), torch.ones(4, 9)) is None
-    assert "one line of tokens does not match" in caplog.text
+    assert "one packed sequence does not match" in caplog.text
 
 
-def test_mixed_precision_keeps_the_line(tmp_path):
+def test_mixed_precision_keeps_the_packing(tmp_path):
     trainer = make_trainer(tmp_path, "llama", bf16=True, num_generations=4, max_steps=2)
     trainer.train()
-    assert trainer._policy.packs and trainer._policy.shares_cache
+    assert trainer.policy.packs and trainer.policy.packs_prompts
 
 
 def test_with_no_kl_penalty_the_reference_runs_only_now_and_then(tmp_path):
     trainer = make_trainer(tmp_path, kl_coef=0, max_steps=18, num_ppo_epochs=1, per_device_train_batch_size=8)
-    reference, steps = trainer._collector.reference, []
-    plain, reference.kl = reference.kl, lambda episodes: steps.append(trainer.state.global_step) or plain(episodes)
+    reference, steps = trainer.reference, []
+    plain, reference.logprobs = (
+        reference.logprobs,
+        lambda episodes: steps.append(trainer.state.global_step) or plain(episodes),
+    )
     trainer.train()
     assert steps == [0, 16] and logged(trainer, "kl")[17] == logged(trainer, "kl")[16] != logged(trainer, "kl")[15]

@@ -11,8 +11,7 @@ from pathlib import Path
 import pytest
 from datasets import Dataset
 
-from hf_rlhf_ext.rewards import MathAnswer
-from hf_rlhf_ext.rewards.answers import math_worker
+from hf_rlhf_ext.rewards import MathAnswer, math_worker
 from hf_rlhf_ext.scripting import load_rewards
 
 

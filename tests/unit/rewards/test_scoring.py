@@ -8,9 +8,8 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from hf_rlhf_ext.rewards import Span, from_trlx
-from hf_rlhf_ext.rewards.placing import decode, token_ends
-from hf_rlhf_ext.rewards.protocol import RewardError
-from hf_rlhf_ext.rewards.scoring import Scorer
+from hf_rlhf_ext.rewards.protocol import RewardError, Run, decode, token_ends
+from hf_rlhf_ext.rl.scoring import RewardManager
 
 EOS = 50256
 
@@ -18,13 +17,13 @@ EOS = 50256
 def score(tokenizer, functions, ids, weights=None, **columns):
     texts = [decode(tokenizer, row) for row in ids]
     arguments = {"prompts": ["Say:"] * len(ids), "completions": texts, "completion_texts": texts, "completion_ids": ids}
-    return Scorer(functions, weights, tokenizer).score(
+    return RewardManager(functions, Run(tokenizer, 1.0), weights).score(
         arguments | columns, max(map(len, ids)), range(40, 40 + len(ids))
     )
 
 
-def placed(tokenizer, reward, ids):
-    return score(tokenizer, [lambda **_: [reward]], [ids]).tokens[0, 0].tolist()
+def on_tokens(tokenizer, reward, ids):
+    return score(tokenizer, [lambda **_: [reward]], [ids]).scores[0, 0].tolist()
 
 
 @pytest.mark.parametrize(
@@ -42,17 +41,17 @@ def placed(tokenizer, reward, ids):
     ],
 )
 def test_each_kind_of_reward_lands_on_its_tokens(gpt2_tokenizer, reward, expected):
-    assert placed(gpt2_tokenizer, reward, [4518, 1909, 13, EOS]) == expected  # " Blue today."
+    assert on_tokens(gpt2_tokenizer, reward, [4518, 1909, 13, EOS]) == expected  # " Blue today."
 
 
 def test_scores_that_land_on_one_token_add_up(gpt2_tokenizer):
-    assert placed(gpt2_tokenizer, [Span(0, 2, 1.0), Span(2, 5, 2.0)], [4518]) == [3]
-    assert placed(gpt2_tokenizer, [Span(0, 0, 1.0), Span(0, 0, 2.0)], [EOS]) == [3]
+    assert on_tokens(gpt2_tokenizer, [Span(0, 2, 1.0), Span(2, 5, 2.0)], [4518]) == [3]
+    assert on_tokens(gpt2_tokenizer, [Span(0, 0, 1.0), Span(0, 0, 2.0)], [EOS]) == [3]
 
 
 def test_spans_land_on_the_sampled_ids_not_on_a_new_encoding(gpt2_tokenizer):
-    assert placed(gpt2_tokenizer, [Span(0, 1, 1.0), Span(1, 2, 2.0)], [198, 198]) == [1, 2]
-    assert placed(gpt2_tokenizer, [Span(0, 1, 1.0), Span(1, 2, 2.0), Span(2, 3, 4.0)], [30325, 222, 13]) == [1, 2, 4]
+    assert on_tokens(gpt2_tokenizer, [Span(0, 1, 1.0), Span(1, 2, 2.0)], [198, 198]) == [1, 2]
+    assert on_tokens(gpt2_tokenizer, [Span(0, 1, 1.0), Span(1, 2, 2.0), Span(2, 3, 4.0)], [30325, 222, 13]) == [1, 2, 4]
 
 
 def test_token_ends_agree_with_decoding_every_prefix(gpt2_tokenizer):
@@ -89,7 +88,7 @@ def test_weights_scale_the_tokens_but_not_the_logs_and_none_is_left_out(gpt2_tok
         return amount
 
     scores = score(gpt2_tokenizer, [length, bonus], [[13], [13, 13]], [0.5, 2], amount=[None, 3])
-    assert scores.tokens.sum(0).tolist() == [[0.5, 0], [0, 7]]
+    assert scores.scores.sum(0).tolist() == [[0.5, 0], [0, 7]]
     assert scores.logged == {"rewards/length/mean": [1, 2], "rewards/bonus/mean": [3], "seen": [1, 1]}
 
 
@@ -100,7 +99,7 @@ def test_async_functions_are_awaited_together(gpt2_tokenizer):
         await asyncio.wait_for(barrier.wait(), 10)
         return [1.0]
 
-    assert score(gpt2_tokenizer, [meet, meet], [[13]]).tokens.sum() == 2
+    assert score(gpt2_tokenizer, [meet, meet], [[13]]).scores.sum() == 2
 
 
 @pytest.mark.parametrize(
@@ -155,10 +154,10 @@ def test_a_trlx_functions_scores_move_to_the_sampled_ids(gpt2_tokenizer, ids, ex
         assert metadata == {"topic": ["sky"]}
         return [list(range(1, len(tokenizer(output).input_ids) + 1)) for output in outputs]
 
-    assert score(gpt2_tokenizer, [from_trlx(counting)], [ids], topic=["sky"]).tokens[0, 0].tolist() == expected
+    assert score(gpt2_tokenizer, [from_trlx(counting)], [ids], topic=["sky"]).scores[0, 0].tolist() == expected
 
 
 def test_a_trlx_function_may_return_floats_but_not_a_list_of_another_length(gpt2_tokenizer):
-    assert score(gpt2_tokenizer, [from_trlx(lambda samples, **_: [2.0])], [[13, 13]]).tokens.tolist() == [[[0, 2]]]
+    assert score(gpt2_tokenizer, [from_trlx(lambda samples, **_: [2.0])], [[13, 13]]).scores.tolist() == [[[0, 2]]]
     with pytest.raises(RewardError, match="5 scores for an output of 2 tokens"):
         score(gpt2_tokenizer, [from_trlx(lambda samples, **_: [[0.0] * 5])], [[13]])

@@ -5,9 +5,9 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from hf_rlhf_ext.compat.trlx import imdb_reward
-from hf_rlhf_ext.models.value_settings import record_settings
+from hf_rlhf_ext.models.loading import record_settings
 from hf_rlhf_ext.rewards import Sentiment, SentimentArc
-from hf_rlhf_ext.rewards.placing import place
+from hf_rlhf_ext.rewards.protocol import Run, to_token_rewards
 from hf_rlhf_ext.rewards.reward_model import RewardModel
 from hf_rlhf_ext.rewards.sentiment import DEFAULT_JUDGE, cut_into_parts
 from tests.tiny import byte_tokenizer, tiny_model
@@ -76,7 +76,9 @@ def test_very_short_completions_keep_both_scores(arc, gpt2_tokenizer, ids):
     text = gpt2_tokenizer.decode(ids, skip_special_tokens=True)
     (spans,) = arc(completion_texts=[text])
     assert len(spans) == 2
-    assert sum(place(spans, ids, text, gpt2_tokenizer).scores.values()) == pytest.approx(sum(s.score for s in spans))
+    assert sum(to_token_rewards(spans, ids, text, gpt2_tokenizer).scores.values()) == pytest.approx(
+        sum(s.score for s in spans)
+    )
 
 
 def test_the_prompt_earns_nothing(arc):
@@ -89,7 +91,10 @@ def test_the_prompt_earns_nothing(arc):
 def test_each_score_lands_on_the_last_token_of_its_part(arc, gpt2_tokenizer):
     ids = gpt2_tokenizer(" Dull. Then great.")["input_ids"]
     spans, backwards = arc(completions=[" Dull. Then great.", " Great. Then dull."])
-    assert list(place(spans, ids, " Dull. Then great.", gpt2_tokenizer).scores) == [ids.index(13), len(ids) - 1]
+    assert list(to_token_rewards(spans, ids, " Dull. Then great.", gpt2_tokenizer).scores) == [
+        ids.index(13),
+        len(ids) - 1,
+    ]
     assert all(right.score > wrong.score for right, wrong in zip(spans, backwards, strict=True))
 
 
@@ -152,7 +157,7 @@ def test_a_reward_model_with_a_pad_token_of_its_own_is_read_where_it_was_trained
 
 def test_trlxs_reward_puts_probabilities_on_the_middle_and_last_tokens(arc, gpt2_tokenizer):
     reward, ids = imdb_reward(DEFAULT_JUDGE), [*gpt2_tokenizer(ARC)["input_ids"], 50256]
-    reward._use_tokenizer(gpt2_tokenizer)
+    reward.bind(Run(gpt2_tokenizer, 1.0))
     (scores,) = reward(prompts=["Well,"], completions=[ARC], completion_ids=[ids])
     assert [i for i, score in enumerate(scores) if score] == [len(ids) // 2, len(ids) - 1]
     assert sum(scores) == pytest.approx(2, abs=0.02)

@@ -1,1 +1,0 @@
-"""Pure tensor maths: no model, no config, no trainer."""

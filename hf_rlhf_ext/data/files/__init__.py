@@ -1,1 +1,0 @@
-"""Bytes to records: a module for each type of file."""

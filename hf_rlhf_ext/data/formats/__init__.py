@@ -1,1 +1,0 @@
-"""Records to examples: a module for each family of formats, listed in `catalogue`."""

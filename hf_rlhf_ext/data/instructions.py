@@ -1,0 +1,301 @@
+"""Texts, prompts with answers, conversations, multiple-choice questions and OpenAssistant's trees."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import combinations
+from string import ascii_uppercase as LETTERS
+from typing import Any
+
+from ..records import Content, Message, Row
+from .columns import as_list, as_number, as_object, as_segments, as_text, unpacked
+from .errors import MAX_TURNS, TOO_MANY_TURNS, Dropped, RowError
+from .examples import Example, Side, is_rendered
+from .messages import GAP, as_content, as_messages, as_role, as_turns, split_last_answer, turn
+
+_NO_INPUT = re.compile(r"\s*<no[ _]?input>\s*", re.IGNORECASE)  # left in by the prompt that generated Alpaca
+_LABEL = re.compile(r"(?:^|\s?[,;]\s|\s)\(?([A-Za-z]) ?[).:]\s*")
+
+
+def read_text(fields: Row) -> Iterator[Example]:
+    text = as_content(fields["text"], "text")
+    if isinstance(text, list):
+        yield from read_conversation(fields | {"messages": text})
+    elif text.strip():
+        yield Example(text=text)
+    else:
+        raise Dropped("the text is empty")
+
+
+def read_segments(fields: Row) -> Iterator[Example]:
+    yield Example(segments=[{"text": text, "mask": int(mask)} for text, mask in as_segments(fields["segments"])])
+
+
+def read_conversation(fields: Row) -> Iterator[Example]:
+    messages = _conversation(fields)
+    if messages[-1]["role"] != "assistant":
+        field = "completion" if "completion" in fields else "response"
+        yield Example(messages, answer_of(fields[field], field) if field in fields else None, chat=True)
+    else:
+        yield Example(*split_last_answer(messages), chat=True)
+
+
+def read_conversation_prompt(fields: Row) -> Iterator[Example]:
+    messages = _conversation(fields)
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    yield Example(messages)
+
+
+def read_completion(fields: Row) -> Iterator[Example]:
+    if "prompt" not in fields or fields.get("context") or fields.get("input"):
+        yield Example(question_of(fields), answer_of(fields["completion"], "completion"), chat=True)
+    else:
+        prompt = with_opening(as_content(fields["prompt"], "prompt"), fields)
+        yield Example(prompt, as_content(fields["completion"], "completion"))
+
+
+def read_response(fields: Row) -> Iterator[Example]:
+    question = question_of(fields)
+    yield Example(question, answer_of(fields["response"], "response"), chat=not is_rendered(question))
+
+
+def read_instances(fields: Row) -> Iterator[Example]:
+    for item in as_list(fields["instances"], "instances"):
+        instance = as_object(item, "instances")
+        if instance.get("output") is None:
+            raise RowError("has an item with no `output`", "instances")
+        question = question_of(fields | {"input": instance.get("input")})
+        yield Example(question, answer_of(instance["output"], "instances"), chat=True)
+
+
+def read_prompt(fields: Row) -> Iterator[Example]:
+    yield Example(with_opening(as_content(fields["prompt"], "prompt"), fields))
+
+
+def read_question(fields: Row) -> Iterator[Example]:
+    question = question_of(fields)
+    yield Example(question, chat=not is_rendered(question))
+
+
+def read_whole_text(fields: Row) -> Iterator[Example]:
+    prompt, whole = as_text(fields["prompt"], "prompt"), as_text(fields["input"], "input")
+    yield Example(prompt, whole.removeprefix(prompt), chat=not whole.startswith(prompt))
+
+
+def question_of(fields: Row) -> Content:
+    """What the user asks: any context, the question, and any input, with blank lines between."""
+    field = next(field for field in ("prompt", "question", "input") if field in fields)
+    question = as_content(fields[field], field)
+    if isinstance(question, str):
+        context = fields.get("context") or ""
+        passages = [as_text(passage, "context") for passage in (context if isinstance(context, list) else [context])]
+        extra = "" if field == "input" or fields.get("input") is None else as_text(_spelled(fields["input"]), "input")
+        if _NO_INPUT.fullmatch(extra) or (is_rendered(extra) and question in extra):
+            extra = ""
+        question = GAP.join(part for part in (*passages, question, extra) if part.strip())
+        if not question:
+            raise Dropped("the prompt is empty")
+    return with_opening(question, fields)
+
+
+def with_opening(prompt: Content, fields: Row) -> Content:
+    """`prompt` after the row's `system` and `history` columns, where it has them."""
+    opening = _history(fields["history"]) if fields.get("history") else []
+    first = (opening or as_turns(prompt, "user"))[0]
+    if fields.get("system") and first["role"] != "system":
+        opening.insert(0, turn("system", as_text(fields["system"], "system")))
+    return opening + as_turns(prompt, "user") if opening else prompt
+
+
+def _conversation(fields: Row) -> list[Message]:
+    items = unpacked(fields["messages"], "messages")
+    if items == []:
+        raise Dropped("the conversation is empty")
+    if isinstance(items, list) and all(isinstance(item, str) for item in items):  # LIMA: the two speak in turn
+        items = [turn(("user", "assistant")[index % 2], text) for index, text in enumerate(items)]
+    return as_turns(with_opening(as_messages(items, "messages"), fields), "user")
+
+
+def _history(value: object) -> list[Message]:
+    pairs = unpacked(value, "history")
+    if isinstance(pairs, list) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+        roles = ("user", "assistant")
+        return [turn(role, as_text(text, "history")) for pair in pairs for role, text in zip(roles, pair, strict=True)]
+    return as_messages(pairs, "history")
+
+
+def answer_of(value: object, field: str) -> Content:
+    if isinstance(value, dict) and "text" in value and "role" not in value:  # SQuAD
+        value = value["text"]
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):  # several accepted answers
+        value = value[0] if value else ""
+    answer = as_content(_spelled(value), field)
+    if isinstance(answer, str) and not answer.strip():
+        raise Dropped("the answer is empty")
+    return answer
+
+
+def _spelled(value: object) -> Any:
+    return str(value) if type(value) in (int, float) else value
+
+
+def has_options(fields: Row) -> bool:
+    return isinstance(fields.get("prompt", fields.get("question")), str) and 1 < len(_options(fields["choices"])) <= 26
+
+
+def read_multiple_choice(fields: Row, *, chat: bool = False) -> Iterator[Example]:
+    options, field = _options(fields["choices"]), "prompt" if "prompt" in fields else "question"
+    lettered = list(zip(LETTERS, map(str, options.values()), strict=False))
+    if not all(re.search(rf"\b{letter}\W+{re.escape(text)}", fields[field]) for letter, text in lettered):
+        fields = fields | {field: "\n".join([fields[field], *(f"{letter}. {text}" for letter, text in lettered)])}
+    keys = (key for key in ("right_choice", "ground_truth", "response", "label", "spare_truth") if key in fields)
+    letter = next(filter(None, (_letter(fields[key], options, key) for key in keys)), None)
+    worded = fields.get("response") if isinstance(fields.get("response"), str) else None
+    answer = answer_of(worded, "response") if worded and not _letter(worded, options, "response") else letter
+    yield Example(question_of(fields), answer, chat=chat or field == "question", ground_truth=letter)
+
+
+def _options(value: object) -> dict[str, Any]:
+    """Each option under its own label, or else its letter. Empty for a value that holds no options."""
+    with suppress(RowError):
+        value = unpacked(value, "choices")
+    if isinstance(value, list) and all(isinstance(item, dict) and {"label", "text"} <= item.keys() for item in value):
+        value = {item["label"]: item["text"] for item in value}
+    elif isinstance(value, dict) and all(isinstance(value.get(key), list) for key in ("label", "text")):
+        value = dict(zip(value["label"], value["text"], strict=False))
+    elif isinstance(value, str | list):
+        items = value.splitlines() if isinstance(value, str) else value
+        start, *parts = _LABEL.split("\n".join(map(str, items)))
+        is_labelled = not start and len(parts) > 2 and LETTERS.startswith("".join(parts[::2]).upper())
+        value = dict(zip(LETTERS + "?", parts[1::2] if is_labelled else items, strict=False))
+    if not isinstance(value, dict) or any(len(str(key)) > 1 or isinstance(x, list | dict) for key, x in value.items()):
+        return {}
+    return {str(label).upper(): option for label, option in value.items() if option is not None}
+
+
+def _letter(answer: object, options: dict[str, Any], field: str) -> str | None:
+    """Of the option that `answer` names by its label, its text, or its index counted from 0."""
+    if (word := str(answer).strip("(). ").upper()) in options:
+        return LETTERS[list(options).index(word)]
+    indices = {index for index, option in enumerate(options.values()) if option == answer}
+    if re.fullmatch("[0-9]{1,2}", word) and (int(word) < len(options) or not indices):
+        indices = {int(word)} if int(word) in indices else indices | {int(word)}
+        if len(indices) > 1 or int(word) >= len(options):
+            raise RowError(f"is {answer!r}, which does not name one option, counting from 0; give its letter", field)
+    return LETTERS[min(indices)] if indices else None
+
+
+def is_tree(fields: Row) -> bool:
+    return isinstance(fields["prompt"], dict) and "text" in fields["prompt"] and "role" in fields["prompt"]
+
+
+@dataclass(slots=True)
+class _Node:
+    where: str
+    parent: str | None
+    message: Message
+    rank: float | None
+    deleted: bool
+
+
+class Forest:
+    """Gathers a source's messages, since a reply may stand before what it answers."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[str, _Node] = {}
+        self.dropped: Counter[str] = Counter()
+
+    def add(self, fields: Row, where: str) -> None:
+        if "message_id" in fields and "text" in fields:
+            self._add(fields, _identity(fields["message_id"]), _identity(fields.get("parent_id")) or None, where)
+            return
+        waiting: list[tuple[Row, str | None]] = [(fields["prompt"], None)]
+        while waiting:
+            item, parent = waiting.pop()
+            identity = _identity(item.get("message_id")) or f"{where}, message {len(self._nodes)}"
+            self._add(item, identity, parent, where)
+            waiting += [(as_object(reply, "replies"), identity) for reply in reversed(item.get("replies") or [])]
+
+    def examples(self, kind: str) -> Iterator[tuple[str, Example | RowError]]:
+        """Each example or fault, with where it stands."""
+        replies: defaultdict[str | None, list[str]] = defaultdict(list)
+        for identity, node in self._nodes.items():
+            # An answer with no parent has lost its question, like one whose parent is not there.
+            replies["" if node.parent is None and node.message["role"] == "assistant" else node.parent].append(identity)
+        yield from self._faults(replies)
+        for root in replies[None]:
+            waiting: list[tuple[str, list[Message]]] = [(root, [])]
+            while waiting:
+                identity, before = waiting.pop()
+                node = self._nodes[identity]
+                if node.deleted:
+                    self.dropped["deleted, or below a deleted message"] += len(_below([identity], replies))
+                elif len(before) >= MAX_TURNS:
+                    yield node.where, RowError(TOO_MANY_TURNS)
+                else:
+                    path = [*before, node.message]
+                    waiting += [(reply, path) for reply in reversed(replies[identity])]
+                    for example in self._at(identity, path, replies, kind):
+                        example.chat, example.group = True, root
+                        yield node.where, example
+
+    def _add(self, item: Row, identity: str, parent: str | None, where: str) -> None:
+        message = turn(as_role(item.get("role"), "role"), as_text(item.get("text"), "text"))
+        rank = None if item.get("rank") is None else as_number(item["rank"], "rank")
+        node = _Node(where, parent, message, rank, bool(as_number(item.get("deleted") or False, "deleted")))
+        first = self._nodes.setdefault(identity, node)
+        if (first.parent, first.message) != (parent, message):
+            raise RowError(f"is also the id of another message, at {first.where}", "message_id")
+        if first is not node:
+            self.dropped["a message given twice"] += 1
+
+    def _at(self, identity: str, path: list[Message], replies: dict, kind: str) -> Iterator[Example]:
+        living = [self._nodes[reply] for reply in replies[identity] if not self._nodes[reply].deleted]
+        if kind == "prompt" and path[-1]["role"] == "user":
+            yield Example(path)
+        elif kind == "sft" and path[-1]["role"] == "assistant" and not self._answered_below(identity, replies):
+            yield Example(path[:-1], path[-1:])
+        elif kind == "sft" and path[-1]["role"] != "assistant" and not living:
+            self.dropped["a message with no answer"] += 1
+        elif kind == "preference":
+            ranked = [(n.rank, [n.message]) for n in living if n.rank is not None and n.message["role"] == "assistant"]
+            for (high, better), (low, worse) in combinations(sorted(ranked, key=lambda item: item[0]), 2):
+                if high < low:
+                    yield Example(path, better, rejected=Side(path, worse))
+
+    def _answered_below(self, identity: str, replies: dict) -> bool:
+        waiting = list(replies[identity])
+        while waiting:
+            node = self._nodes[below := waiting.pop()]
+            if not node.deleted:
+                if node.message["role"] == "assistant":
+                    return True
+                waiting += replies[below]
+        return False
+
+    def _faults(self, replies: dict) -> Iterator[tuple[str, RowError]]:
+        missing = [parent for parent in replies if parent is not None and parent not in self._nodes]
+        strays = [identity for parent in missing for identity in replies[parent]]
+        orphans = _below(strays, replies)
+        if orphans:
+            self.dropped["an orphan, whose conversation's start is not in the data"] += len(orphans)
+        placed = {*orphans, *_below(replies[None], replies)}
+        for identity, node in self._nodes.items():
+            if identity not in placed:
+                yield node.where, RowError("leads into a cycle: a message is its own ancestor", "parent_id")
+
+
+def _below(starts: list[str], replies: dict) -> list[str]:
+    """`starts` and all their descendants."""
+    found = list(starts)
+    for identity in found:
+        found += replies[identity]
+    return found
+
+
+def _identity(value: object) -> str:
+    """An id as text. pandas saves whole numbers as `7.0` in a column that has gaps."""
+    return "" if value is None else str(value).removesuffix(".0")

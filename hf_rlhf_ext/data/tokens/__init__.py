@@ -1,1 +1,0 @@
-"""Rows to tokens: chat templates, encoding, cutting and padding."""

@@ -1,0 +1,198 @@
+"""Episodes of several turns: by answering the model's tool calls, or by a user's own `rollout_func`."""
+
+import copy
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..background import in_a_thread
+from ..records import Message, Row
+from ..rewards.protocol import RewardError
+from ..rollout import Episodes, Prompts
+from ..runtime.processes import interruptible
+from .decoder import Sampler
+from .tools import Session, Toolbox, ToolFormat
+
+_NEEDED = ("prompt_ids", "completion_ids", "logprobs")
+
+
+@dataclass
+class Trajectory:
+    session: Session
+    row: Row
+    prompt_ids: list[int]
+    ids: list[int] = field(default_factory=list)
+    sampled: list[bool] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
+    records: dict[str, list[float]] = field(default_factory=dict)
+    """What the sampler knew of each sampled token, by its name in `Episodes`."""
+    finished: bool = False
+
+    def extend(self, ids: list[int], *, sampled: bool) -> None:
+        self.ids += ids
+        self.sampled += [sampled] * len(ids)
+
+
+@dataclass
+class TurnSampler:
+    """`sampler` writes each turn. `encode` gives the ids of rows' prompts, and `options` go to the chat template.
+
+    The value head needs each token's position in the whole episode, but `sampler` sees one turn. So `with_values`,
+    log-probs and values are recomputed after the last turn.
+    """
+
+    sampler: Sampler
+    toolbox: Toolbox
+    form: ToolFormat
+    encode: Callable[[Mapping[int, Row]], list[list[int]]]
+    options: Mapping[str, Any]
+    most_iterations: int | None
+    with_values: bool = True
+
+    def sync_weights(self) -> None:
+        self.sampler.sync_weights()
+
+    def sample(self, prompts: Prompts) -> Episodes:
+        episodes = self._begin(prompts)
+        going, iteration = dict(enumerate(episodes)), 0
+        while going:
+            calls, device = self._write_turns(prompts, going)
+            may_go_on = iteration != self.most_iterations
+            with interruptible():
+                steps = [partial(_step, going[row].session, calls[row] if may_go_on else []) for row in going]
+                results = [outcome.result() for outcome in list(map(in_a_thread, steps))]
+            answered = zip(going.items(), results, strict=True)
+            going = {
+                row: each for (row, each), own in answered if own and self._add(each, own, prompts.uniforms.shape[1])
+            }
+            iteration += 1
+        return _recorded(prompts, episodes, device)
+
+    def _begin(self, prompts: Prompts) -> list[Trajectory]:
+        episodes = []
+        for index, row, session in zip(prompts.indices, prompts.rows, self.toolbox.sessions(prompts.rows), strict=True):
+            *earlier, last = row["prompt"]
+            if session.environment is not None:
+                own = {name: x for name, x in row.items() if name != "environment" or not self.toolbox.is_routed}
+                with interruptible():
+                    last = last | {"content": last["content"] + (session.ask("reset", **copy.deepcopy(own)) or "")}
+            row = row | {"prompt": [*earlier, last], "tools": session.schemas}
+            episodes.append(Trajectory(session, row, self.encode({index: row})[0]))
+        return episodes
+
+    def _write_turns(
+        self, prompts: Prompts, going: dict[int, Trajectory]
+    ) -> tuple[dict[int, list[Message]], torch.device]:
+        """Adds a turn to each episode, and returns its calls. A token's random number follows from its position."""
+        limit, contexts = prompts.uniforms.shape[1], [each.prompt_ids + each.ids for each in going.values()]
+        room = [limit - len(each.ids) for each in going.values()]
+        uniforms = torch.stack([prompts.uniforms[row].roll(-len(x.ids))[: max(room)] for row, x in going.items()])
+        indices, rows = [prompts.indices[row] for row in going], [prompts.rows[row] for row in going]
+        turns = self.sampler.sample(
+            Prompts(indices, rows, contexts, prompts.group[list(going)], uniforms, max_new_tokens=room)
+        )
+        calls = {}
+        for (row, each), context, ids, ended in zip(
+            going.items(), contexts, turns.ids(), turns.finished.tolist(), strict=True
+        ):
+            message, own = self.form.parse(context, ids, each.session.schemas)
+            each.extend(ids, sampled=True)
+            each.messages.append(message)
+            each.finished, calls[row] = ended, own if ended else []
+        known = ["logprobs", "entropy"] if turns.has_logprobs and not self.with_values else []
+        for name in known if turns.sampler_logprobs is None else ["sampler_logprobs"]:
+            for each, numbers in zip(going.values(), turns.lists(getattr(turns, name)), strict=True):
+                each.records.setdefault(name, []).extend(numbers)
+        return calls, turns.input_ids.device
+
+    def _add(self, episode: Trajectory, results: list[Message], limit: int) -> bool:
+        """False if the results would leave no room for another token."""
+        ids = self.form.results(
+            results, episode.ids[-1], {**self.options, **(episode.row.get("chat_template_kwargs") or {})}
+        )
+        episode.finished = len(episode.ids) + len(ids) < limit
+        if episode.finished:
+            episode.extend(ids, sampled=False)
+            episode.messages += results
+        return episode.finished
+
+
+def _step(session: Session, calls: list[Message]) -> list[Message]:
+    results = session.answer(calls)
+    session.end_turn()
+    return results
+
+
+def _recorded(prompts: Prompts, episodes: list[Trajectory], device: torch.device) -> Episodes:
+    prompts = replace(prompts, ids=[each.prompt_ids for each in episodes])
+    sessions = [each.session for each in episodes]
+    ids, finished, sampled = ([getattr(each, name) for each in episodes] for name in ("ids", "finished", "sampled"))
+    record = Episodes.from_ids(prompts, ids, finished, device, sampled)
+    for name in episodes[0].records:
+        flat = [number for each in episodes for number in each.records[name]]
+        setattr(record, name, record.unflatten(torch.tensor(flat, device=device)))
+    record.has_logprobs = "logprobs" in episodes[0].records
+    record.columns = {
+        "prompts": [each.row["prompt"] for each in episodes],
+        "prompt_ids": prompts.ids,
+        "completions": [each.messages for each in episodes],
+    }
+    if sessions[0].environment is not None:
+        record.columns["environments"] = [session.environment for session in sessions]
+        record.columns["turn_rewards"] = [session.turn_rewards for session in sessions]
+    record.metrics = {
+        "tools/call_frequency": [len(session.failures) for session in sessions],
+        "tools/failure_frequency": [failed for session in sessions for failed in session.failures],
+    }
+    return record
+
+
+@dataclass
+class FunctionSampler:
+    """`function` takes the prompts. The policy works out its own log-probs, so the function's are not read."""
+
+    function: Callable[[list[Any]], Mapping[str, Any]]
+    eos_ids: Collection[int]
+    device: torch.device
+
+    def sync_weights(self) -> None:
+        """The function has the trainer, and so the policy's own weights."""
+
+    def sample(self, prompts: Prompts) -> Episodes:
+        try:
+            with interruptible():
+                output = dict(self.function([copy.deepcopy(row["prompt"]) for row in prompts.rows]))
+        except (Exception, SystemExit) as error:
+            raise RewardError(f"rollout_func raised {type(error).__name__} ({error}).") from error
+        if missing := [key for key in _NEEDED if key not in output]:
+            raise RewardError(f"rollout_func must return a dict with {', '.join(_NEEDED)}; it lacks {missing[0]}.")
+        del output["logprobs"]
+        count, limit = prompts.uniforms.shape
+        columns = {
+            key: _listed(x) if isinstance(x, list | tuple | torch.Tensor) else [x] * count for key, x in output.items()
+        }
+        for key, values in columns.items():
+            if len(values) != count:
+                raise RewardError(f"rollout_func returned {len(values)} {key} for {count} prompts; expected one each.")
+        completions, masks = columns.pop("completion_ids"), columns.pop("env_mask", [None] * count)
+        masks = [[1] * len(ids) if mask is None else mask for ids, mask in zip(completions, masks, strict=True)]
+        for index, prompt, ids, mask in zip(prompts.indices, columns["prompt_ids"], completions, masks, strict=True):
+            if not (prompt and any(mask) and len(mask) == len(ids) <= limit):
+                raise RewardError(
+                    f"rollout_func, row {index} of the dataset: {len(prompt)} prompt_ids, {len(ids)} completion_ids "
+                    f"and an env_mask of {len(mask)}, with {sum(mask)} sampled. Expected a prompt, a sampled token, "
+                    f"one entry of the mask for each id, and at most max_completion_length={limit} of them."
+                )
+        finished = [ids[-1] in self.eos_ids for ids in completions]
+        episodes = Episodes.from_ids(
+            replace(prompts, ids=columns["prompt_ids"]), completions, finished, self.device, masks
+        )
+        episodes.columns = columns
+        return episodes
+
+
+def _listed(values: Any) -> list[Any]:
+    return [value.tolist() if isinstance(value, torch.Tensor) else value for value in values]

@@ -1,0 +1,223 @@
+"""Sampling with vLLM: in this process, or on a server that gets the weights through a folder."""
+
+import json
+import math
+import time
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from http.client import HTTPException
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+
+from ..background import in_a_thread
+from ..models.layers import causal_lm
+from ..models.policy import Policy
+from ..rewards.protocol import RewardError
+from ..rollout import Episodes, Prompts
+from ..runtime.processes import all_reduce_sum, failing_together, interruptible
+from ..statistics import moments
+from ..terminal import without_secrets
+from .decoder import Stopping
+
+Completion = tuple[Sequence[int], Sequence[float], str]
+"""Token ids, their log-probs, and vLLM's `finish_reason`."""
+
+_ADAPTER, _PAUSES, _REQUESTS_AT_ONCE = "hf-rlhf-ext-policy", (1, 2, 4), 256
+_LARGEST_GAP = 0.5
+
+
+class VLLMSampler:
+    """Each process has an engine of its own, which TRL starts and gives the weights. `engine` goes to TRL."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        stopping: Stopping,
+        settings: dict[str, Any],
+        accelerator: Accelerator,
+        engine: Mapping[str, Any],
+    ) -> None:
+        if find_spec("vllm") is None:
+            raise ImportError(
+                'use_vllm needs vLLM: pip install "hf-rlhf-ext[vllm]". Or give a server in vllm_server_base_url.'
+            )
+        from trl.generation.vllm_generation import VLLMGeneration
+
+        self.policy, self.stopping, self.settings = policy, stopping, settings
+        self.generation = VLLMGeneration(policy.model, accelerator, stopping.tokenizer, max_num_seqs=256, **engine)
+
+    def sync_weights(self) -> None:
+        """With an adapter merged in. It resets the prefix cache too."""
+        with torch.autocast(self.policy.device.type, enabled=False):
+            self.generation.sync_weights()
+
+    def sample(self, prompts: Prompts) -> Episodes:
+        """Not by TRL's `generate`, which has one seed and one length for all rows."""
+        from vllm import SamplingParams
+
+        settings = [SamplingParams(**self.settings | own) for own in settings_of_rows(prompts)]
+        with torch.autocast(self.policy.device.type, enabled=False):
+            ids = [{"prompt_token_ids": ids} for ids in prompts.ids]
+            outputs = [each.outputs[0] for each in self.generation.llm.generate(ids, settings, use_tqdm=False)]
+        completions = (
+            (x.token_ids, [top[i].logprob for i, top in zip(x.token_ids, x.logprobs, strict=True)], x.finish_reason)
+            for x in outputs
+        )
+        return episodes_of(prompts, completions, self.stopping, self.policy.device)
+
+
+def sampling_settings(stopping: Stopping, temperature: float, top_k: int, top_p: float) -> dict[str, Any]:
+    """Whatever is left unsaid, a server takes from the model's generation config."""
+    neutral = {"min_p": 0.0, "repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+    stops = {"stop_token_ids": sorted(stopping.eos_ids), "stop": stopping.stop_strings}
+    return neutral | stops | {"temperature": temperature, "top_k": top_k, "top_p": top_p, "logprobs": 0}
+
+
+def settings_of_rows(prompts: Prompts) -> list[dict[str, int]]:
+    """With one seed for all, vLLM would give a group's equal prompts equal samples."""
+    shared, rows = (
+        {"temperature": 0} if prompts.greedy else {},
+        zip(prompts.uniforms, prompts.max_new_tokens, strict=True),
+    )
+    return [shared | {"seed": zlib.crc32(own.numpy().tobytes()), "max_tokens": limit} for own, limit in rows]
+
+
+def episodes_of(
+    prompts: Prompts, completions: Iterable[Completion], stopping: Stopping, device: torch.device
+) -> Episodes:
+    kept, finished, flat = [], [], list[float]()
+    for ids, logprobs, reason in completions:
+        end = stopping.length(list(ids), len(ids))
+        kept.append(ids[:end])
+        finished.append(reason == "stop" or end is not None)
+        flat += logprobs[:end]
+    episodes = Episodes.from_ids(prompts, kept, finished, device)
+    episodes.sampler_logprobs = episodes.unflatten(torch.tensor(flat, device=device))
+    return episodes
+
+
+class ServerError(RewardError):
+    """Like a reward's, it comes between two updates, so the run is saved."""
+
+
+class Server:
+    def __init__(self, url: str, timeout: float) -> None:
+        self.url, self.timeout = url.rstrip("/").removesuffix("/v1"), timeout
+
+    def ask(self, route: str, body: dict[str, Any] | None = None) -> str:
+        """A POST, or without `body` a GET. What may pass, such as a lost connection, is tried again."""
+        data = None if body is None else json.dumps(body).encode()
+        request = Request(self.url + route, data, {"Content-Type": "application/json"})
+        for pause in (*_PAUSES, None):
+            try:
+                with urlopen(request, timeout=self.timeout) as response:
+                    return str(response.read().decode())
+            except HTTPError as error:
+                fault = f"answers {route} with {error.code}: {error.read().decode(errors='replace')[:300]}"
+                if error.code < 502 and error.code != 429:
+                    break
+            except (OSError, HTTPException) as error:
+                fault = f"gives no answer to {route}, with vllm_server_timeout={self.timeout:g}: {error}"
+            time.sleep(pause or 0)
+        raise self.error(f"{fault}. docs/vllm.md says how to start it")
+
+    def error(self, fault: str) -> ServerError:
+        return ServerError(without_secrets(f"The vLLM server at {self.url} {fault}."))
+
+
+class VLLMServerSampler:
+    """`settings` come from `sampling_settings`. Only the main process has a `folder`, and writes to it."""
+
+    def __init__(
+        self, server: Server, policy: Policy, stopping: Stopping, settings: dict[str, Any], folder: Path | None
+    ) -> None:
+        self.server, self.policy, self.stopping, self.folder = server, policy, stopping, folder
+        self.has_adapter = policy.model is not causal_lm(policy.model)
+        self._names = list(policy.model.state_dict())  # now, since under FSDP2 `state_dict` will shard the weights
+        served = [card for card in json.loads(server.ask("/v1/models"))["data"] if not card.get("parent")]
+        ours, theirs = policy.model.config.name_or_path, [card[key] for card in served for key in ("id", "root")]
+        if Path(ours).name not in (Path(name or "").name for name in theirs):
+            raise server.error(
+                f"holds {theirs[0]}, and the policy is {ours}. If they are the same, use --served-model-name"
+            )
+        wanted = {"model": _ADAPTER if self.has_adapter else served[0]["id"], "return_token_ids": True}
+        self.settings = settings | wanted
+
+    def sync_weights(self) -> None:
+        with failing_together():
+            if self.folder is not None:
+                with interruptible():
+                    self._send_weights(self.folder)
+
+    def _send_weights(self, folder: Path) -> None:
+        model, path = self.policy.model, str(folder.absolute())
+        own = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())
+        model.save_pretrained(path, state_dict={name: own[name].detach() for name in self._names if name in own})
+        if self.has_adapter:
+            if any(card["id"] == _ADAPTER for card in json.loads(self.server.ask("/v1/models"))["data"]):
+                self.server.ask("/v1/unload_lora_adapter", {"lora_name": _ADAPTER})
+            self.server.ask("/v1/load_lora_adapter", {"lora_name": _ADAPTER, "lora_path": path})
+        else:
+            self.server.ask("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
+        # It holds keys and values that the old weights made, and would go on using them.
+        for pause in _PAUSES:
+            if json.loads(self.server.ask("/reset_prefix_cache", {}) or "{}").get("success", True):
+                return
+            time.sleep(pause)
+        raise self.server.error(
+            "cannot reset its prefix cache, as other requests are running. It must serve one run alone"
+        )
+
+    def sample(self, prompts: Prompts) -> Episodes:
+        requests = [partial(self._complete, *row) for row in zip(prompts.ids, settings_of_rows(prompts), strict=True)]
+        rows: list[Completion] = []
+        with interruptible():
+            for start in range(0, len(requests), _REQUESTS_AT_ONCE):
+                rows += [
+                    outcome.result() for outcome in list(map(in_a_thread, requests[start : start + _REQUESTS_AT_ONCE]))
+                ]
+        return episodes_of(prompts, rows, self.stopping, self.policy.device)
+
+    def _complete(self, prompt: list[int], settings: dict[str, int]) -> Completion:
+        body = self.settings | settings | {"prompt": prompt}
+        (choice,) = json.loads(self.server.ask("/v1/completions", body))["choices"]
+        return choice["token_ids"], choice["logprobs"]["token_logprobs"], choice["finish_reason"]
+
+
+def importance_correction(episodes: Episodes, args: Any) -> Tensor | float:
+    """(batch, T), to multiply the advantages by, as vLLM is not quite the policy. All processes call it together."""
+    assert episodes.sampler_logprobs is not None
+    log_ratio, mask = episodes.logprobs - episodes.sampler_logprobs, episodes.loss_mask
+    episodes.metrics["sampling/sampling_logp_difference/mean"] = log_ratio[mask].abs().tolist()
+    gap = float(moments(log_ratio[mask].abs(), all_reduce_sum)[0])
+    if gap > _LARGEST_GAP and not args.top_k and args.top_p == 1:  # cutting the distribution makes a gap too
+        raise ServerError(
+            f"vLLM's log-probs are {gap:.1f} a token from the policy's, so it holds another model or another "
+            "run's weights, or lacks --logprobs-mode processed_logprobs. Start it again."
+        )
+    if not args.vllm_importance_sampling_correction:
+        return 1.0
+    limits = args.vllm_importance_sampling_clip_min, args.vllm_importance_sampling_clip_max
+    weights = importance_weights(log_ratio, mask, args.vllm_importance_sampling_mode, *limits)
+    episodes.metrics["sampling/importance_sampling_ratio/mean"] = weights[mask].tolist()
+    return weights
+
+
+def importance_weights(log_ratio: Tensor, mask: Tensor, mode: str, low: float | None, high: float | None) -> Tensor:
+    """(batch, tokens) from the policy's log-probs less the sampler's. `mode` is one of TRL's, such as `token_mask`.
+
+    A `sequence` has one ratio for all its tokens. A ratio outside `low` to `high` is cut to that by `truncate`, and
+    made 0 by `mask`.
+    """
+    log_ratio = log_ratio.where(mask, 0)
+    ratio = (log_ratio.sum(1, keepdim=True).expand_as(mask) if mode.startswith("sequence") else log_ratio).exp()
+    within = ratio.clamp(low or 0, math.inf if high is None else high)
+    return within if mode.endswith("truncate") else ratio.where(ratio == within, 0)

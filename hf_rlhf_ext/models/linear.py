@@ -1,0 +1,163 @@
+"""Cheaper float32 products: through oneDNN where torch's own choice is slow, and with an adapter folded in."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from ..records import Model
+from .layers import is_float32, replaced_forward, runs_blocks_again
+
+_USUAL_ROWS, _MOST_COPIED_BYTES = 32, 2**31
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` of two matrices, with no gradient."""
+    return _onednn(left, right) if _takes_onednn(left, right) else left @ right
+
+
+def add_product(into: Tensor, left: Tensor, right: Tensor) -> None:
+    if _takes_onednn(left, right):
+        into += _onednn(left, right)
+    else:
+        into.addmm_(left, right)
+
+
+def affine(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`inputs` (..., n) @ `weight` (n, m) + `bias`."""
+    if not _takes_onednn(inputs, weight):
+        return nn.functional.linear(inputs, weight.T, bias)
+    return _Affine.apply(inputs.reshape(-1, inputs.shape[-1]), weight, bias).view(*inputs.shape[:-1], -1)
+
+
+def frozen_affine(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """`affine` with no gradient, for many calls. oneDNN gets a copy of `weight` in its own order, once."""
+    if not _takes_onednn(weight):
+        return partial(affine, weight=weight, bias=bias)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().T.contiguous(), _USUAL_ROWS)
+    return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
+
+
+def fits_a_copy(layers: Sequence[Any]) -> bool:
+    return sum(layer.weight.nbytes for layer in layers) <= _MOST_COPIED_BYTES
+
+
+@contextmanager
+def faster_linear_layers(model: Model, *, frozen: bool = False) -> Iterator[None]:
+    """The model's plain linear layers use oneDNN if it is the faster. `frozen` is for many passes with no gradient."""
+    is_faster = model.device.type == "cpu" and _onednn_is_faster() and not runs_blocks_again(model)
+    layers = list(_linear_layers(model)) if is_faster else []
+    copied = set(layers) - {model.get_output_embeddings()} if frozen else set()
+    copied = copied if fits_a_copy([*copied]) else set()
+    with ExitStack() as stack:
+        for layer in layers:
+            is_copied = layer in copied and _takes_onednn(layer.weight)
+            forward = frozen_affine(_matrix(layer), layer.bias) if is_copied else partial(_forward, layer)
+            stack.enter_context(replaced_forward(layer, forward))
+        yield
+
+
+def _linear_layers(module: nn.Module) -> Iterator[Any]:
+    """Leaves out a layer whose `forward` is replaced already, and an adapted one's parts then, too."""
+    if "forward" in vars(module) and (type(module) in (nn.Linear, Conv1D) or hasattr(module, "base_layer")):
+        return
+    if type(module) in (nn.Linear, Conv1D):
+        yield module
+    for child in module.children():
+        yield from _linear_layers(child)
+
+
+def _matrix(layer: nn.Linear | Conv1D) -> Tensor:
+    return layer.weight if type(layer) is Conv1D else layer.weight.T
+
+
+@cache
+def _onednn_is_faster() -> bool:
+    """Torch multiplies with MKL, which on AMD's CPUs reaches half the rate of AVX-512.
+
+    This goes by the CPU and not by a timing, so that a run rounds the same way each time.
+    """
+    is_amd = bool(torch.cpu.get_capabilities().get("sse4a"))  # no other maker has these instructions
+    has_both = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return is_amd and has_both and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+if _onednn_is_faster():
+    # oneDNN and torch each keep the code for the last 1,024 shapes, at over 1 MB a shape, and each packed batch has
+    # a length of its own. They read these at their first product.
+    for _name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(_name, "64")
+
+
+def _takes_onednn(*matrices: Tensor) -> bool:
+    return (
+        all(matrix.is_cpu and matrix.dtype == torch.float32 and matrix.numel() for matrix in matrices)
+        and _onednn_is_faster()
+        and bool(torch.backends.mkldnn.enabled)
+        and not torch.is_autocast_enabled("cpu")
+        and not torch.compiler.is_compiling()
+    )
+
+
+def _onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    weight = right.T if right.is_contiguous() else right.T.contiguous()  # it reads either order without a copy
+    return torch.ops.mkldnn._linear_pointwise(left, weight, bias, "none", [], "")
+
+
+def _forward(layer: nn.Linear | Conv1D, inputs: Tensor) -> Tensor:
+    if not _takes_onednn(inputs, layer.weight):
+        return type(layer).forward(layer, inputs)
+    return affine(inputs, _matrix(layer), layer.bias)
+
+
+class _Affine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
+        return _onednn(inputs, weight, bias)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, weight), d_weight = ctx.saved_tensors, None
+        if inputs is not None:  # in the weight's own order, which spares a copy
+            d_weight = _onednn(inputs.T, upstream) if weight.is_contiguous() else _onednn(upstream.T, inputs).T
+        d_inputs = _onednn(upstream, weight.T) if ctx.needs_input_grad[0] else None
+        return d_inputs, d_weight, upstream.sum(0) if ctx.needs_input_grad[2] else None
+
+
+@contextmanager
+def folded_adapter(model: nn.Module) -> Iterator[None]:
+    """For sampling: folded into copies of the weights, so that a layer is one product.
+
+    peft's own merging writes into the weights, and unmerging does not give back the same bits. It is for float32
+    alone: in 16 bits the adapter's small changes would be rounded away.
+    """
+    from peft.tuners import lora  # which loads bitsandbytes
+
+    layers: list[Any] = [layer for layer in model.modules() if type(layer) is lora.Linear and _is_plain(layer)]
+    with ExitStack() as stack:
+        for layer in layers if layers and is_float32(model) and fits_a_copy(layers) else ():
+            name, weight = layer.active_adapters[0], layer.weight.T if layer.fan_in_fan_out else layer.weight
+            folded = torch.addmm(
+                weight, layer.lora_B[name].weight, layer.lora_A[name].weight, alpha=layer.scaling[name]
+            )
+            stack.enter_context(replaced_forward(layer, frozen_affine(folded.T, layer.bias)))
+        yield
+
+
+def _is_plain(layer: Any) -> bool:
+    """One adapter that is in use, with no dropout at work, and no variant such as DoRA."""
+    name, *others = layer.active_adapters or [None]
+    return (
+        type(layer.base_layer) in (nn.Linear, Conv1D)
+        and name in layer.lora_A
+        and not (others or layer.merged or layer.disable_adapters or layer.lora_variant or layer.lora_bias[name])
+        and not (layer.lora_dropout[name].training and isinstance(layer.lora_dropout[name], nn.Dropout))
+        and not any({"forward", "_hf_hook"} & vars(each).keys() for each in (layer, layer.base_layer))
+    )

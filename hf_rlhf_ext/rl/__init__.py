@@ -1,0 +1,1 @@
+"""The RL loop. Start at `trainer.py`."""

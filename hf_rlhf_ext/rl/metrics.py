@@ -1,0 +1,160 @@
+"""Measuring a rollout and its updates, and showing them while the run goes on."""
+
+import json
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from torch import Tensor
+from tqdm.auto import tqdm
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from ..records import Rows
+from ..reports.page import warnings_of
+from ..reports.runs import Report, as_lines
+from ..rewards.protocol import call_by_keyword, token_ends
+from ..rollout import Episode, Evaluation, Rollout
+from ..runtime.processes import all_reduce_sum, means
+from ..statistics import group_std, masked_sum, moments, no_reduce
+from ..terminal import get_logger
+from .scoring import RewardManager
+
+logger = get_logger(__name__)
+
+_COMPLETIONS_FORMAT = 1
+
+
+def rollout_metrics(rollout: Rollout, *, grouped: bool, shared: bool = True) -> dict[str, float]:
+    """Over all processes if the episodes are `shared` out among them. `grouped`: a prompt has several completions."""
+    _, episodes, rewards, kl = rollout.origin
+    totals, mask, all_reduce = rewards.totals, episodes.loss_mask, all_reduce_sum if shared else no_reduce
+    std = moments(totals[rewards.scored], all_reduce)[1].sqrt()
+    per_row = {
+        "reward": totals[rewards.scored],
+        "reward_std": std.expand_as(totals)[rewards.scored],
+        "kl": kl.sum(1),
+        "entropy": masked_sum(episodes.entropy, mask) / mask.sum(1),
+        "completions/mean_length": mask.sum(1),
+        "completions/clipped_ratio": ~episodes.finished,
+        "completions/unscored_ratio": ~rewards.scored,
+    }
+    if grouped:
+        per_row["frac_reward_zero_std"] = group_std(totals, episodes.group, rewards.scored, all_reduce) < 1e-8
+    return means(
+        {name: values.tolist() for name, values in per_row.items()} | rewards.logged | episodes.metrics, gather=shared
+    )
+
+
+def evaluation_of(
+    rollout: Rollout,
+    manager: RewardManager,
+    order: list[int],
+    dataset: Rows,
+    generations: int,
+    compute_metrics: Callable[..., dict[str, float]] | None,
+) -> Evaluation:
+    """The same on every process. `order` numbers this process's episodes, among the `generations` of each row."""
+    shared, kwargs = len(order) < len(dataset) * generations, manager.reward_kwargs(*rollout.origin[:2])
+    metrics = rollout_metrics(rollout, grouped=generations > 1, shared=shared)
+    kwargs.pop("environments", None)  # they may not travel between processes
+    entries = list(zip(order, readable(rollout, manager), zip(*kwargs.values(), strict=True), strict=True))
+    _, episodes, values = zip(*sorted(gather_object(entries) if shared else entries), strict=True)
+    if compute_metrics is not None:
+        kwargs = dict(zip(kwargs, map(list, zip(*values, strict=True)), strict=True))
+        found = call_by_keyword(
+            compute_metrics, manager.with_columns([row for row in dataset for _ in range(generations)], kwargs)
+        )
+        metrics |= {name: float(value) for name, value in found.items()}
+    return Evaluation(metrics, list(episodes))
+
+
+def readable(rollout: Rollout, manager: RewardManager) -> Iterator[Episode]:
+    prompts, episodes, rewards, _ = rollout.origin
+    kwargs = manager.reward_kwargs(prompts, episodes)
+    scores, advantages, sampled = map(episodes.lists, (rewards.scores.sum(0), rollout.advantages, episodes.loss_mask))
+    for row, (text, ids) in enumerate(zip(kwargs["completion_texts"], kwargs["completion_ids"], strict=True)):
+        tokens = [text[start:end] for start, end in pairwise([0, *token_ends(manager.tokenizer, ids, text)])]
+        extra = {name: values[row] for name, values in rewards.extra.items() if row < len(values)}
+        extra |= {} if all(sampled[row]) else {"env_mask": sampled[row]}
+        yield Episode(kwargs["prompts"][row], text, tokens, scores[row], advantages[row], extra)
+
+
+class Logs:
+    def __init__(self) -> None:
+        self.latest: dict[str, float] = {}
+        self._rollouts: list[dict[str, float]] = []
+        self._sums: dict[str, list[Tensor]] = defaultdict(list)
+        self._since: float | None = None
+        self._episodes = 0.0
+
+    def start_step(self, started: float, episodes: float) -> None:
+        self._since = self._since or started
+        self._episodes += episodes
+
+    def add_rollout(self, metrics: dict[str, float]) -> None:
+        self.latest = metrics
+        self._rollouts.append(metrics)
+
+    def add_sums(self, **sums: Tensor | None) -> None:
+        """Sums over this process's tokens, and `tokens`, their number. They stay on the device until logged."""
+        for name, value in sums.items():
+            if value is not None:
+                self._sums[name].append(value.detach().float())
+
+    def flush(self) -> dict[str, float]:
+        """Means since the last call; the last rollout's metrics stand until there is a new one."""
+        rollouts = self._rollouts or [self.latest]
+        keys = dict.fromkeys(key for metrics in rollouts for key in metrics)
+        logs = {key: fmean(metrics[key] for metrics in rollouts if key in metrics) for key in keys}
+        if self._sums and self._since is not None:
+            added = all_reduce_sum(torch.stack([torch.stack(parts).sum() for parts in self._sums.values()]))
+            sums = dict(zip(self._sums, added.tolist(), strict=True))
+            tokens = max(sums.pop("tokens"), 1)
+            logs |= {name: value / tokens for name, value in sums.items()}
+            logs["episodes_per_second"] = self._episodes / (time.perf_counter() - self._since)
+        self._rollouts, self._sums, self._since, self._episodes = [], defaultdict(list), None, 0.0
+        return logs
+
+
+class ReportCallback(TrainerCallback):
+    """The trainer sets `rollout` with each new one. It is made readable only for a log or a save."""
+
+    def __init__(self, manager: RewardManager) -> None:
+        self.manager, self._warned = manager, set[str]()
+        self.rollout: Rollout | None = None
+
+    def on_log(self, args: Any, state: TrainerState, control: TrainerControl, logs: dict[str, float], **_: Any) -> None:
+        for name, warning in warnings_of(state.log_history).items():
+            if name not in self._warned and args.should_log:
+                self._warned.add(name)
+                logger.warning(warning)
+        if args.log_completions and "loss" in logs and self.rollout is not None:
+            self._log_completions(args, state.global_step, self.rollout)
+
+    def save(self, args: TrainingArguments, state: TrainerState, checkpoint: Path) -> None:
+        episodes = list(readable(self.rollout, self.manager)) if self.rollout else []
+        samples = {"The latest rollout": Evaluation({}, episodes)} if episodes else {}
+        report = Report(Path(args.output_dir).absolute().name, state.log_history, samples)
+        report.save(checkpoint)
+        report.write_page(Path(args.output_dir))
+
+    def _log_completions(self, args: TrainingArguments, step: int, rollout: Rollout) -> None:
+        (prompts, _, rewards, _), episodes = rollout.origin, list(readable(rollout, self.manager))
+        rows = [
+            {"format_version": _COMPLETIONS_FORMAT, "row": index, "prompt": one.prompt, "completion": one.completion}
+            | {"finished": finished, **own, "extra": one.extra}
+            for index, one, finished, own in zip(
+                prompts.indices, episodes, rollout.finished.tolist(), rewards.as_rows(), strict=True
+            )
+        ]
+        lines = gather_object([json.dumps(row, skipkeys=True, default=str) for row in rows])
+        if args.should_save:
+            (folder := Path(args.output_dir, "completions")).mkdir(exist_ok=True)
+            (folder / f"step_{step:06}.jsonl").write_text("".join(f"{line}\n" for line in lines))
+            tqdm.write(as_lines(episodes))

@@ -1,0 +1,191 @@
+"""Which prompts, random numbers and rows belong to each step, and a dataset's rows as prompts to sample."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from ..data.encoding import Encoder
+from ..data.errors import RowError, count_and_warn
+from ..data.messages import as_content
+from ..records import Row, Rows
+from ..rollout import Prompts
+from ..terminal import get_logger
+
+logger = get_logger(__name__)
+
+_PROMPTS, _TOKENS, _MINIBATCHES, _EVALUATION, _GLOBAL = range(5)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Everything follows from the seed and the step alone.
+
+    So resuming needs no saved generator, and any number of processes makes the same updates: row i of a rollout is
+    the same episode everywhere, and lies with process i % processes. It belongs to group i // num_generations.
+    """
+
+    seed: int
+    data_seed: int
+    num_rollouts: int
+    minibatch_size: int
+    num_ppo_epochs: int
+    rank: int = 0
+    processes: int = 1
+    num_generations: int = 1
+
+    @property
+    def minibatches(self) -> int:
+        return -(-self.num_rollouts // self.minibatch_size)
+
+    @property
+    def steps_per_rollout(self) -> int:
+        return self.minibatches * self.num_ppo_epochs
+
+    def steps_for(self, episodes: float) -> int:
+        return int(-(-episodes // self.num_rollouts)) * self.steps_per_rollout
+
+    def prompt_rows(self, rollout: int, num_prompts: int) -> list[int]:
+        """The prompt of each of this process's rows. Every prompt is used once before any is used again."""
+        episodes = range(rollout * self.num_rollouts + self.rank, (rollout + 1) * self.num_rollouts, self.processes)
+        positions = (divmod(episode // self.num_generations, num_prompts) for episode in episodes)
+        return [int(_shuffled(self.data_seed, epoch, num_prompts)[index]) for epoch, index in positions]
+
+    def groups(self) -> Tensor:
+        """The group of each of this process's rows."""
+        return torch.arange(self.rank, self.num_rollouts, self.processes) // self.num_generations
+
+    def uniforms(self, rollout: int, tokens: int) -> Tensor:
+        """(rows, tokens): the random numbers from which this process draws its tokens."""
+        return _uniforms([self.seed, _TOKENS, rollout], self.num_rollouts, tokens)[self.rank :: self.processes]
+
+    def evaluation_rows(self, rows: int) -> Tensor:
+        """This process's. With fewer rows than processes, each takes all: none is then left with an empty batch."""
+        return torch.arange(self.rank, rows, self.processes) if rows >= self.processes else torch.arange(rows)
+
+    def evaluation_uniforms(self, rows: int, tokens: int) -> Tensor:
+        """The same at every evaluation, so that two differ by what was learned and not by luck."""
+        return _uniforms([self.seed, _EVALUATION], rows, tokens)
+
+    def global_seed(self, rollout: int) -> int:
+        """For the global generators, which reward functions may use."""
+        return int(np.random.default_rng([self.seed, _GLOBAL, rollout, self.rank]).integers(2**32))
+
+    def minibatch_rows(self, step: int) -> Tensor:
+        """This process's rows of the step's minibatch, as indices into its own part of the rollout.
+
+        Rows are shuffled between minibatches but never between processes, so each process gives the same number of
+        rows to every minibatch. For that they stand in a table, a minibatch to a line, and each column is shuffled.
+        """
+        epoch, line = divmod(step, self.minibatches)
+        keys = np.random.default_rng([self.seed, _MINIBATCHES, epoch]).random(self.minibatches * self.minibatch_size)
+        keys[self.num_rollouts :] = 2  # the gaps in a short last line stay there
+        lines = keys.reshape(self.minibatches, -1).argsort(0)[line]
+        rows = (lines * self.minibatch_size + np.arange(self.minibatch_size))[self.rank :: self.processes]
+        return torch.from_numpy(rows[rows < self.num_rollouts] // self.processes)
+
+
+@lru_cache(maxsize=2)
+def _shuffled(seed: int, epoch: int, count: int) -> np.ndarray:
+    return np.random.default_rng([seed, _PROMPTS, epoch]).permutation(count)
+
+
+def _uniforms(seed: list[int], rows: int, tokens: int) -> Tensor:
+    return torch.from_numpy(np.random.default_rng(seed).random((rows, tokens), dtype=np.float32))
+
+
+class PromptEncoder:
+    """Keeps nothing of a dataset, so a prompt and its columns always come from one reading of one row.
+
+    `template_kwargs` go to the chat template, under those of a row's own `chat_template_kwargs`.
+    """
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, max_length: int | None, template_kwargs: Mapping[str, Any] | None
+    ) -> None:
+        self.tokenizer, self.max_length, self.template_kwargs = tokenizer, max_length, dict(template_kwargs or {})
+        self._encoder = Encoder(tokenizer)
+        self._checked: set[str] = set()
+        self._counts: Counter[str] = Counter()
+
+    def check(self, dataset: Rows, name: str) -> str:
+        """Encodes every prompt, so that a bad one is found before any training. Returns a hash of them all."""
+        check_has_prompts(dataset, name)
+        digest, cut, rows = hashlib.sha256(), 0, enumerate(dataset)
+        while batch := dict(islice(rows, 1024)):
+            for ids in self._encode(batch, name):
+                cut += len(fitted := self._fit(ids)) < len(ids)
+                digest.update(np.array(fitted, dtype="<i4").tobytes() + b"\xff" * 4)
+        if cut and digest.hexdigest() not in self._checked:
+            logger.warning(
+                f"{name}: {cut} of {len(dataset)} prompts lost their start, to fit in {self.max_length} tokens."
+            )
+        self._checked.add(digest.hexdigest())
+        return digest.hexdigest()
+
+    def prompts(self, dataset: Rows, name: str, indices: list[int], group: Tensor, uniforms: Tensor) -> Prompts:
+        rows = {index: dataset[index] for index in dict.fromkeys(indices)}
+        ids = dict(zip(rows, map(self._fit, self._encode(rows, name)), strict=True))
+        return Prompts(indices, [rows[index] for index in indices], [ids[index] for index in indices], group, uniforms)
+
+    def fitted(self, rows: Mapping[int, Row]) -> list[list[int]]:
+        """For prompts that are known only as they are sampled, by their indices in the dataset."""
+        whole = self._encode(rows, "With its tools, the dataset")
+        cut = sum(len(self._fit(ids)) < len(ids) for ids in whole)
+        count_and_warn(
+            "Prompts with tools", self._counts, +Counter({f"cut at the start, to {self.max_length} tokens": cut})
+        )
+        return list(map(self._fit, whole))
+
+    def _encode(self, rows: Mapping[int, Row], name: str) -> list[list[int]]:
+        texts = []
+        for index, row in rows.items():
+            prompt, own = row.get("prompt"), row.get("chat_template_kwargs") or {}
+            if not (isinstance(prompt, str) or prompt and isinstance(prompt, list) and isinstance(prompt[0], Mapping)):
+                raise ValueError(
+                    f'{name}, row {index}: "prompt" is {prompt!r:.60}; expected text or a list of messages.'
+                )
+            options = self.template_kwargs | {key: value for key, value in own.items() if value is not None}
+            try:
+                texts.append(
+                    self._encoder.prompt(as_content(prompt, "prompt"), {**row, "chat_template_kwargs": options})
+                )
+            except RowError as error:
+                raise ValueError(f"{name}, row {index}: {error}.") from None
+        # A model needs one token to begin from.
+        start = self.tokenizer.eos_token_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
+        return [tokens.ids or [start] for tokens in self._encoder.tokenize(texts)]
+
+    def _fit(self, ids: list[int]) -> list[int]:
+        if self.max_length is None or len(ids) <= self.max_length:
+            return ids
+        start = ids[:1] if ids[0] == self.tokenizer.bos_token_id and self.max_length > 1 else []
+        return start + ids[len(start) - self.max_length :]
+
+
+def columns_of(rows: Sequence[Row]) -> dict[str, list[Any]]:
+    """All but the prompt. The rows of a list may differ in their keys."""
+    names = dict.fromkeys(name for row in rows for name in row if name != "prompt")
+    return {name: [row.get(name) for row in rows] for name in names}
+
+
+def check_has_prompts(dataset: Rows, name: str) -> None:
+    """The checks that need no tokenizer."""
+    if not hasattr(dataset, "__len__") or isinstance(dataset, str | Mapping):
+        raise ValueError(
+            f'{name} is a {type(dataset).__name__}; expected a Dataset or a list of rows, each with a "prompt". '
+            'load_rows(source, kind="prompt") makes one.'
+        )
+    if len(dataset) == 0:
+        raise ValueError(f"{name} has no rows.")
+    if not isinstance(dataset[0], Mapping) or "prompt" not in dataset[0]:
+        seen = f"the columns {', '.join(dataset[0])}" if isinstance(dataset[0], Mapping) else "rows that are not dicts"
+        raise ValueError(f'{name} has {seen}, and needs a "prompt" column. load_rows(source, kind="prompt") makes one.')

@@ -1,0 +1,215 @@
+"""Calling all of a run's reward functions on a batch of episodes."""
+
+import asyncio
+import copy
+import inspect
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+from transformers import PreTrainedTokenizerBase
+from trl.chat_template_utils import add_response_schema, parse_response
+
+from ..background import EventLoop
+from ..records import Content, Row
+from ..rewards.protocol import (
+    RewardError,
+    RewardFunction,
+    Run,
+    Turn,
+    call_by_keyword,
+    call_if_present,
+    decode,
+    name_of,
+    to_token_rewards,
+    turns_of,
+)
+from ..rollout import METRICS, Episodes, Prompts, Rewards
+from ..runtime.processes import interruptible
+from ..terminal import get_logger
+from .prompts import columns_of
+
+logger = get_logger(__name__)
+
+_COLUMN_WINS = ("prompt_ids", "logprobs", "finished", "turns", "environments", "turn_rewards")
+
+
+class RewardManager:
+    """`missing_eos_penalty` counts as one more function, after the others."""
+
+    def __init__(
+        self,
+        functions: Sequence[RewardFunction],
+        run: Run,
+        weights: Sequence[float] | None = None,
+        missing_eos_penalty: float | None = None,
+        loop: EventLoop | None = None,
+    ) -> None:
+        self.functions, self.tokenizer, self.missing_eos_penalty = list(functions), run.tokenizer, missing_eos_penalty
+        self.weights, self.loop = list(weights or [1.0] * len(functions)), loop or EventLoop()
+        names = [name_of(function) for function in functions]
+        self.names = [f"{name}_{i}" if names.count(name) > 1 else name for i, name in enumerate(names)]
+        self.trainer_state: Any = None
+        self._parser, self._warned = _response_parser(run.tokenizer), False
+        for function in functions:
+            call_if_present(function, "bind", run)
+
+    def __call__(self, prompts: Prompts, episodes: Episodes) -> Rewards:
+        turns, device = self._turns(episodes), episodes.input_ids.device
+        arguments = self.with_columns(prompts.rows, self.reward_kwargs(prompts, episodes, turns))
+        with interruptible(), torch.autocast(device.type, enabled=False):  # a judge keeps its own precision
+            rewards = self.score(arguments, episodes.loss_mask.shape[1], prompts.indices, turns)
+        if not rewards.scored.all() and not self._warned:
+            self._warned = True
+            logger.warning(
+                f"No reward function scored {int((~rewards.scored).sum())} of {len(episodes)} completions: each gave "
+                "None. Such completions teach nothing and enter no mean; completions/unscored_ratio is their share."
+            )
+        vars(rewards).update({name: x.to(device) for name, x in vars(rewards).items() if torch.is_tensor(x)})
+        if self.missing_eos_penalty:
+            mask = episodes.loss_mask & rewards.scored[:, None]
+            rewards.reward_mask[-1] = last = (mask.cumsum(1) == mask.sum(1, keepdim=True)) & mask
+            rewards.scores[-1] = -self.missing_eos_penalty * (last & ~episodes.finished[:, None])
+        return rewards
+
+    def score(
+        self, arguments: dict[str, Any], width: int, rows: Sequence[int], turns: Sequence[Sequence[Turn]] = ()
+    ) -> Rewards:
+        """On `width` token positions, within any `turns`. `rows`, indices in the dataset, are for errors."""
+        ids, texts = arguments["completion_ids"], arguments["completion_texts"]
+        scores = torch.zeros(len(self.functions) + bool(self.missing_eos_penalty), len(ids), width)
+        reward_mask, span_ends = torch.zeros(2, *scores.shape, dtype=torch.bool)
+        scored, by_function = torch.zeros(len(ids), dtype=torch.bool), [dict.fromkeys(self.names) for _ in ids]
+        rewards = Rewards(scores, reward_mask, span_ends, scored, by_function)
+
+        for index, (name, results) in enumerate(zip(self.names, self._call_all(arguments, rewards, rows), strict=True)):
+            for row, result in enumerate(results):
+                try:
+                    own = to_token_rewards(result, ids[row], texts[row], self.tokenizer, turns[row] if turns else ())
+                except (ValueError, TypeError) as error:
+                    raise RewardError(f"Reward function {name}, {_where(rows[row], texts[row])}: {error}.") from None
+                if own is not None:
+                    tokens, values = (index, row, list(own.scores)), list(own.scores.values())
+                    scores[tokens] = torch.tensor(values) * self.weights[index]
+                    reward_mask[tokens], span_ends[tokens], scored[row] = True, own.from_spans, True
+                    by_function[row][name] = sum(values)
+                    rewards.logged[f"rewards/{name}/mean"].append(sum(values))
+        return rewards
+
+    def reward_kwargs(
+        self, prompts: Prompts, episodes: Episodes, turns: list[list[Turn]] | None = None
+    ) -> dict[str, list[Any]]:
+        """The arguments that are not the dataset's other columns."""
+        spans = [[turn.characters for turn in row] for row in turns or self._turns(episodes)]
+        prompt_ids = episodes.columns.get("prompt_ids", prompts.ids)
+        given, ids = [copy.deepcopy(row["prompt"]) for row in prompts.rows], episodes.ids()
+        texts = [decode(self.tokenizer, row) for row in ids]
+        return {
+            "prompts": given,
+            "completions": episodes.columns.get("completions")
+            or list(map(self._completion, given, prompt_ids, ids, texts)),
+            "completion_ids": ids,
+            "completion_texts": texts,
+            "prompt_ids": [list(row) for row in prompt_ids],
+            "logprobs": episodes.lists(episodes.logprobs),
+            "finished": episodes.finished.tolist(),
+            "turns": spans or [[(0, len(text))] for text in texts],
+        } | episodes.columns
+
+    def _turns(self, episodes: Episodes) -> list[list[Turn]]:
+        """Empty for a sampler whose episodes are always one turn."""
+        tokenizer = self.tokenizer
+        rows = zip(episodes.ids(), episodes.lists(episodes.loss_mask), strict=True) if episodes.columns else ()
+        return [turns_of(tokenizer, ids, decode(tokenizer, ids), sampled) for ids, sampled in rows]
+
+    def with_columns(self, rows: Sequence[Row], kwargs: dict[str, list[Any]]) -> dict[str, Any]:
+        columns = columns_of(rows)
+        ours = {name: values for name, values in kwargs.items() if not (name in _COLUMN_WINS and name in columns)}
+        return columns | ours | {"trainer_state": self.trainer_state}
+
+    def _completion(self, prompt: Content, prompt_ids: list[int], ids: list[int], text: str) -> Content:
+        if isinstance(prompt, str):
+            return text
+        if self._parser is None:
+            return [{"role": "assistant", "content": text}]
+        return [parse_response(self._parser, ids, prefix=prompt_ids)]
+
+    def _loggers(self, function_name: str, rewards: Rewards) -> dict[str, Any]:
+        def log_metric(name: str, value: float) -> None:
+            is_taken = name in METRICS or any(name == f"rewards/{each}/mean" for each in self.names)
+            key = f"rewards/{function_name}/{name}" if is_taken else name
+            # Once for each row, so that processes with more rows count for more.
+            rewards.logged[key].extend([float(value)] * len(rewards.scored))
+
+        return {"log_metric": log_metric, "log_extra": lambda column, values: rewards.extra[column].extend(values)}
+
+    def _call_all(self, arguments: dict[str, Any], rewards: Rewards, rows: Sequence[int]) -> list[Sequence[Any]]:
+        """Async functions are started as they come, and run together while the others are called."""
+        results: list[Any] = []
+        for function, name in zip(self.functions, self.names, strict=True):
+            try:
+                # Each gets its own lists, so one that sorts or pops does not misplace the next one's scores.
+                own = {key: list(value) if isinstance(value, list) else value for key, value in arguments.items()}
+                own["completion_ids"] = [list(ids) for ids in own["completion_ids"]]
+                result = call_by_keyword(function, own | self._loggers(name, rewards))
+                results.append(self.loop.start(result) if inspect.isawaitable(result) else result)
+            except (Exception, SystemExit) as error:
+                raise self._blame(function, error, arguments, rows) from error
+
+        for index, (function, name) in enumerate(zip(self.functions, self.names, strict=True)):
+            try:
+                result = results[index].result() if isinstance(results[index], Future) else results[index]
+                results[index] = result = list(result) if inspect.isgenerator(result) else result
+            except (Exception, SystemExit, asyncio.CancelledError) as error:
+                raise self._blame(function, error, arguments, rows) from error
+            is_list = isinstance(result, list | tuple) or getattr(result, "ndim", 0) > 0
+            if not is_list or len(result) != len(rows):
+                given = f"{len(result)} rewards" if is_list else f"{result!r:.80}"
+                first = _where(rows[0], arguments["completion_texts"][0])
+                raise RewardError(
+                    f"Reward function {name} returned {given} for {len(rows)} completions (the first is {first}); "
+                    "expected a list with one entry for each."
+                )
+            results[index] = result.tolist() if hasattr(result, "tolist") else result
+        return results
+
+    def _blame(
+        self, function: RewardFunction, error: BaseException, arguments: dict[str, Any], rows: Sequence[int]
+    ) -> RewardError:
+        """An exception does not say which row caused it, so try them one at a time."""
+        texts = arguments["completion_texts"]
+        where = f"on a batch of {len(rows)}, though on no row alone; the first is {_where(rows[0], texts[0])}"
+        silent = dict.fromkeys(["log_metric", "log_extra"], lambda *_args, **_kwargs: None)
+        for row in range(len(rows)):
+            one = {key: value[row : row + 1] if isinstance(value, list) else value for key, value in arguments.items()}
+            try:
+                if inspect.isawaitable(result := call_by_keyword(function, one | silent)):
+                    self.loop.start(result).result()
+            except (Exception, SystemExit) as again:
+                if type(again) is type(error):
+                    where = f"on {_where(rows[row], texts[row])}"
+                    break
+        return RewardError(f"Reward function {name_of(function)} raised {type(error).__name__} ({error}) {where}.")
+
+
+def _where(row: int, text: str) -> str:
+    return f"row {row} of the dataset, completion {text[:200]!r}"
+
+
+def _response_parser(tokenizer: PreTrainedTokenizerBase) -> Any:
+    """A tokenizer that parses a reply into a message, or None where the reply's text is the message's content.
+
+    As under TRL, that is one with a `response_template`. It gets TRL's where special tokens mark its reasoning: the
+    text has none of those, so reasoning and answer would run together.
+    """
+    if getattr(tokenizer, "response_template", None) is not None:
+        return tokenizer
+    try:
+        parser = add_response_schema(copy.copy(tokenizer))
+    except ValueError:  # a template that TRL does not know
+        return None
+    fields = parser.response_template["fields"]
+    opening = "".join(fields.get(name, {}).get("open", "") for name in ("thinking", "reasoning_content"))
+    special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
+    return parser if any(token in opening for token in special) else None

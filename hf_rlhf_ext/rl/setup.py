@@ -1,0 +1,336 @@
+"""Loading and checking what a user gives `PPOTrainer`, and making the loop's parts from it."""
+
+import copy
+from collections.abc import Sequence
+from itertools import filterfalse
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import set_seed
+from peft import PeftConfig
+from torch import nn
+from transformers import GenerationConfig, PreTrainedTokenizerBase
+
+from ..generation.decoder import Decoder, Sampler, Stopping, eos_ids_of, stop_strings_of
+from ..generation.graphs import GraphDecoder
+from ..generation.tools import Toolbox
+from ..generation.vllm import Server, VLLMSampler, VLLMServerSampler, sampling_settings
+from ..models import value_head
+from ..models.critic import Critic, HeadCritic, ValueModel
+from ..models.layers import (
+    causal_lm,
+    decoder_layers,
+    fuse_gelu,
+    train_attention_only,
+    train_language_model_only,
+    train_top_layers,
+)
+from ..models.loading import (
+    QUANTISED_WITHOUT_ADAPTER,
+    check_vocabulary,
+    keep_4bit_trainable,
+    load_model,
+    load_with_its_head,
+    peft_task_of,
+    quantise_rows_alike,
+    tokenizer_of,
+    unsharded_loading,
+    with_adapter,
+)
+from ..models.policy import Policy, Reference
+from ..records import Model, Rows
+from ..rewards.protocol import RewardFunction, Run, call_if_present, check_arguments
+from ..rewards.reward_model import RewardModel
+from ..runtime.processes import uses_fsdp
+from ..terminal import get_logger
+from .config import PPOConfig
+from .prompts import Schedule
+from .scoring import RewardManager
+
+logger = get_logger(__name__)
+
+
+def model_and_tokenizer(
+    model: str | Model, tokenizer: PreTrainedTokenizerBase | None, peft_config: PeftConfig | None, args: PPOConfig
+) -> tuple[Any, Any]:
+    """The model with its adapter and frozen layers."""
+    set_seed(args.seed)  # an adapter starts from random numbers
+    tokenizer = tokenizer or tokenizer_of(model)
+    if isinstance(model, str | Path):
+        model = load_model(model, peft_config=peft_config)
+    elif peft_config is not None:
+        if model is not causal_lm(model):
+            raise ValueError("The model already has an adapter; leave out peft_config, or merge that adapter first.")
+        model = with_adapter(model, peft_config)
+
+    lm = causal_lm(model)
+    if lm.config.is_encoder_decoder or lm.get_output_embeddings() is None:
+        raise ValueError(f"PPO needs a causal language model, and {type(lm).__name__} is not one.")
+    if len(devices := set(map(str, getattr(lm, "hf_device_map", {}).values()))) > 1:
+        raise ValueError(
+            f"The model's device_map spreads it over {', '.join(sorted(devices))}, and PPO needs all of it on each "
+            "process's own device. Leave device_map out, and use accelerate launch for several GPUs."
+        )
+    if getattr(lm, "quantization_method", None) == "mxfp4" and getattr(lm, "is_quantized", False):
+        raise ValueError("MXFP4 weights have no gradient. Load with quantization_config=Mxfp4Config(dequantize=True).")
+    if args.world_size > 1 and lm.config.get_text_config() is not lm.config:
+        train_language_model_only(lm)  # DDP waits for a gradient of every trained weight
+    if model is lm and getattr(lm, "is_quantized", False):
+        raise ValueError(QUANTISED_WITHOUT_ADAPTER)
+    if model is not lm and model.active_peft_config.is_prompt_learning:
+        raise ValueError("Prompt and prefix tuning do not work with PPO, as they shift the positions. Use LoRA.")
+    has_float32_copy = args.deepspeed_plugin is not None or uses_fsdp(args)
+    _choose_trained_weights(model, args, has_float32_copy)
+    quantise_rows_alike(model)
+    return model, tokenizer
+
+
+def generation_config_of(model: Model, tokenizer: PreTrainedTokenizerBase, args: PPOConfig) -> GenerationConfig:
+    """The run's sampling settings, to save with the model."""
+    return GenerationConfig(
+        do_sample=True,
+        temperature=float(args.temperature),
+        top_k=args.top_k,
+        top_p=float(args.top_p),
+        max_new_tokens=args.max_completion_length,
+        stop_strings=stop_strings_of(tokenizer, args.stop_strings) or None,
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=eos_ids_of(causal_lm(model), tokenizer) or None,
+        pad_token_id=tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+        use_cache=True,
+    )
+
+
+def value_model_for(model: str | Model, policy: Model, tokenizer: PreTrainedTokenizerBase, args: PPOConfig) -> Any:
+    """It is trained as the policy is: the same layers, and an adapter like the policy's unless it has its own."""
+    if args.advantage_estimator != "gae":
+        raise ValueError(f"A value_model is given, but {args.advantage_estimator} has no critic. Use gae.")
+    with unsharded_loading():
+        model = load_with_its_head(model) if isinstance(model, str | Path) else model
+    _check_companion(model, "value_model", policy, tokenizer)
+    if model is causal_lm(model) and policy is not causal_lm(policy):
+        config = copy.deepcopy(policy.active_peft_config)
+        config.base_model_name_or_path = config.modules_to_save = None
+        if model.config.model_type != policy.config.model_type:
+            config.target_modules = "all-linear"
+        model = with_adapter(model, config, peft_task_of(model))
+    if model is causal_lm(model) and getattr(model, "is_quantized", False):
+        raise ValueError(f"value_model: {QUANTISED_WITHOUT_ADAPTER}")
+    _choose_trained_weights(model, args, has_float32_copy=False)
+    if args.activation_checkpointing:
+        model.activation_checkpointing_enable()
+    return to_device(model, args)
+
+
+def ref_model_for(model: str | Model, policy: Model, tokenizer: PreTrainedTokenizerBase, args: PPOConfig) -> Any:
+    with unsharded_loading():
+        model = load_model(model, dtype=policy.dtype).requires_grad_(False) if isinstance(model, str | Path) else model
+    _check_companion(model, "ref_model", policy, tokenizer)
+    if causal_lm(model).config.is_encoder_decoder or causal_lm(model).get_output_embeddings() is None:
+        raise ValueError(f"ref_model must be a causal language model, and {type(causal_lm(model)).__name__} is not.")
+    return to_device(model, args).eval()
+
+
+def to_device(model: Model, args: PPOConfig) -> Any:
+    quantise_rows_alike(model)
+    return model if getattr(model, "is_quantized", False) else model.to(args.device)
+
+
+def _check_companion(model: Model, name: str, policy: Model, tokenizer: PreTrainedTokenizerBase) -> None:
+    """A critic or reference reads the policy's token ids, and must not change when the policy does."""
+    if not hasattr(model, "get_input_embeddings"):
+        raise ValueError(f"{name} is a {type(model).__name__}; expected a Hub id, a folder or a transformers model.")
+    if not {id(weight) for weight in policy.parameters()}.isdisjoint(map(id, model.parameters())):
+        raise ValueError(f"{name} shares its weights with the policy. Load it on its own, or leave {name} out.")
+    check_vocabulary(model, name, tokenizer)
+
+
+def _choose_trained_weights(model: Model, args: PPOConfig, has_float32_copy: bool) -> None:
+    if args.num_layers_unfrozen is not None:
+        train_top_layers(model, args.num_layers_unfrozen)
+    if args.train_attention_only:
+        train_attention_only(model)
+    keep_4bit_trainable(model)
+    fuse_gelu(model)
+
+    dtypes = {parameter.dtype for parameter in model.parameters() if parameter.requires_grad}
+    if not dtypes:
+        raise ValueError("No weight of the model is trainable. Load a saved adapter with load_model(folder).")
+    way_out = "Load the model in float32, as load_model does, or train an adapter."
+    if torch.float16 in dtypes and not has_float32_copy:
+        raise ValueError(f"The trained weights are float16, in which Adam's updates overflow. {way_out}")
+    if torch.bfloat16 in dtypes and not has_float32_copy:
+        logger.warning(f"The trained weights are bfloat16, in which small updates are rounded away. {way_out}")
+    asked_for = list(decoder_layers(model) or [])[-(args.num_layers_unfrozen or 0) :]
+    frozen = sum(not any(parameter.requires_grad for parameter in layer.parameters()) for layer in asked_for)
+    if frozen and model is causal_lm(model):
+        logger.warning(f"{frozen} of the {len(asked_for)} blocks to train were frozen before, and stay so.")
+
+
+def prompt_limit(models: list[Any], args: PPOConfig) -> int | None:
+    configs = [model.config.get_text_config() for model in models if model]
+    limits = [(getattr(config, "max_position_embeddings", None), "") for config in configs]
+    for rope in (getattr(config, "rope_parameters", None) or {} for config in configs):
+        if rope.get("rope_type") == "longrope":  # past this, one long row changes the whole batch's positions
+            limits.append((rope["original_max_position_embeddings"], " before its longrope switches"))
+    positions, why = min((limit for limit in limits if limit[0]), default=(None, ""))
+    if positions is None:
+        return args.max_prompt_length
+    room = positions - args.max_completion_length
+    if room < (args.max_prompt_length or 1):
+        raise ValueError(
+            f"The model reads {positions} tokens{why}: too few for max_completion_length={args.max_completion_length} "
+            f"after max_prompt_length={args.max_prompt_length or 1}. Lower one of them."
+        )
+    return args.max_prompt_length or room
+
+
+def reference_of(policy: Policy, ref_model: Model | None, args: PPOConfig) -> Reference:
+    mixed_precision = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
+    ref_policy = ref_model and Policy(ref_model, args.temperature, policy.max_new_tokens, batch_size=policy.batch_size)
+    return Reference(policy, args.device, ref_policy, mixed_precision)
+
+
+def reward_manager_of(
+    functions: list[RewardFunction], tokenizer: PreTrainedTokenizerBase, toolbox: Toolbox | None, args: PPOConfig
+) -> RewardManager:
+    own, run = toolbox.reward_functions() if toolbox else [], Run(tokenizer, args.temperature)
+    weights = args.reward_weights and [*args.reward_weights, *[1.0] * len(own)]
+    return RewardManager([*functions, *own], run, weights, args.missing_eos_penalty, toolbox.loop if toolbox else None)
+
+
+def sampler_of(
+    policy: Policy, tokenizer: PreTrainedTokenizerBase, accelerator: Accelerator, args: PPOConfig
+) -> Sampler:
+    """Of single turns."""
+    stopping = Stopping(tokenizer, eos_ids_of(policy.model, tokenizer), stop_strings_of(tokenizer, args.stop_strings))
+    if not args.use_vllm:
+        decoder = GraphDecoder if args.use_cuda_graphs else Decoder
+        return decoder(policy, stopping, args.top_k, args.top_p, args.local_rollout_forward_batch_size)
+    settings = sampling_settings(stopping, args.temperature, args.top_k, args.top_p)
+    if args.vllm_mode == "server":
+        server = Server(args.vllm_server_base_url or "http://127.0.0.1:8000", args.vllm_server_timeout)
+        folder = Path(args.output_dir, "for_vllm") if args.process_index == 0 else None
+        return VLLMServerSampler(server, policy, stopping, settings, folder)
+    engine = {
+        "gpu_memory_utilization": args.vllm_gpu_memory_utilization,
+        "max_model_length": args.vllm_max_model_length,
+    }
+    return VLLMSampler(policy, stopping, settings, accelerator, engine)
+
+
+def policy_of(model: Model, args: PPOConfig, *, with_head: bool, sharded: bool) -> Policy:
+    earlier, head = getattr(causal_lm(model), "value_head", None), None
+    if with_head:
+        head = value_head.attach_value_head(model)
+        if head is not earlier:
+            _take_over_saved_head(head, model)
+        if args.deepspeed_plugin is not None and args.detach_critic and args.max_grad_norm and args.should_log:
+            logger.warning(
+                "DeepSpeed clips the value head's gradient together with the policy's, so a large value loss shrinks "
+                "the policy's step. A value_model, or max_grad_norm=0, keeps them apart."
+            )
+    elif isinstance(earlier, value_head.ValueHead):
+        earlier.requires_grad_(False)
+    return Policy(
+        model,
+        args.temperature,
+        args.max_completion_length,
+        batch_size=args.per_device_train_batch_size,
+        value_head=head,
+        sharded=sharded,
+        use_graphs=args.use_cuda_graphs,
+    )
+
+
+def critic_of(policy: Policy, model: Model | None, args: PPOConfig) -> Critic:
+    if model is None:
+        return Critic() if policy.value_head is None else HeadCritic(policy, policy.value_head, args.cliprange_value)
+    critic = ValueModel(model, args, args.max_completion_length, args.critic_learning_rate, args.cliprange_value)
+    _take_over_saved_head(critic.head, model)
+    return critic
+
+
+def _take_over_saved_head(head: value_head.ValueHead, model: Model) -> None:
+    """The one that PPO left in the folder that `model` came from, if there is one."""
+    folder = Path(getattr(model, "loaded_from", None) or model.config.name_or_path)
+    if folder.name and (folder / value_head.FILE).is_file():
+        head.load(folder)
+
+
+def reward_functions(
+    given: Any,
+    tokenizers: Any,
+    args: PPOConfig,
+    datasets: Sequence[Any],
+    toolbox: Toolbox | None,
+    has_own_columns: bool,
+) -> list[RewardFunction]:
+    given = list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+    if not (given or toolbox and toolbox.reward_functions()) or not all(
+        callable(function) or isinstance(function, str | Path) for function in given
+    ):
+        raise ValueError(f"reward_funcs is {given!r:.80}; expected a function, a reward model, or a list of them.")
+    tokenizers = tokenizers if isinstance(tokenizers, list | tuple) else [tokenizers] * len(given)
+    for name, values in (("reward_weights", args.reward_weights), ("reward_processing_classes", tokenizers)):
+        if values is not None and len(values) != len(given):
+            raise ValueError(f"{name} has {len(values)} entries for {len(given)} reward functions.")
+    for dataset in datasets:
+        check_rewards_fit(given, dataset, toolbox, has_own_columns)
+    return [
+        RewardModel(function, tokenizer) if _is_model(function) else function
+        for function, tokenizer in zip(given, tokenizers, strict=True)
+    ]
+
+
+def check_rewards_fit(functions: Sequence[Any], dataset: Rows, toolbox: Toolbox | None, has_own_columns: bool) -> None:
+    """`has_own_columns` says that the sampler adds some, which nobody knows beforehand."""
+    rows = [dataset[0]] if hasattr(dataset, "column_names") else dataset  # a list's rows may differ
+    columns = dict.fromkeys(name for row in rows for name in row)
+    columns |= dict.fromkeys(["environments", "turn_rewards"] if toolbox and toolbox.kinds else [])
+    if toolbox is not None:
+        toolbox.check_rows(dataset)
+    for function in filterfalse(_is_model, functions):
+        if not has_own_columns:
+            check_arguments(function, columns)
+        call_if_present(function, "check_dataset", dataset)
+
+
+def _is_model(function: object) -> bool:
+    return isinstance(function, str | Path) or isinstance(function, nn.Module) and hasattr(function, "config")
+
+
+def with_prompts(dataset: Rows | None, toolbox: Toolbox | None, args: PPOConfig) -> Any:
+    """An environment's `reset` can supply the whole prompt, and with one environment no dataset is needed."""
+    empty = [{"role": "user", "content": ""}]
+    if not (toolbox and toolbox.kinds):
+        return dataset
+    if dataset is None and not toolbox.is_routed and (args.max_steps > 0 or args.total_episodes):
+        return [{"prompt": empty}] * (args.num_rollouts // args.num_generations)
+    return [{"prompt": empty, **row} for row in dataset] if dataset and "prompt" not in dataset[0] else dataset
+
+
+def schedule_of(args: PPOConfig) -> Schedule:
+    seeds = args.seed, args.seed if args.data_seed is None else args.data_seed
+    minibatch_size = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+    sizes = args.num_rollouts, minibatch_size, args.num_ppo_epochs
+    return Schedule(*seeds, *sizes, args.process_index, args.world_size, args.num_generations)
+
+
+def give_critic_its_rate(
+    optimizer: torch.optim.Optimizer,
+    scheduler: torch.optim.lr_scheduler.LRScheduler | None,
+    head: nn.Module,
+    args: PPOConfig,
+) -> None:
+    """The value head starts from nothing, so it needs a far higher learning rate than a pretrained model can bear."""
+    own = list(head.parameters())
+    for group in optimizer.param_groups:
+        group["params"] = [parameter for parameter in group["params"] if not any(parameter is p for p in own)]
+    if scheduler is not None:
+        # It was made for the groups that there were, so the value head can only join one of them.
+        optimizer.param_groups[0]["params"] += own
+    else:
+        optimizer.add_param_group({"params": own, "lr": args.critic_learning_rate, "weight_decay": 0.0})

@@ -1,0 +1,236 @@
+"""The records that pass through an iteration of RL: prompts, the episodes sampled for them, and a rollout."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from .records import Row
+
+METRICS = (
+    *("reward", "reward_std", "frac_reward_zero_std", "kl", "kl_coef", "entropy", "explained_variance"),
+    *("completions/mean_length", "completions/clipped_ratio", "completions/unscored_ratio"),
+    *("tools/call_frequency", "tools/failure_frequency"),
+    *("sampling/sampling_logp_difference/mean", "sampling/importance_sampling_ratio/mean"),
+    *("policy_loss", "value_loss", "clip_fraction", "approx_kl", "episodes", "episodes_per_second"),
+    *("loss", "grad_norm", "learning_rate", "epoch", "step"),
+)
+"""All that the trainer logs of its own."""
+
+
+@dataclass
+class Prompts:
+    """What this process is to sample: an entry for each completion, so a prompt is repeated for its group."""
+
+    indices: list[int]
+    """Of the rows in the dataset."""
+    rows: list[Row]
+    ids: list[list[int]]
+    group: Tensor
+    """(batch): the same number, on every process, for the completions of one prompt."""
+    uniforms: Tensor
+    """(batch, most new tokens): the random numbers from which tokens are drawn."""
+    greedy: bool = False
+    """Take the likeliest token each time."""
+    max_new_tokens: list[int] = field(default_factory=list)
+    """For each row. By default, as many as it has `uniforms`."""
+
+    def __post_init__(self) -> None:
+        self.max_new_tokens = self.max_new_tokens or [self.uniforms.shape[1]] * len(self.ids)
+
+
+@dataclass
+class Episodes:
+    """Prompts padded on the left to P tokens, then completions padded on the right to T.
+
+    A dataclass and not a dict, because under DeepSpeed `Trainer` casts the floats in a dict to 16 bits.
+    """
+
+    input_ids: Tensor
+    """(batch, P + T)"""
+    attention_mask: Tensor
+    """(batch, P + T)"""
+    group: Tensor
+    """(batch)"""
+    finished: Tensor
+    """(batch), false where the completion was cut off at the limit."""
+    loss_mask: Tensor
+    """(batch, T), true on the tokens that are trained. Those that follow are (batch, T) too, and 0 elsewhere."""
+    logprobs: Tensor
+    values: Tensor
+    entropy: Tensor
+    has_logprobs: bool = field(default=True, kw_only=True)
+    """False until the policy has filled in those three, if the sampler did not."""
+    frozen_hidden_states: Tensor | None = field(default=None, kw_only=True)
+    """(batch, P + T - 1, hidden): the frozen blocks' output, where the policy keeps it."""
+    sampler_logprobs: Tensor | None = field(default=None, kw_only=True)
+    """(batch, T): the sampler's own, where they may differ from the policy's."""
+    columns: dict[str, list[Any]] = field(default_factory=dict, kw_only=True)
+    """Arguments for the rewards, from a sampler whose episodes may have several turns."""
+    metrics: dict[str, list[float]] = field(default_factory=dict, kw_only=True)
+    """The sampler's own, as values to average."""
+
+    @classmethod
+    def from_ids(
+        cls,
+        prompts: Prompts,
+        completions: Sequence[Sequence[int]],
+        finished: Sequence[bool],
+        device: torch.device,
+        sampled: Sequence[Sequence[bool]] = (),
+    ) -> "Episodes":
+        """`sampled` is false on an environment's tokens, if there are any."""
+        (count, length), width = prompts.uniforms.shape, max(map(len, prompts.ids))
+        input_ids, mask = torch.zeros(2, count, width + length, dtype=torch.long)
+        for row, (prompt, completion) in enumerate(zip(prompts.ids, completions, strict=True)):
+            columns = slice(width - len(prompt), width + len(completion))
+            input_ids[row, columns], mask[row, columns] = torch.tensor([*prompt, *completion]), 1
+        loss_mask = mask[:, width:].bool()
+        for row, flags in enumerate(sampled):
+            loss_mask[row, : len(flags)] = torch.tensor(flags)
+        tensors = input_ids, mask, prompts.group, torch.tensor(finished), loss_mask
+        unknown = (torch.zeros(count, length) for _ in range(3))
+        return Episodes(*(tensor.to(device) for tensor in (*tensors, *unknown)), has_logprobs=False)
+
+    def __len__(self) -> int:
+        return len(self.input_ids)
+
+    @property
+    def completion_mask(self) -> Tensor:
+        """(batch, T), true on all of a completion's tokens, trained or not."""
+        return self.attention_mask[:, -self.loss_mask.shape[1] :].bool()
+
+    @property
+    def targets(self) -> Tensor:
+        """The trained tokens of all rows, flattened."""
+        return self.input_ids[:, -self.loss_mask.shape[1] :][self.loss_mask]
+
+    def unflatten(self, flat: Tensor) -> Tensor:
+        """(batch, T) from a number for each of the `targets`."""
+        return torch.zeros_like(self.logprobs).masked_scatter(self.loss_mask, flat)
+
+    def by_token(self, values: Tensor, source: str) -> Tensor:
+        """Refuses what a user's `source` returned unless it is (batch, T): another shape might broadcast in silence."""
+        if (shape := tuple(getattr(values, "shape", ()))) != (expected := tuple(self.loss_mask.shape)):
+            raise ValueError(f"{source} gave the shape {shape}; expected a number for each token, {expected}.")
+        return values
+
+    def lists(self, tensor: Tensor) -> list[list[Any]]:
+        """The completions' part of `tensor` (batch, T or P + T), without the padding."""
+        rows = tensor[:, -self.loss_mask.shape[1] :].tolist()
+        return [row[:length] for row, length in zip(rows, self.completion_mask.sum(1).tolist(), strict=True)]
+
+    def ids(self) -> list[list[int]]:
+        return self.lists(self.input_ids)
+
+    def tensors(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def select(self, rows: Tensor | slice) -> Self:
+        """Those rows, without the columns that are padding in all of them."""
+        used = self.attention_mask[rows].any(0).nonzero()[:, 0].tolist()
+        start, stop = used[0], used[-1] + 1
+        whole, completion = slice(start, stop), slice(stop - self.input_ids.shape[1] + self.loss_mask.shape[1])
+        columns = {"input_ids": whole, "attention_mask": whole, "frozen_hidden_states": slice(start, stop - 1)}
+        parts = {
+            name: tensor[rows] if tensor.ndim == 1 else tensor[rows, columns.get(name, completion)]
+            for name, tensor in self.tensors().items()
+        }
+        return replace(self, **parts)
+
+    def batches(self, size: int) -> Iterator[Self]:
+        return (self.select(slice(start, start + size)) for start in range(0, len(self), size))
+
+    def model_inputs(self) -> tuple[Tensor, Tensor]:
+        """Ids and attention mask for a forward pass whose last T positions predict the completion."""
+        return self.input_ids[:, :-1].contiguous(), self.attention_mask[:, :-1].contiguous()
+
+    def logit_positions(self) -> tuple[Tensor, Tensor]:
+        """For each of the `targets`: the position in the flattened `model_inputs` that predicts it, and its column."""
+        rows, columns = self.loss_mask.nonzero(as_tuple=True)
+        return (rows + 1) * (self.input_ids.shape[1] - 1) - self.loss_mask.shape[1] + columns, columns
+
+
+@dataclass
+class Rewards:
+    """What a run's reward functions gave a batch of episodes."""
+
+    scores: Tensor
+    """(functions, batch, T), each function's times its weight."""
+    reward_mask: Tensor
+    """(functions, batch, T), true where a function put a score, be it 0."""
+    span_ends: Tensor
+    """(functions, batch, T), true where that score was a span's."""
+    scored: Tensor
+    """(batch), false where every function gave None."""
+    by_function: list[dict[str, float | None]]
+    """For each completion, each function's unweighted total."""
+    logged: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    """Values to average: each function's unweighted totals, and what it passed to `log_metric`."""
+    extra: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
+    """Columns passed to `log_extra`."""
+
+    @property
+    def totals(self) -> Tensor:
+        """(batch): each completion's reward, as it is logged."""
+        return self.scores.sum((0, 2))
+
+    def as_rows(self) -> list[Row]:
+        """For each completion its `reward`, and each function's own in `rewards`."""
+        rows = zip(self.totals.tolist(), self.scored.tolist(), self.by_function, strict=True)
+        return [{"reward": total if is_scored else None, "rewards": own} for total, is_scored, own in rows]
+
+
+Origin = tuple[Prompts, Episodes, Rewards, Tensor]
+"""The last is each token's log-prob less the reference's, (batch, T)."""
+
+
+@dataclass
+class Rollout(Episodes):
+    """Episodes with what an update aims at. Its `loss_mask` also leaves out the rows that are to teach nothing."""
+
+    advantages: Tensor
+    returns: Tensor
+    origin: Origin = field(init=False, repr=False)
+    """What it was made from, for the logs. A part of it, or one that a checkpoint gave back, has none."""
+
+    @classmethod
+    def of(cls, origin: Origin, loss_mask: Tensor, advantages: Tensor, returns: Tensor) -> "Rollout":
+        episodes = origin[1]
+        tensors: dict[str, Any] = episodes.tensors() | {"loss_mask": loss_mask, "sampler_logprobs": None}
+        advantages, returns = (episodes.by_token(x, "compute_advantages").detach() for x in (advantages, returns))
+        rollout = cls(**tensors, advantages=advantages.where(loss_mask, 0), returns=returns)
+        rollout.origin = origin
+        return rollout
+
+    def micro_batches(self, rows: Tensor, count: int) -> list[Self]:
+        batches = [self.select(part if len(part) else rows[:1]) for part in rows.tensor_split(count)]
+        for batch in batches[len(rows) :]:  # a short minibatch leaves these empty, but the engines count them
+            batch.loss_mask = torch.zeros_like(batch.loss_mask)
+        return batches
+
+
+class Episode(NamedTuple):
+    """One completion, for a person to read. `tokens`, `rewards` and `advantages` are equally long."""
+
+    prompt: Any
+    completion: str
+    tokens: list[str]
+    rewards: list[float]
+    """Weighted and added up over the reward functions, before the KL penalty and any shaping."""
+    advantages: list[float]
+    extra: dict[str, Any]
+    """What reward functions passed to `log_extra`; and `env_mask`, where an environment wrote some of the tokens."""
+
+
+class Evaluation(NamedTuple):
+    metrics: dict[str, float]
+    episodes: list[Episode]
+
+    def summary(self, samples: int = 32) -> dict[str, Any]:
+        """The metrics, and the first few episodes as text."""
+        shown = [{"prompt": episode.prompt, "completion": episode.completion} for episode in self.episodes[:samples]]
+        return {**self.metrics, "samples": shown}

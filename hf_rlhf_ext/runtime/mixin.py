@@ -1,0 +1,275 @@
+"""Making any `Trainer` safe: one run to a folder, whole checkpoints, no divergence, signals, and resuming."""
+
+import random
+import signal
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from ..models.layers import swapped_attributes
+from ..models.loading import keep_4bit_trainable
+from ..rewards.protocol import RewardError
+from ..terminal import HIDDEN, get_logger
+from . import checkpoints
+from .processes import Signals, Stopped, all_reduce_sum, check_engine, check_launch, failing_together, pass_on
+from .resuming import NewSettings, fixed_on_resume, local_shard, record_of_run
+
+logger = get_logger(__name__)
+
+_HOLDING: WeakSet[Trainer] = WeakSet()
+
+_MOST_SKIPPED = 64
+"""In a row. The scale has been halved for each, so it is not the cause."""
+
+
+class SafeTrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[misc]
+    """Inherit from this before `Trainer`. After a signal, `train` raises KeyboardInterrupt or SystemExit."""
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        check_launch(self.args)
+        check_engine(self)
+        keep_4bit_trainable(self.model)
+        self.args.hub_token = self.args.hub_token and _Secret(self.args.hub_token)
+        with holding_output_dir(self), _random_state_restored(self.args.device), ExitStack() as stack:
+            checkpoint, run = _starting_point(self, resume_from_checkpoint)
+            self._checkpoints = saver = CheckpointCallback(self, run)
+            self._divergence, self._new_settings = DivergenceCheck(self), checkpoint and NewSettings(self, checkpoint)
+            for callback in filter(None, (self._divergence, saver, self._new_settings)):
+                self.add_callback(callback)
+                stack.callback(self.remove_callback, callback)
+            # Trainer would delete the old checkpoints before the new one is complete.
+            stack.enter_context(swapped_attributes(self.args, save_total_limit=None))
+            with saver.signals.catching(), saver.saving_on_failure():
+                if checkpoint is not None:
+                    self._restore(checkpoint)
+                output = super().train(checkpoint and str(checkpoint), *args, **kwargs)
+        if saver.stopped_by:
+            saver.announce()
+            pass_on(saver.stopped_by)
+        return output
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
+        return ([], None) if self._is_finished() else super().get_batch_samples(*args, **kwargs)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        """`Trainer` tells no callback the loss, and hides a NaN."""
+        loss = super().training_step(*args, **kwargs)
+        if hasattr(self, "_divergence"):
+            self._divergence.losses.append(loss)
+        return loss
+
+    def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
+        """The last thing that `Trainer` calls before a checkpoint's optimiser settings replace the run's."""
+        scheduler = super().create_scheduler(*args, **kwargs)
+        if settings := getattr(self, "_new_settings", None):
+            settings.groups = [dict(group) for group in self.optimizer.param_groups]
+        return scheduler
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with self._checkpoints.saving(), ExitStack() as stack:
+            if isinstance(model := self.model, PreTrainedModel):
+                # Some weights are renamed as they are saved, and Trainer would skip those when it loads a checkpoint.
+                as_they_are = partial(model.save_pretrained, save_original_format=False)
+                stack.enter_context(swapped_attributes(model, save_pretrained=as_they_are))
+            super()._save_checkpoint(*args, **kwargs)
+
+    def _is_finished(self) -> bool:
+        """Trainer looks at the step count only after a step, so a finished run that is resumed would take one more."""
+        return 0 < self.state.max_steps <= self.state.global_step
+
+    def _fixed_on_resume(self) -> dict[str, Any]:
+        """What must be the same in a run that resumes this one."""
+        return fixed_on_resume(self)
+
+    def _restore(self, folder: Path) -> None:
+        """Load whatever this trainer keeps in a checkpoint beyond what `Trainer` does."""
+
+
+@contextmanager
+def with_safe_mixin(trainer: Trainer) -> Iterator[None]:
+    """Meanwhile a trainer of any class is one of a subclass that has `SafeTrainerMixin`."""
+    own = type(trainer)
+    if not isinstance(trainer, SafeTrainerMixin):
+        trainer.__class__ = type(own.__name__, (SafeTrainerMixin, own), {})
+    try:
+        yield
+    finally:
+        trainer.__class__ = own
+
+
+@contextmanager
+def holding_output_dir(trainer: Trainer) -> Iterator[None]:
+    """Refuses any other run that folder meanwhile."""
+    with ExitStack() as stack:
+        with failing_together():
+            if trainer.args.process_index == 0 and trainer not in _HOLDING:
+                stack.enter_context(checkpoints.locked(Path(trainer.args.output_dir)))
+                _HOLDING.add(trainer)
+                stack.callback(_HOLDING.discard, trainer)
+        yield
+
+
+def _starting_point(trainer: SafeTrainerMixin, resume: str | bool | None) -> tuple[Path | None, dict[str, Any]]:
+    args, run = trainer.args, {}
+    resume = args.resume_from_checkpoint if resume is None else resume
+    with failing_together():
+        checkpoint = checkpoints.starting_point(args.output_dir, resume)
+        if args.should_save:  # the other processes may hold other shards, or none
+            run = record_of_run(trainer, trainer._fixed_on_resume(), checkpoint)
+    if str(resume).lower() not in ("none", "false") and args.should_log:
+        logger.warning(f"Resuming {checkpoint}." if checkpoint else f"No checkpoint in {args.output_dir}: starting.")
+        for folder in checkpoints.checkpoints_in(Path(args.output_dir)):
+            if (folder / checkpoints.MARKER).exists() and (fault := checkpoints.checkpoint_error(folder)):
+                logger.warning(f"{folder.name} is damaged: {fault}.")
+    return checkpoint, run
+
+
+class CheckpointCallback(TrainerCallback):
+    """Completes and rotates one run's checkpoints, and has one saved when a signal or an error ends the run."""
+
+    def __init__(self, trainer: Trainer, run: dict[str, Any]) -> None:
+        self.trainer, self.args, self.run, self.limit = trainer, trainer.args, run, trainer.args.save_total_limit
+        self.signals = Signals(self.args.world_size)
+        self.was_finished = self.has_stepped = self.is_updating = False
+        self.stopped_by = 0
+        self.saved_step: int | None = None
+
+    @contextmanager
+    def saving_on_failure(self) -> Iterator[None]:
+        """Rewards run between updates, and fail or are stopped on all processes together, so the state is sound."""
+        try:
+            yield
+        except Stopped as stop:
+            self.stopped_by = stop.args[0]
+            self._save_last_update()
+        except RewardError:
+            self._save_last_update()
+            self.announce()
+            raise
+        except Exception:
+            if not self.signals.received or self.is_updating or self.args.world_size > 1:
+                raise
+            self.stopped_by = self.signals.received  # which has also ended the data loader's workers
+            self._save_last_update()
+
+    def _save_last_update(self) -> None:
+        if self.saved_step not in (None, self.trainer.state.global_step):
+            self.trainer._save_checkpoint(self.trainer.model_wrapped, None)
+            self.trainer.callback_handler.on_save(self.args, self.trainer.state, self.trainer.control)
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        state, should_save, wait = self.trainer.state, self.args.should_save, self.trainer.accelerator.wait_for_everyone
+        folder, self.is_updating = self._folder(state.global_step), True
+        with checkpoints.saving_into(folder) if should_save else nullcontext():
+            if should_save:
+                checkpoints.unmark(folder)  # a step that also ends an epoch may be saved twice
+            wait()
+            yield
+            wait()
+            if should_save:
+                checkpoints.mark_complete(folder, self.run)
+        if should_save:
+            checkpoints.rotate(folder, self.limit, state.best_model_checkpoint)
+        self.saved_step, self.is_updating = state.global_step, False
+        wait()
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self.saved_step = state.global_step
+        self.was_finished = control.should_training_stop = state.global_step >= state.max_steps
+
+    def on_step_begin(self, *_args: Any, **_kwargs: Any) -> None:
+        self.is_updating = True
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self.is_updating = False
+        if not self.has_stepped:
+            self.has_stepped = True
+            if args.should_save and (aside := checkpoints.set_aside_from(Path(args.output_dir), state.global_step)):
+                logger.warning(f"The checkpoints after the one that was resumed are now in {aside}.")
+            self.trainer.accelerator.wait_for_everyone()
+        # A signal may reach one process alone, or each during another step.
+        votes = torch.tensor([self.signals.received == number for number in (signal.SIGINT, signal.SIGTERM)])
+        votes = all_reduce_sum(votes.int().to(args.device)) if args.world_size > 1 else votes
+        if votes.any():
+            self.stopped_by = signal.SIGTERM if votes[1] else signal.SIGINT
+            control.should_save = control.should_training_stop = True
+            control.should_evaluate = False  # there may be only seconds left
+        elif args.save_strategy == "epoch" and state.global_step >= state.max_steps:
+            control.should_save = False  # the epoch's end saves this step, and would write over a whole checkpoint
+        # Trainer logs every so many steps, and would never log those that are left over at the end.
+        control.should_log |= control.should_training_stop and args.logging_strategy != "no"
+
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self.stopped_by or self.was_finished:  # no epoch really ended
+            control.should_save = control.should_evaluate = False
+
+    def announce(self) -> None:
+        if self.args.should_log and checkpoints.is_complete(folder := self._folder(self.saved_step or 0)):
+            logger.warning(f"Stopped, and saved {folder}. train(resume_from_checkpoint=True) goes on from there.")
+
+    def _folder(self, step: int) -> Path:
+        return Path(self.args.output_dir) / f"checkpoint-{step}"
+
+
+class DivergenceCheck(TrainerCallback):
+    """Stops a run whose numbers are no longer finite, before it can save them over a good checkpoint."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer, self.losses, self.skipped = trainer, list[Tensor](), 0
+
+    def on_pre_optimizer_step(self, *_args: Any, **_kwargs: Any) -> None:
+        losses, self.losses = self.losses, []
+        if self.trainer.accelerator.mixed_precision != "fp16":  # whose scaler skips such a step, and scales down
+            self._check(loss=losses, gradient=(weight.grad for weight in self._trained() if weight.grad is not None))
+
+    def on_optimizer_step(self, *_args: Any, **_kwargs: Any) -> None:
+        self.skipped = self.skipped + 1 if self.trainer.accelerator.optimizer_step_was_skipped else 0
+        if self.skipped >= _MOST_SKIPPED:
+            raise FloatingPointError(f"The last {self.skipped} steps all overflowed float16. Use bf16 or float32.")
+        self._check(weight=self._trained())
+
+    def _trained(self) -> list[Tensor]:
+        return [weight for weight in self.trainer.model.parameters() if weight.requires_grad]
+
+    def _check(self, **kinds: Iterable[Tensor]) -> None:
+        norms = (torch.nn.utils.get_total_norm(list(map(local_shard, tensors))) for tensors in kinds.values())
+        faults = torch.stack([~norm.isfinite().to(self.trainer.args.device) for norm in norms])
+        for kind, count in zip(kinds, all_reduce_sum(faults.int()).tolist(), strict=True):
+            if count:
+                raise FloatingPointError(
+                    f"Training diverged in step {self.trainer.state.global_step + 1}: a {kind} is NaN or infinite. "
+                    "Nothing of it was saved. Lower learning_rate, and resume or start again."
+                )
+
+
+class _Secret(str):
+    """`Trainer` pickles its arguments beside every model that it saves. This is pickled as None."""
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(None), ()
+
+    def __deepcopy__(self, _memo: dict[int, object]) -> "_Secret":
+        return self
+
+    def __repr__(self) -> str:
+        return HIDDEN
+
+
+@contextmanager
+def _random_state_restored(device: torch.device) -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

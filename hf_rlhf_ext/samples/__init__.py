@@ -1,1 +1,0 @@
-"""A model's own completions, scored and made into training data."""

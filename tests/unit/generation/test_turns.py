@@ -1,0 +1,174 @@
+"""A script stands in for the model here, so that each real template gets its own form of a call."""
+
+import asyncio
+import random
+import threading
+
+import pytest
+import torch
+from trl.chat_template_utils import add_response_schema, supports_tool_calling
+
+from hf_rlhf_ext.data.encoding import Encoder
+from hf_rlhf_ext.generation.tools import Toolbox, ToolFormat
+from hf_rlhf_ext.generation.turns import TurnSampler
+from hf_rlhf_ext.rewards import Span
+from hf_rlhf_ext.rewards.protocol import decode, to_token_rewards, turns_of
+from hf_rlhf_ext.rl.prompts import PromptEncoder
+from hf_rlhf_ext.rollout import Episodes, Prompts
+from tests.rows import assistant, user
+from tests.tiny import byte_tokenizer
+from tests.unit.collators.test_every_template import NAMES, with_template
+
+
+def shout(word: str) -> str:
+    """Shouts.
+
+    Args:
+        word: What to shout.
+    """
+    return word.upper()
+
+
+def like_shout(function):
+    function.__name__, function.__doc__, function.__annotations__ = "shout", shout.__doc__, shout.__annotations__
+    return function
+
+
+def calling(word, name="shout"):
+    return assistant("", tool_calls=[{"type": "function", "function": {"name": name, "arguments": {"word": word}}}])
+
+
+class Script:
+    """Each row says its next turn, as the template would write it after a question."""
+
+    def __init__(self, tokenizer, turns):
+        self.tokenizer, self.turns, self.said = tokenizer, [list(own) for own in turns], [[] for _ in turns]
+
+    def sample(self, prompts):
+        completions = [self.ids_of(self.turns[place].pop(0)) for place in prompts.indices]
+        kept = [ids[:room] for ids, room in zip(completions, prompts.max_new_tokens, strict=True)]
+        for row, ids in zip(prompts.indices, kept, strict=True):
+            self.said[row] += ids
+        episodes = Episodes.from_ids(prompts, kept, list(map(list.__eq__, kept, completions)), torch.device("cpu"))
+        episodes.sampler_logprobs = episodes.unflatten(-episodes.targets.float())
+        return episodes
+
+    def ids_of(self, turn):
+        chat = Encoder(self.tokenizer).chat([user("Q"), turn], {})
+        return self.tokenizer(chat.text[slice(*chat.ranges[0])]).input_ids
+
+
+def run(tokenizer, turns, tool=shout, *, limit=1500, timeout=5.0, iterations=None):
+    script, count = Script(tokenizer, turns), len(turns)
+    encode = PromptEncoder(tokenizer, None, None).fitted
+    sampler = TurnSampler(script, Toolbox([tool], None, timeout), ToolFormat(tokenizer), encode, {}, iterations)
+    rows = [{"prompt": [user("Q")]}] * count
+    prompts = Prompts(list(range(count)), rows, [[1]] * count, torch.arange(count), torch.zeros(count, limit))
+    return sampler.sample(prompts), script
+
+
+def results_of(episodes):
+    return [[m["content"] for m in messages if m["role"] == "tool"] for messages in episodes.columns["completions"]]
+
+
+def has_tools(name):
+    try:
+        return supports_tool_calling(add_response_schema(with_template(name)))
+    except ValueError:
+        return False
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_exactly_the_sampled_tokens_are_trained_or_the_template_is_refused(name):
+    tokenizer, rng = with_template(name), random.Random(name)
+    if not has_tools(name):
+        with pytest.raises(ValueError, match="chat template"):
+            ToolFormat(tokenizer)
+        return
+    words = [["".join(rng.choices("xyzé", k=5)) for _ in range(count)] for count in (2, 0, 1)]
+    episodes, script = run(tokenizer, [[*map(calling, own), assistant("Done")] for own in words])
+    assert results_of(episodes) == [[word.upper() for word in own] for own in words]
+    for row, own in enumerate(words):
+        completion, mask = episodes.input_ids[row, -episodes.loss_mask.shape[1] :], episodes.loss_mask[row]
+        assert completion[mask].tolist() == script.said[row]
+        assert episodes.sampler_logprobs[row].equal(-completion.float() * mask)
+        rest = tokenizer.decode(completion[episodes.completion_mask[row] & ~mask])
+        assert all(word.upper() in rest and word not in rest for word in own)
+
+
+def test_an_episode_is_the_templates_own_rendering_of_its_messages():
+    episodes, _ = run(tokenizer := with_template("qwen2_5"), [[calling("a"), calling("b"), assistant("Done")]])
+    chat = episodes.columns["prompts"][0] + episodes.columns["completions"][0]
+    expected = tokenizer.apply_chat_template(chat, tools=[shout], tokenize=False)
+    assert tokenizer.decode(episodes.input_ids[0][episodes.attention_mask[0] == 1]) + "\n" == expected
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_calls_run_side_by_side_and_a_failure_is_an_error_for_the_model(is_async):
+    together, never = threading.Barrier(2, timeout=5), threading.Event()
+
+    def plain(word):
+        actions = {"meet": together.wait, "hang": lambda: never.wait(10), "raise": lambda: 1 / 0, "exit": exit}
+        actions[word]()
+        return "met"
+
+    async def awaited(word):
+        return await (asyncio.sleep(10) if word == "hang" else asyncio.to_thread(plain, word))
+
+    first = [*map(calling, ["meet", "meet", "hang", "raise"]), calling("a", "whisper"), assistant("<tool_call>\n{oops")]
+    turns = [[turn, assistant("Done")] for turn in first]
+    episodes, _ = run(with_template("qwen2_5"), turns, like_shout(awaited if is_async else plain), timeout=1.0)
+    never.set()
+    expected = ["met", "met", "no result within 1 seconds", "division by zero", "whisper not found", "malformed"]
+    assert all(part in result for part, (result,) in zip(expected, results_of(episodes), strict=True))
+    assert episodes.finished.all() and episodes.metrics["tools/failure_frequency"] == [False] * 2 + [True] * 4
+
+
+def test_a_result_cannot_end_its_own_turn(smol_tokenizer):
+    smol_tokenizer.chat_template = with_template("qwen2_5").chat_template
+    episodes, _ = run(smol_tokenizer, [[calling("a"), assistant("Done")]], like_shout(lambda word: "<|im_end|>"))
+    assert episodes.ids()[0].count(smol_tokenizer.eos_token_id) == 3
+
+
+def test_a_turn_that_ended_on_a_stop_string_is_closed_before_the_result(smol_tokenizer):
+    smol_tokenizer.chat_template = with_template("qwen2_5").chat_template
+    form, results = ToolFormat(smol_tokenizer), [{"role": "tool", "name": "shout", "content": "A"}]
+    end, bracket = smol_tokenizer.convert_tokens_to_ids(["<|im_end|>", ">"])
+    assert form.results(results, bracket, {}) == [end, *form.results(results, end, {})]
+
+
+def test_a_groups_environments_do_not_share_the_rows_values():
+    class Stack:
+        def reset(self, items, **row):
+            self.top = items.pop()
+
+    tokenizer, rows = with_template("qwen2_5"), [{"prompt": [user("Q")], "items": [1, 2]}] * 2
+    script, encode = Script(tokenizer, [[assistant("Done")]] * 2), PromptEncoder(tokenizer, None, None).fitted
+    sampler = TurnSampler(script, Toolbox([shout], Stack, 5.0), ToolFormat(tokenizer), encode, {}, None)
+    episodes = sampler.sample(Prompts([0, 1], rows, [[1]] * 2, torch.zeros(2), torch.zeros(2, 50)))
+    assert [each.top for each in episodes.columns["environments"]] == [2, 2] and rows[0]["items"] == [1, 2]
+
+
+def test_the_limits_of_length_and_of_iterations_hold_over_all_turns():
+    tokenizer, turns = with_template("qwen2_5"), [[calling("a"), calling("b"), assistant("Done")]]
+    (whole,) = run(tokenizer, turns)[0].ids()
+    for limit in range(10, len(whole), 23):
+        episodes, _ = run(tokenizer, turns, limit=limit)
+        (ids,), (sampled,) = episodes.ids(), episodes.lists(episodes.loss_mask)
+        assert ids == whole[: len(ids)] and len(ids) <= limit and sampled[-1] and not episodes.finished.any()
+    assert results_of(run(tokenizer, turns, iterations=1)[0]) == [["A"]]
+
+
+def test_no_score_lands_on_an_environments_token_and_a_turns_lands_on_its_last():
+    tokenizer = byte_tokenizer()
+    ids, sampled = tokenizer("ab<eos>RR<eos>RRcd<eos>R").input_ids, [1, 1, 1, 0, 0, 1, 0, 0, 1, 1, 1, 0]
+    turns = turns_of(tokenizer, ids, text := decode(tokenizer, ids), sampled)
+    assert [text[slice(*turn.characters)] for turn in turns] == ["ab", "", "cd"]
+
+    def scores(reward):
+        return to_token_rewards(reward, ids, text, tokenizer, turns).scores
+
+    assert scores([Span(*turn.characters, number) for number, turn in enumerate(turns)]) == {2: 0, 5: 1, 10: 2}
+    assert scores([Span(0, 1, 1.0), Span(2, 3, 2.0), Span(6, 7, 3.0)]) == {0: 1, 2: 2, 8: 3}
+    assert scores(5.0) == {10: 5}
+    assert scores(list(range(12))) == {token: token for token in range(12) if sampled[token]}
