@@ -20,7 +20,7 @@ from .models import SMOLLM2, model_of, tokenizer_of
 from .reviews import prompts_of
 
 _HELD_OUT = 64
-_SETTINGS = {"advantage_estimator": "rloo", "num_generations": 4, "gamma": 0, "kl_coef": 0, "temperature": 0.8}
+_SETTINGS = {"advantage_estimator": "rloo", "num_generations": 4, "reward_reach": [0], "kl_coef": 0, "temperature": 0.8}
 _SETTINGS |= {"num_ppo_epochs": 1, "per_device_train_batch_size": 16, "max_completion_length": 32}
 
 

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from .collators.base import PromptCollator as PromptCollator
     from .collators.preference import DPOCollator as DPOCollator
     from .collators.sft import SFTCollator as SFTCollator
+    from .collators.spans import SpanCollator as SpanCollator
     from .collators.value import StepCollator as StepCollator
     from .collators.value import ValueCollator as ValueCollator
     from .data.loading import balance_difficulty as balance_difficulty
@@ -29,6 +30,7 @@ _MODULES = {
     "PPOTrainer": "rl.trainer",
     "PromptCollator": "collators.base",
     "SFTCollator": "collators.sft",
+    "SpanCollator": "collators.spans",
     "StepCollator": "collators.value",
     "ValueCollator": "collators.value",
     "ValueTrainer": "trainers.value",

@@ -18,11 +18,12 @@ _RECIPES = {
     "calculator": "an example with a tool, and a reward on each turn",
 }
 _TOOLS = {
+    "check": "try rewards before a run, with the flags of ppo",
     "inspect": "show what a data file would train",
-    "report": "make a PPO run's report.html",
+    "report": "make a run's report.html, or compare runs",
     "merge": "fold a saved adapter into its base model",
 }
-_FUNCTIONS = {"report": "reports.runs:main", "merge": "scripting.running:merge"}
+_FUNCTIONS = {"check": "recipes.ppo:check", "report": "reports.runs:main", "merge": "scripting.running:merge"}
 
 
 def main(argv: list[str] | None = None) -> None:

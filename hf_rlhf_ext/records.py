@@ -1,6 +1,7 @@
 """The typed records that cross folder lines, and the check of a saved one's version."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, Union
 
 if TYPE_CHECKING:  # reading a file must not wait for these
@@ -20,6 +21,12 @@ Rows: TypeAlias = Union["Dataset", Sequence[Row]]
 
 Content = str | list[Message]
 """A prompt or an answer: raw text, or turns of a chat."""
+
+
+Reach = str | float | None
+"""Which tokens get credit for a score: one of `REACHES`, a discount, or None to follow the run's settings."""
+
+REACHES = ("all", "part", "span", "total")
 
 
 class TextWithSpans(NamedTuple):
@@ -44,6 +51,18 @@ class Span(NamedTuple):
     start: int
     end: int
     score: float
+
+
+def as_reach(value: Any) -> Reach:
+    """A command line gives a discount, and None, as text."""
+    if value is None or value in REACHES:
+        return value
+    with suppress(TypeError, ValueError):
+        if not isinstance(value, bool) and 0 <= float(value) <= 1:
+            return float(value)
+    if str(value).lower() != "none":
+        raise ValueError(f"A reach is one of {', '.join(REACHES)}, or a discount from 0 to 1, and not {value!r}.")
+    return None
 
 
 def check_version(found: int, known: int, what: object) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from .records import Row
+from .records import Reach, Row, Span
 
 METRICS = (
     *("reward", "reward_std", "frac_reward_zero_std", "kl", "kl_coef", "entropy", "explained_variance"),
@@ -40,6 +40,10 @@ class Prompts:
 
     def __post_init__(self) -> None:
         self.max_new_tokens = self.max_new_tokens or [self.uniforms.shape[1]] * len(self.ids)
+
+    def select(self, rows: Sequence[int]) -> "Prompts":
+        lists: list[Any] = [[each[row] for row in rows] for each in (self.indices, self.rows, self.ids)]
+        return Prompts(lists[0], lists[1], lists[2], self.group[list(rows)], self.uniforms[list(rows)])
 
 
 @dataclass
@@ -158,20 +162,32 @@ class Episodes:
 class Rewards:
     """What a run's reward functions gave a batch of episodes."""
 
+    names: list[str]
     scores: Tensor
     """(functions, batch, T), each function's times its weight."""
     reward_mask: Tensor
     """(functions, batch, T), true where a function put a score, be it 0."""
     span_ends: Tensor
     """(functions, batch, T), true where that score was a span's."""
-    scored: Tensor
-    """(batch), false where every function gave None."""
+    applies: Tensor
+    """(functions, batch), false where a function gave None."""
+    reach: list[list[Reach]]
+    """By function and row."""
     by_function: list[dict[str, float | None]]
     """For each completion, each function's unweighted total."""
+    spans: list[dict[str, list[Span]]]
+    """For each completion, the spans that functions gave, unweighted."""
+    covered: dict[tuple[int, int, int], list[tuple[int, float]]] = field(default_factory=dict)
+    """Where the reach is `span`: by function, row and token, the scores that land there, each with its first token."""
     logged: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     """Values to average: each function's unweighted totals, and what it passed to `log_metric`."""
     extra: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
     """Columns passed to `log_extra`."""
+
+    @property
+    def scored(self) -> Tensor:
+        """(batch), false where every function gave None."""
+        return self.applies.any(0)
 
     @property
     def totals(self) -> Tensor:
@@ -179,9 +195,9 @@ class Rewards:
         return self.scores.sum((0, 2))
 
     def as_rows(self) -> list[Row]:
-        """For each completion its `reward`, and each function's own in `rewards`."""
-        rows = zip(self.totals.tolist(), self.scored.tolist(), self.by_function, strict=True)
-        return [{"reward": total if is_scored else None, "rewards": own} for total, is_scored, own in rows]
+        """For each completion its `reward`, each function's own in `rewards`, and their `spans`."""
+        rows = zip(self.totals.tolist(), self.scored.tolist(), self.by_function, self.spans, strict=True)
+        return [{"reward": total if ok else None, "rewards": own, "spans": spans} for total, ok, own, spans in rows]
 
 
 Origin = tuple[Prompts, Episodes, Rewards, Tensor]
@@ -224,6 +240,8 @@ class Episode(NamedTuple):
     advantages: list[float]
     extra: dict[str, Any]
     """What reward functions passed to `log_extra`; and `env_mask`, where an environment wrote some of the tokens."""
+    by_function: dict[str, dict[str, list[Any]]] = {}
+    """For each function that applies: its weighted `scores` and the `credit` they give each token, and its `spans`."""
 
 
 class Evaluation(NamedTuple):

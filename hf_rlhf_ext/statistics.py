@@ -20,6 +20,11 @@ def masked_sum(values: Tensor, mask: Tensor) -> Tensor:
     return values.where(mask, 0).sum(-1)
 
 
+def last_tokens(mask: Tensor) -> Tensor:
+    """True on the last true position of each row of `mask` (batch, tokens)."""
+    return (mask.cumsum(1) == mask.sum(1, keepdim=True)) & mask
+
+
 def moments(values: Tensor, all_reduce: AllReduce = no_reduce) -> tuple[Tensor, Tensor]:
     """Mean and unbiased variance of `values` (count, ...) along the first axis. One value has variance 0."""
     count = all_reduce(values.new_tensor(len(values)))

@@ -2,12 +2,13 @@
 
 import re
 import sys
+import tempfile
 from dataclasses import dataclass, field
 
 from datasets import Dataset
 
 from hf_rlhf_ext import PPOConfig, PPOTrainer, split_rows
-from hf_rlhf_ext.scripting import RewardArguments, parse_arguments, run, train_and_save, write_results
+from hf_rlhf_ext.scripting import RewardArguments, check_rewards, parse_arguments, run, train_and_save, write_results
 
 DEFAULTS = {
     "model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -58,7 +59,7 @@ def right_sum(completion_texts: list[str], answer: list[str], finished: list[boo
     return [float(ended and found == [gold]) for found, gold, ended in zip(last, answer, finished, strict=True)]
 
 
-def main(argv: list[str] | None = None) -> None:
+def set_up(argv: list[str] | None) -> tuple[PPOTrainer, Arguments]:
     script, config = parse_arguments(
         Arguments, PPOConfig, argv, name="ppo", defaults=DEFAULTS, defaults_for=lambda x: {} if x.dataset else FOR_SUMS
     )
@@ -75,8 +76,19 @@ def main(argv: list[str] | None = None) -> None:
         print("The prompts are plain text, so the chat template is not used. --as_chat uses it.", file=sys.stderr)
     critic, reference = script.value_model_name_or_path, script.ref_model_name_or_path
     trainer = PPOTrainer(model, rewards, config, rows, eval_rows, tokenizer, value_model=critic, ref_model=reference)
+    return trainer, script
+
+
+def main(argv: list[str] | None = None) -> None:
+    trainer, script = set_up(argv)
     train_and_save(trainer, script)
     write_results(trainer, script)
+
+
+def check(argv: list[str]) -> None:
+    """`hf-rlhf-ext check`. It leaves no folder, and touches none that the flags name."""
+    with tempfile.TemporaryDirectory() as folder:
+        check_rewards(set_up([*argv, "--output_dir", folder, "--resume_from_checkpoint", "false"])[0])
 
 
 if __name__ == "__main__":

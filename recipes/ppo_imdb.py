@@ -12,7 +12,7 @@ from typing import Any
 
 from hf_rlhf_ext import PPOConfig, PPOTrainer, load_rows
 from hf_rlhf_ext.compat.trlx import imdb_reward
-from hf_rlhf_ext.rewards import Sentiment, SentimentArc, Span
+from hf_rlhf_ext.rewards import Sentiment, SentimentArc, Span, reach
 from hf_rlhf_ext.scripting import RecipeArguments, parse_arguments, run, train_and_save, warm_up, write_results
 
 Rows = list[dict[str, str]]
@@ -34,7 +34,6 @@ DEFAULTS: dict[str, Any] = {  # docs/imdb.md gives the reasons
     "kl_horizon": 900,
     "cliprange_reward": 6.0,
     "center_rewards": True,
-    "stop_credit_at_spans": True,
     "lam": 0.9,
     "cliprange_value": 10.0,
     "logging_steps": 8,
@@ -168,6 +167,7 @@ def warmed_up(script: Arguments, config: PPOConfig, reviews: list[str], held_out
     return warm_up(script, config, random.Random(config.seed).sample(rows, min(len(rows), 800)))
 
 
+@reach("span")
 def variety(completion_ids: list[list[int]], **_columns: Any) -> list[list[float]]:
     """Each token pays the share of the rollout in which it follows the same token as here, so stock phrases cost.
 
@@ -178,6 +178,7 @@ def variety(completion_ids: list[list[int]], **_columns: Any) -> list[list[float
     return [[0.0, *own][:-1] + [0.0] for own in prices]
 
 
+@reach(0.5)
 def two_sentences(completion_texts: list[str], finished: list[bool], **_columns: Any) -> list[float | list[Span]]:
     """Stopping after one sentence costs, and so does starting a third: each on the token that does it."""
     starts = ([match.end() for match in SENTENCE_BREAK.finditer(text)] for text in completion_texts)
@@ -187,11 +188,9 @@ def two_sentences(completion_texts: list[str], finished: list[bool], **_columns:
     ]
 
 
+@reach("span")
 def on_topic(completion_texts: list[str], **_columns: Any) -> list[list[Span]]:
-    """Praise of anything would please the judge, so the last sentence must speak of the film.
-
-    It is a span: a float would land on EOS, from where no credit passes the end of the arc's last span.
-    """
+    """Praise of anything would please the judge, so the last sentence must speak of the film."""
     lasts = (SENTENCE_BREAK.split(text)[-1] for text in completion_texts)
     return [
         [Span(len(text) - len(last), len(text), -0.75 * (not FILM_WORD.search(last)))] if last else []

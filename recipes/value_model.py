@@ -1,4 +1,4 @@
-"""Learn a value for each step of a solution, or for a whole trajectory. See docs/value-models.md."""
+"""Learn a value for each step or for a whole trajectory, or where a text's faults lie. See docs/value-models.md."""
 
 import random
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ DEFAULTS = {"learning_rate": 5e-5, "num_train_epochs": 1, "logging_steps": 10, "
 class Arguments(RecipeArguments):
     kind: str = field(
         default="auto",
-        metadata={"choices": ["auto", "stepwise", "value"], "help": "A value for each step, or for all of a row."},
+        metadata={"choices": ["auto", "spans", "stepwise", "value"], "help": "Marked spans, steps, or a value a row."},
     )
     max_length: int = field(default=1024, metadata={"help": "Longer rows are cut, and counted."})
     step_separator: str = field(default="\n\n", metadata={"help": "What stands between steps; \\n is a new line."})
@@ -36,9 +36,9 @@ def counting_rows(seed: int) -> Dataset:
 
 
 def read_rows(script: Arguments, seed: int) -> Dataset:
-    """With --kind auto, steps where the rows have them."""
+    """With --kind auto, steps or spans where the rows have them."""
     errors = []
-    for kind in ["stepwise", "value"] if script.kind == "auto" else [script.kind]:
+    for kind in ["stepwise", "spans", "value"] if script.kind == "auto" else [script.kind]:
         try:
             return load_rows(script.dataset or counting_rows(seed), kind=kind, seed=seed)
         except ValueError as error:

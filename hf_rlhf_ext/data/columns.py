@@ -52,11 +52,14 @@ SPARE = {
         *("answer", "final_answer", "expected_answer", "gt_answer", "ground_truth_answer", "solution"),
         *("reference_answer", "correct_answer", "reference", "gold", "target"),
     ),
+    "spans": ("spans", "errors", "entities", "feedback"),
+    "prediction": ("prediction", "prediction_1"),
     "choices": ("choices", "options"),
     "right_choice": ("answerkey", "answer_key", "answer_idx", "answer_index", "correct", "correct_option"),
     "reasoning": ("reasoning", "reasoning_content", "thinking", "complex_cot", "cot", "chain_of_thought"),
     **{name: (name,) for name in ("responses", "scores", *(name for names in VERDICTS for name in names))},
 }
+_SPAN, _SPAN_LABELS = ("start", "end", "label"), ("label", "error_type", "label_type", "type", "kind")
 _INDEX = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
 Overrides = Mapping[str, str | None]
 KNOWN = frozenset([*_ALIASES, *_OWN, *SPARE, *(alias for aliases in _ALIASES.values() for alias in aliases)])
@@ -144,7 +147,7 @@ class ColumnMapping:
                 take("chosen", chosen)
                 take("rejected", rejected)
         if "question" in self.fields:
-            take("context", "body", "passage", "story", "article", "paragraph")
+            take("context", "body", "passage", "story", "article", "paragraph", "passages", "contexts", "documents")
         if self.fields.keys().isdisjoint(("prompt", "question", "input", "messages", "text", "chosen_prompt")):
             for couple in _COUPLES:
                 if set(couple.values()) <= free.keys() and self.fields.get("response") in (None, free.get("response")):
@@ -263,6 +266,29 @@ def as_segments(value: object) -> list[tuple[str, bool]]:
             raise RowError(f'holds {item!r:.40}; expected items like {{"text": "...", "mask": 0 or 1}}', "segments")
         segments.append((as_text(item.get("text"), "segments"), bool(mask)))
     return segments
+
+
+def as_spans(value: object, text: str) -> list[dict[str, Any]]:
+    """Each with its `start` and `end` in the characters of `text`, and its `label`."""
+    items = unpacked(value, "spans")
+    items = items["errors"] if isinstance(items, dict) and "errors" in items else items  # FineGrainedRLHF's
+    if not isinstance(items, list | tuple):
+        raise wrong_type("spans", items, "a list")
+    spans = []
+    for item in items:
+        pairs = (
+            item.items() if isinstance(item, dict) else zip(_SPAN, item if isinstance(item, list) else (), strict=False)
+        )
+        own = {column_key(name).removesuffix("_offset"): x for name, x in pairs if x is not None}
+        start, end, labels = own.get("start"), own.get("end"), (own[name] for name in _SPAN_LABELS if name in own)
+        if not (type(start) is type(end) is int and 0 <= start < end <= len(text)):
+            raise RowError(f"holds {item!r:.80}; expected a start and an end within {len(text)} characters", "spans")
+        if own.get("text", text[start:end]).strip() != text[start:end].strip():
+            raise RowError(
+                f"quotes {own['text']!r:.40}, but characters {start} to {end} are {text[start:end]!r:.40}", "spans"
+            )
+        spans.append({"start": start, "end": end, "label": str(next(labels, "fault"))})
+    return spans
 
 
 def as_step_labels(value: object, steps: int, field: str = "labels") -> list[bool | int]:

@@ -8,7 +8,6 @@ from functools import lru_cache, partial
 from ..records import Row
 from ..terminal import get_logger
 from . import instructions, preferences, steps
-from . import instructions as trees
 from .columns import VERDICTS, ColumnMapping, Overrides, column_key, is_index
 from .errors import DataError, RowError
 from .examples import Example, Format
@@ -16,7 +15,7 @@ from .instructions import has_options, read_multiple_choice
 
 logger = get_logger(__name__)
 
-KINDS = ("sft", "preference", "prompt", "value", "stepwise")
+KINDS = ("sft", "preference", "prompt", "value", "stepwise", "spans")
 _TREES = ("sft", "preference", "prompt")
 _PAIRS = ("sft", "preference", "prompt", "value")
 _JUDGED = ("sft", "preference", "value")
@@ -57,6 +56,7 @@ _EXPECTED = {
     "prompt": "prompt; question; instruction; messages; text",
     "value": "prompt + completion + label; prompt + input + value; chosen + rejected",
     "stepwise": "prompt + completions + labels; problem + steps + label",
+    "spans": "prompt + completion + spans; text + spans",
 }
 _EXAMPLES = {
     "sft": '{"text": ...} or columns={"question": ..., "answer": ...}',
@@ -64,6 +64,7 @@ _EXAMPLES = {
     "prompt": '{"prompt": ...}',
     "value": '{"prompt": ..., "completion": ..., "label": ...}',
     "stepwise": '{"prompt": ..., "completions": ..., "labels": ...}',
+    "spans": '{"prompt": ..., "completion": ..., "spans": ...}',
 }
 _ASKING = {"prompt", "question", "input", "messages"}
 _IDENTIFIER = re.compile(r"(.*_)?(id|idx|uid|uuid|index|url|date|timestamp)")
@@ -81,17 +82,18 @@ _PROSE = re.compile(r"\s*(\S+\s+){8}")
 
 
 def gathered(fields: Row) -> Iterator[Example]:
-    """Stands for the reader of formats whose rows go into a `trees.Forest`, and come out at the source's end."""
+    """Stands for the reader of formats whose rows go into a `Forest`, and come out at the source's end."""
     return iter(())
 
 
 _SELF_LABELLED = [
     Format("OpenAssistant messages", ("message_id", "role", "text"), _TREES, gathered),
-    Format("OpenAssistant trees", ("prompt",), _TREES, gathered, trees.is_tree),
+    Format("OpenAssistant trees", ("prompt",), _TREES, gathered, instructions.is_tree),
     Format("PRM800K", ("question", "label"), _STEPS, steps.read_prm800k, steps.is_prm800k),
     Format("PRM800K", ("question", "label"), _PROMPT, steps.read_prm800k_problem, steps.is_prm800k),
     Format("Math-Shepherd", ("input", "label"), _STEPS, steps.read_math_shepherd, steps.is_math_shepherd),
     Format("Math-Shepherd", ("input", "label"), _PROMPT, steps.read_math_shepherd_problem, steps.is_math_shepherd),
+    Format("marked spans", (steps.MARKED, steps.SPANS), ("spans",), steps.read_spans, steps.has_spans),
     Format("labelled steps", (_ASKED, "completions", "labels"), _STEPS, steps.read_labelled_steps),
     Format("ProcessBench", (_ASKED, "completions", "label"), _STEPS, steps.read_processbench),
     Format(

@@ -83,6 +83,14 @@ class Encoder:
             position += len(step) + len(separator)
         return TextWithSpans("".join(parts) + separator.join(steps), ranges, head.templated)
 
+    def spans(
+        self, prompt: Content, text: str, ranges: Sequence[tuple[int, int]], row: Mapping[str, Any]
+    ) -> TextWithSpans:
+        """A prompt and a text, with a range for all of that text and then its own `ranges`."""
+        whole = self.steps(prompt, [text], "\n\n", row)
+        start = whole.ranges[0][0]
+        return whole._replace(ranges=[*whole.ranges, *((start + low, start + high) for low, high in ranges)])
+
     def tokenize(self, texts: Sequence[TextWithSpans]) -> list[Tokens]:
         """Token ids, with one BOS where the tokenizer or its template uses one."""
         if not texts:
@@ -211,6 +219,17 @@ def fit_steps(tokens: Tokens, max_length: int | None, head: int) -> tuple[Window
     first, stop = next(((low, high) for low, high in tokens.ranges if low < high), (0, 0))
     window = choose_window(len(tokens.ids), first, stop - 1, max_length, head)
     return window, [window.position(high - 1) if low < high else None for low, high in tokens.ranges]
+
+
+def fit_spans(tokens: Tokens, max_length: int | None, head: int, counts: Counter[str]) -> tuple[list[int], list[range]]:
+    """The ids that are kept of `Encoder.spans`, and which of them each range holds."""
+    first, stop = tokens.ranges[0]
+    window = choose_window(len(tokens.ids), first, stop - 1, max_length, head)
+    window.count(len(tokens.ids), counts)
+    ids = window.of(tokens.ids)
+    return ids, [
+        range(min(low - window.skip, len(ids)), min(high - window.skip, len(ids))) for low, high in tokens.ranges
+    ]
 
 
 def fit_whole(tokens: Tokens, closing: list[int], max_length: int | None, head: int, counts: Counter[str]) -> list[int]:

@@ -128,6 +128,7 @@ class Example:
     segments: list[Row] | None = None
     steps: list[str] | None = None
     step_labels: list[bool | int] | None = None
+    spans: list[Row] | None = None
     ground_truth: Any = None
     group: str | None = None
 
@@ -301,8 +302,19 @@ def _stepwise(example: Example, fields: Row) -> Iterator[Row]:
     yield {"prompt": example.prompt, "completions": example.steps, "labels": example.step_labels}
 
 
+def _spans(example: Example, fields: Row) -> Iterator[Row]:
+    yield {"prompt": example.prompt, "completion": example.answer, "spans": example.spans}
+
+
 def _inside(fields: Row, field: str, key: str) -> Any:
     return fields[field].get(key) if isinstance(fields.get(field), dict) else None
 
 
-_WRITERS = {"sft": _sft, "preference": _preference, "prompt": _prompt, "value": _value, "stepwise": _stepwise}
+_WRITERS = {
+    "sft": _sft,
+    "preference": _preference,
+    "prompt": _prompt,
+    "value": _value,
+    "stepwise": _stepwise,
+    "spans": _spans,
+}

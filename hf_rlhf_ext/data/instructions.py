@@ -90,8 +90,7 @@ def question_of(fields: Row) -> Content:
     field = next(field for field in ("prompt", "question", "input") if field in fields)
     question = as_content(fields[field], field)
     if isinstance(question, str):
-        context = fields.get("context") or ""
-        passages = [as_text(passage, "context") for passage in (context if isinstance(context, list) else [context])]
+        passages = _passages(fields.get("context") or "")
         extra = "" if field == "input" or fields.get("input") is None else as_text(_spelled(fields["input"]), "input")
         if _NO_INPUT.fullmatch(extra) or (is_rendered(extra) and question in extra):
             extra = ""
@@ -99,6 +98,21 @@ def question_of(fields: Row) -> Content:
         if not question:
             raise Dropped("the prompt is empty")
     return with_opening(question, fields)
+
+
+def _passages(context: Any) -> list[str]:
+    """One text, or a list that a table may spell out. A passage may be a list of sentences, or a title and a text."""
+    with suppress(RowError):
+        spelled = unpacked(context, "context")
+        context = (
+            spelled if isinstance(spelled, list) and all(isinstance(x, str | list | dict) for x in spelled) else context
+        )
+    passages = []
+    for item in context if isinstance(context, list) else [context]:
+        if isinstance(item, dict) and item.keys() & {"text", "content"}:
+            item = [item[key] for key in ("title", "text", "content") if item.get(key)]
+        passages.append("\n".join(as_text(part, "context") for part in (item if isinstance(item, list) else [item])))
+    return passages
 
 
 def with_opening(prompt: Content, fields: Row) -> Content:

@@ -49,7 +49,7 @@ def load_rows(
         sources: One source or a list. A source is a file, folder, glob, fsspec URL or Hub id, with `::ratio` after
             it if wanted; a `Dataset`; or a dict with `path` and any of `name`, `split`, `columns`, `ratio`,
             `encoding` and `delimiter`.
-        kind: `sft`, `preference`, `prompt`, `value` or `stepwise`.
+        kind: `sft`, `preference`, `prompt`, `value`, `stepwise` or `spans`.
         columns: Our column names to the source's, where the guess fails: `{"prompt": "query_text"}`. None in
             place of a name leaves that column unread.
         split: The split of a Hub dataset or a folder, with a slice if wanted: `train[:5%]`.

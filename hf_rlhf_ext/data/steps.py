@@ -1,17 +1,30 @@
-"""Solutions with a label for each step: TRL's format, ProcessBench, PRM800K and Math-Shepherd."""
+"""Solutions with a label for each step (TRL's, ProcessBench, PRM800K, Math-Shepherd), and texts with marked spans."""
 
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from ..records import Row
-from .columns import as_list, as_number, as_object, as_step_labels, as_text
+from .columns import as_list, as_number, as_object, as_spans, as_step_labels, as_text
 from .errors import Dropped, RowError
 from .examples import Example
 from .instructions import question_of
 
 _STEP_MARK = re.compile(r"(?<!\w)ки(?=[ \t]*(?:\n|$))")
 _FIRST_STEP = re.compile(r"Step 1\b")
+MARKED, SPANS = "prediction|completion|response|text", "spans|labels|label"
+
+
+def has_spans(fields: Row) -> bool:
+    value = next(fields[name] for name in SPANS.split("|") if name in fields)
+    return bool(re.match(r"\s*(\[\s*[]\[{(]|\{.*errors)", str(value), re.DOTALL))
+
+
+def read_spans(fields: Row) -> Iterator[Example]:
+    field, own = (next(name for name in names.split("|") if name in fields) for names in (MARKED, SPANS))
+    text, is_asked = as_text(fields[field], field), any(fields.get(name) for name in ("prompt", "question"))
+    prompt, is_question = question_of(fields) if is_asked else "", is_asked and "prompt" not in fields
+    yield Example(prompt, text, chat=is_question, spans=as_spans(fields[own], text))
 
 
 def read_labelled_steps(fields: Row) -> Iterator[Example]:

@@ -3,7 +3,7 @@
 import copy
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -35,7 +35,7 @@ logger = get_logger(__name__)
 
 Task = Literal["causal_lm", "sequence_classification", "token_classification"]
 
-_KEY, _FORMAT = "value_model", 1
+_KEY, _FORMAT = "value_model", 2
 """What a value model keeps in its config, so that it is later given text in the form that it was trained on."""
 # An adapter is saved without its model's config, and a config.json beside it would pass it off as a whole model.
 _ADAPTER_FILE = "value_model_config.json"
@@ -211,6 +211,8 @@ def with_adapter(model: Model, peft_config: PeftConfig, peft_task: str = "CAUSAL
 
     config = fitted_to(model, peft_config)
     config.task_type = peft_task
+    if peft_task != "CAUSAL_LM" and getattr(config, "target_modules", None) == "all-linear":
+        config.exclude_modules = config.exclude_modules or set(_NEW_HEADS)  # the head is trained whole
     return get_peft_model(model, config)
 
 
@@ -273,9 +275,21 @@ def has_loaded_weights() -> bool:
     return not is_fsdp_enabled() or os.environ.get("LOCAL_RANK", "0") == "0"
 
 
-def record_settings(model: Model, step_separator: str) -> None:
-    setattr(model.config, _KEY, {"format_version": _FORMAT, "step_separator": step_separator})
+def record_settings(model: Model, step_separator: str, kinds: Sequence[str] = ()) -> None:
+    """`kinds` are a span model's. Any other model is still of format 1."""
+    own = {"format_version": _FORMAT, "span_kinds": list(kinds)} if kinds else {"format_version": 1}
+    setattr(model.config, _KEY, own | {"step_separator": step_separator})
+    if kinds:
+        model.config.id2label = dict(enumerate(["no span", *kinds]))
+        model.config.label2id = {label: index for index, label in model.config.id2label.items()}
     model.config.architectures = [type(causal_lm(model)).__name__]
+
+
+def span_kinds(config: PreTrainedConfig) -> list[str]:
+    """The labels of a span model's classes after the first; none for any other model."""
+    settings = getattr(config, _KEY, None) or {}
+    check_version(settings.get("format_version", 1), _FORMAT, "This value model")
+    return settings.get("span_kinds", [])
 
 
 def is_value_model(config: PreTrainedConfig) -> bool:

@@ -23,7 +23,14 @@ from ..terminal import UNSAFE, printable, without_secrets
 Piece = tuple[str, bool]
 """Some text, and whether it is trained on."""
 
-_COLLATORS = {"sft": "SFT", "preference": "DPO", "prompt": "Prompt", "value": "Value", "stepwise": "Step"}
+_COLLATORS = {
+    "sft": "SFT",
+    "preference": "DPO",
+    "prompt": "Prompt",
+    "value": "Value",
+    "stepwise": "Step",
+    "spans": "Span",
+}
 _ANSWERS = ("text", "completion", "chosen", "rejected")
 _TEXTS = ("prompt", "messages", "segments", "completions", *_ANSWERS)
 _SHOWN_CHARACTERS = 600
@@ -166,8 +173,8 @@ class _TokenView:
             marks = [False] * len(ids)
             if self.kind == "preference":
                 marks = batch["completion_mask"][index].bool().tolist()
-            elif self.kind in ("sft", "stepwise"):
-                marks = (batch["labels"][index] >= 0).tolist()
+            elif self.kind in ("sft", "stepwise", "spans"):
+                marks = (batch["labels"][index] >= (self.kind == "spans")).tolist()
             real = batch["attention_mask"][index].tolist()
             tokens = [(token, mark) for token, mark, keep in zip(ids, marks, real, strict=True) if keep]
             runs = [([token for token, _ in run], mark) for mark, run in groupby(tokens, key=lambda pair: pair[1])]

@@ -1,26 +1,28 @@
 """A run as one self-contained web page, with advice from its logs. All text from users and models is escaped."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
+from itertools import zip_longest
 from pathlib import Path
 from statistics import fmean
 from string import Template
 
 from ..rewards.protocol import prompt_text
 from ..rollout import METRICS, Episode, Evaluation
+from .charts import COLOURS, line_chart
 
 History = Sequence[Mapping[str, float]]
 _LOGS = 4
 """A warning rests on the mean of this many."""
 
-SAMPLES = 32
+SAMPLES, LATEST = 32, "The latest rollout"
 _CHARTED = (
     *("kl", "entropy", "clip_fraction", "value_loss", "explained_variance", "grad_norm", "completions/mean_length"),
     *("completions/clipped_ratio", "frac_reward_zero_std", "tools/failure_frequency", "episodes_per_second"),
 )
 _GOOD, _BAD = "30,130,230", "235,110,20"  # blue and orange: told apart with any common colour blindness
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 300, 130, 44, 10, 8, 20
+_KEY = f'<span style="background:rgba({_GOOD},.4)">above zero</span> or '
+_KEY += f'<span style="background:rgba({_BAD},.4)">below</span>'
 
 
 def warnings_of(history: History) -> dict[str, str]:
@@ -66,16 +68,35 @@ def _recent(history: History, name: str) -> float:
 def page_of(name: str, history: History, samples: Mapping[str, Evaluation]) -> str:
     history = [entry for entry in history if "episodes" in entry]
     last = history[-1] if history else {"episodes": 0, "step": 0}
-    return Template(Path(__file__).with_suffix(".html").read_text(encoding="utf-8")).substitute(
-        title=escape(f"PPO: {name}"),
-        subtitle=f"{last['episodes']:,} episodes in {last['step']:,} steps. KL is in nats a completion.",
-        warnings="".join(f'<p class="warning">{escape(text)}</p>' for text in warnings_of(history).values()),
-        figures=_figures(*samples.values()) if len(samples) == 2 else "",
-        charts="".join(line_chart(name, _curve(history, name)) for name in _chart_names(history)),
-        key=f'<span style="background:rgba({_GOOD},.4)">above zero</span> or '
-        f'<span style="background:rgba({_BAD},.4)">below</span>',
-        samples=_samples({name: each.episodes[:SAMPLES] for name, each in samples.items()}),
+    body = [f"<p>{last['episodes']:,} episodes in {last['step']:,} steps. KL is in nats a completion.</p>"]
+    body += [f'<p class="warning">{escape(text)}</p>' for text in warnings_of(history).values()]
+    body += [_figures(samples["Before"], samples["After"])] if samples.keys() >= {"Before", "After"} else []
+    body += [_charts("While training", [[history]], "episodes"), _samples(samples)]
+    return _page(f"PPO: {name}", body)
+
+
+def comparison_page(runs: Sequence[tuple[str, list[History]]], settings: Mapping[str, list[str]]) -> str:
+    """Each of `runs` has a name and a history for each seed, and `settings` a value for each of `runs`."""
+    names = (f'<th style="color:{COLOURS[i % len(COLOURS)]}">{escape(name)}</th>' for i, (name, _) in enumerate(runs))
+    rows = ("".join(f"<td>{escape(cell)}</td>" for cell in (name, *values)) for name, values in settings.items())
+    table = (
+        f"<table><tr><th>Where they differ</th>{''.join(names)}</tr>{''.join(f'<tr>{x}</tr>' for x in rows)}</table>"
     )
+    series = [[[entry for entry in history if "episodes" in entry] for history in own] for _, own in runs]
+    note = "<p>Runs that differ only in their seed are drawn as their mean, in a band from the least to the most.</p>"
+    charts = _charts("By episodes", series, "episodes"), _charts("By time", series, "seconds")
+    return _page("Runs compared", [note, table, *charts])
+
+
+def _page(title: str, body: Iterable[str]) -> str:
+    template = Template(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"))
+    return template.substitute(title=escape(title), body="\n".join(body))
+
+
+def _charts(heading: str, series: Sequence[Sequence[History]], unit: str) -> str:
+    names = _chart_names([entry for histories in series for history in histories for entry in history])
+    charts = (line_chart(name, [[_curve(x, name, unit) for x in own] for own in series], unit) for name in names)
+    return f'<h2>{heading}</h2><div class="charts">{"".join(charts)}</div>'
 
 
 def compared(before: Evaluation, after: Evaluation) -> list[tuple[str, float, float]]:
@@ -104,24 +125,60 @@ def _chart_names(history: History) -> list[str]:
     return [*own, "reward", *(each_function if len(each_function) > 1 else []), *evaluated, *_CHARTED]
 
 
-def _curve(history: History, name: str) -> list[tuple[float, float]]:
-    return [(entry["episodes"], entry[name]) for entry in history if name in entry]
+def _curve(history: History, name: str, unit: str) -> list[tuple[float, float]]:
+    """Seconds follow from the logged rate, so they leave out the time in which a run was stopped."""
+    curve, seconds, step = [], 0.0, 0.0
+    for entry in history:
+        if entry.get("episodes_per_second"):
+            episodes = (entry["step"] - step) * history[-1]["episodes"] / history[-1]["step"]
+            seconds, step = seconds + episodes / entry["episodes_per_second"], entry["step"]
+        curve += [(entry["episodes"] if unit == "episodes" else seconds, entry[name])] if name in entry else []
+    return curve
 
 
-def _samples(columns: Mapping[str, Sequence[Episode]]) -> str:
-    shown = [one for episodes in columns.values() for one in episodes]
+def _samples(samples: Mapping[str, Evaluation]) -> str:
+    """A tab for all rewards together, and one for each function."""
+    columns = {name: each.episodes[:SAMPLES] for name, each in samples.items()}
+    functions = dict.fromkeys(name for own in columns.values() for one in own for name in one.by_function)
+    tabs = []
+    for function in (None, *functions):
+        tinted = "advantage" if function is None else "credit"
+        key = f"A token's background is its {tinted}, and the bar below it is its reward: {_KEY}."
+        tabs.append(
+            f'<details name="samples"{" open" * (function is None)}>'
+            f"<summary>{escape(function or 'All rewards')}</summary>"
+            f"<p>{key} Point at a token for the numbers.</p>{_table(columns, function)}</details>"
+        )
+    return f"<h2>Samples</h2>{''.join(tabs[::-1])}" if columns else ""
+
+
+def _table(columns: Mapping[str, Sequence[Episode]], function: str | None) -> str:
+    views = {name: [_view(one, function) for one in own] for name, own in columns.items()}
+    shown = [one for own in views.values() for one in own]
     scales = [_largest(getattr(one, kind) for one in shown) for kind in ("rewards", "advantages")]
-    return f"<tr>{''.join(f'<th>{escape(name)}</th>' for name in columns)}</tr>" + "".join(
-        f"<tr>{''.join(f'<td>{_episode(one, *scales)}</td>' for one in row)}</tr>"
-        for row in zip(*columns.values(), strict=False)
-    )
+    cells = []
+    for own in views.values():
+        # Where each prompt has one completion and there is no critic, there is nothing to compare it with.
+        tinted = "credit" if function else "advantage" if any(any(one.advantages) for one in own) else None
+        cells.append([f"<td>{_episode(one, tinted, *scales)}</td>" for one in own])
+    rows = (f"<tr>{''.join(row)}</tr>" for row in zip_longest(*cells, fillvalue="<td></td>"))
+    head = "".join(f"<th>{escape(name)}</th>" for name in columns)
+    return f'<table class="samples"><tr>{head}</tr>{"".join(rows)}</table>'
+
+
+def _view(episode: Episode, function: str | None) -> Episode:
+    """With one function's scores and credit in place of all rewards and the advantages."""
+    if function is None:
+        return episode
+    own = episode.by_function.get(function) or dict.fromkeys(["scores", "credit"], [0.0] * len(episode.tokens))
+    return episode._replace(rewards=own["scores"], advantages=own["credit"])
 
 
 def _largest(rows: Iterable[Sequence[float]]) -> float:
     return max((abs(value) for row in rows for value in row), default=0) or 1
 
 
-def _episode(episode: Episode, reward_scale: float, advantage_scale: float) -> str:
+def _episode(episode: Episode, tinted: str | None, reward_scale: float, advantage_scale: float) -> str:
     marks = [f'<span class="prompt">{escape(prompt_text(episode.prompt))}</span>']
     extra = dict(episode.extra)
     sampled = extra.pop("env_mask", None)
@@ -135,8 +192,9 @@ def _episode(episode: Episode, reward_scale: float, advantage_scale: float) -> s
             marks.append(f'<span class="environment">{escape(shown)}</span>')
             continue
         style = f"background:{_colour(0.6 * advantage / advantage_scale)};border-color:{_colour(reward / reward_scale)}"
-        title = f"reward {reward:+.2f}, advantage {advantage:+.2f}"
-        marks.append(f'<span class="token" style="{style}" title="{title}">{escape(shown)}</span>')
+        title = f"reward {reward:+.2f}" + (f", {tinted} {advantage:+.2f}" if tinted else "")
+        token = f'<span class="token" style="{style}" title="{title}">{escape(shown)}</span>'
+        marks.append(token if reward or advantage else escape(shown))
         if abs(reward) > least and few_rewards:
             marks.append(f"<sup>{reward:+.1f}</sup>")
     marks += [f"<br><small>{escape(f'{name}: {value}')}</small>" for name, value in extra.items()]
@@ -145,34 +203,3 @@ def _episode(episode: Episode, reward_scale: float, advantage_scale: float) -> s
 
 def _colour(strength: float) -> str:
     return f"rgba({_GOOD if strength > 0 else _BAD},{abs(strength):.2f})"
-
-
-def line_chart(title: str, points: Sequence[tuple[float, float]]) -> str:
-    """A figure of (episodes, value) points, or nothing if there are none."""
-    if not (points := [(x, y) for x, y in points if math.isfinite(y)]):
-        return ""
-    end = max(max(x for x, _ in points), 1)
-    low, high = min(y for _, y in points), max(y for _, y in points)
-    if title.endswith("_rate") and 0 <= low <= high <= 1:
-        low, high = 0, 1
-    elif low == high:
-        low, high = low - 1, high + 1
-
-    def at(x: float, y: float) -> tuple[float, float]:
-        across, down = x / end, (high - y) / (high - low)
-        return round(_LEFT + across * (_WIDTH - _LEFT - _RIGHT), 1), round(_TOP + down * (_HEIGHT - _TOP - _BOTTOM), 1)
-
-    marks = []
-    for level in (low, (low + high) / 2, high):
-        (left, y), (right, _) = at(0, level), at(end, level)
-        marks.append(f'<line x1="{left}" x2="{right}" y1="{y}" y2="{y}"/>')
-        marks.append(f'<text x="{left - 5}" y="{y + 3}" text-anchor="end">{level:.3g}</text>')
-    marks.append(f'<text x="{_LEFT}" y="{_HEIGHT - 4}">0</text>')
-    marks.append(f'<text x="{_WIDTH - _RIGHT}" y="{_HEIGHT - 4}" text-anchor="end">{end:,.0f} episodes</text>')
-    line = " ".join("{},{}".format(*at(*point)) for point in points)
-    last_x, last_y = at(*points[-1])
-    return (
-        f"<figure><figcaption>{escape(title)} <b>{points[-1][1]:.3g}</b></figcaption>"
-        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)} by episode">{"".join(marks)}'
-        f'<polyline points="{line}"/><circle cx="{last_x}" cy="{last_y}" r="2.5"/></svg></figure>'
-    )

@@ -2,21 +2,27 @@
 
 from ..records import Span
 from .adapters import Router, from_trlx, from_verl
+from .dense import Dense
 from .judge import Judge
 from .math_answer import MathAnswer
+from .protocol import reach
 from .sentiment import Sentiment, SentimentArc
+from .span_model import SpanModel
 from .step_model import StepModel
 from .teacher import Teacher
 
 __all__ = [
+    "Dense",
     "Judge",
     "MathAnswer",
     "Router",
     "Sentiment",
     "SentimentArc",
     "Span",
+    "SpanModel",
     "StepModel",
     "Teacher",
     "from_trlx",
     "from_verl",
+    "reach",
 ]

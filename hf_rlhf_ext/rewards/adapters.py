@@ -8,7 +8,7 @@ from typing import Any, SupportsFloat
 
 from transformers import PreTrainedTokenizerBase
 
-from ..records import Rows
+from ..records import Reach, Rows
 from .protocol import (
     DenseReward,
     Reward,
@@ -20,6 +20,7 @@ from .protocol import (
     column_of,
     name_of,
     prompt_text,
+    reach_of,
     texts_of,
     token_ends,
     token_holding,
@@ -45,7 +46,7 @@ class Router(DenseReward):
                 raise ValueError(f"Router cannot wait for the async {name_of(reward)}; pass it to the trainer itself.")
 
     def __call__(self, **arguments: Any) -> list[Reward]:
-        texts = texts_of(arguments.get("completions"), arguments.get("completion_texts"))
+        texts = arguments.get("completion_texts") or texts_of(arguments.get("completions"), None)
         arguments["completion_texts"] = texts
         results: list[Reward] = [None] * len(texts)
         extra: dict[str, list[Any]] = defaultdict(lambda: [None] * len(texts))
@@ -77,6 +78,10 @@ class Router(DenseReward):
                 call_if_present(reward, "check_dataset", own)
             except ValueError as error:
                 raise ValueError(f"Among the rows for {name_of(reward)}, from row {rows[0]} on: {error}") from error
+
+    def reach(self, data_source: str | None) -> Reach:
+        """That of the source's own reward."""
+        return reach_of(self._rewards.get(data_source or "", self._default), data_source)
 
     def bind(self, run: Run) -> None:
         for reward in self._all():
@@ -136,7 +141,8 @@ class _TrlxReward(DenseReward):
         rewards = call_by_keyword(self.func, metadata | given)
         if len(rewards) != len(texts):
             raise ValueError(f"it returned {len(rewards)} rewards for {len(texts)} samples")
-        return [self._on_sampled_ids(*row) for row in zip(rewards, outputs, texts, completion_ids, strict=True)]
+        rows = zip(rewards, outputs, completion_texts or texts, completion_ids, strict=True)
+        return [self._on_sampled_ids(*row) for row in rows]
 
     def _on_sampled_ids(self, reward: Any, output: str, text: str, ids: Sequence[int]) -> Reward:
         scores = reward.tolist() if hasattr(reward, "tolist") else reward

@@ -4,14 +4,17 @@ import inspect
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial, update_wrapper
 from itertools import groupby
 from numbers import Integral
 from os.path import commonprefix
+from pathlib import Path
+from types import FunctionType
 from typing import Any, NamedTuple, cast
 
 from transformers import PreTrainedTokenizerBase
 
-from ..records import Message, Rows, Span
+from ..records import Content, Message, Reach, Rows, Span, as_reach
 from ..terminal import printable
 
 Reward = float | Sequence[float] | Sequence[Span] | None
@@ -48,10 +51,13 @@ class Run(NamedTuple):
 
 
 def optional_part(function: RewardFunction | None, name: str) -> Any:
-    """A reward's `bind` or `check_dataset`, or None. One that lacks it has that of the function it wraps."""
-    while function is not None and not hasattr(function, name):
+    """A reward's `reach`, `bind` or `check_dataset`, or None. One that lacks it has that of the function it wraps."""
+    while function is not None:
+        for owner in (function, type(function).__call__):
+            if hasattr(owner, name):
+                return getattr(owner, name)
         function = getattr(function, "func", None) or getattr(function, "__wrapped__", None)
-    return getattr(function, name, None)
+    return None
 
 
 def call_if_present(function: RewardFunction, name: str, argument: object) -> None:
@@ -59,13 +65,60 @@ def call_if_present(function: RewardFunction, name: str, argument: object) -> No
         method(argument)
 
 
-def texts_of(completions: Sequence[str | list[Message]] | None, completion_texts: Sequence[str] | None) -> list[str]:
-    """The completions as strings, also from TRL's trainers, which pass no `completion_texts`."""
-    if completion_texts is not None:
-        return list(completion_texts)
-    if completions is None:
-        raise TypeError("A reward function needs completions= or completion_texts=.")
-    return [text if isinstance(text, str) else text[-1].get("content") or "" for text in completions]
+def reach(value: str | float) -> Callable[[Any], Any]:
+    """A decorator that says which tokens get credit for a reward's scores. See docs/credit.md."""
+    checked = as_reach(value)
+
+    def declare(function: Any) -> Any:
+        if inspect.isfunction(function):  # a copy, so that one function can be given two reaches
+            own = FunctionType(function.__code__, function.__globals__, None, None, function.__closure__)
+            own.__defaults__, own.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+            function = update_wrapper(own, function)
+        elif not inspect.isclass(function):
+            function = partial(function)
+        function.reach = checked
+        return function
+
+    return declare
+
+
+def reach_of(function: RewardFunction | None, data_source: str | None = None) -> Reach:
+    """A `Router`'s depends on the row."""
+    found = optional_part(function, "reach")
+    return found(data_source) if callable(found) else as_reach(found)
+
+
+class Transcript(str):
+    """The text of an episode of several turns. In `own`, spaces stand for all that the model did not write."""
+
+    own: str
+    turns: Sequence[tuple[int, int]]
+
+    @classmethod
+    def of(cls, text: str, turns: Sequence[tuple[int, int]]) -> str:
+        transcript, own = cls(text), ""
+        for start, end in turns:
+            own = own.ljust(start) + text[start:end]
+        transcript.own, transcript.turns = own.ljust(len(text)), turns
+        return text if transcript.own == text and len(turns) == 1 else transcript
+
+
+def texts_of(completions: Sequence[Content] | None, completion_texts: Sequence[str] | None) -> list[str]:
+    """What the model wrote, and no tool's result. TRL's trainers pass no `completion_texts`."""
+    if completion_texts is None:
+        if completions is None:
+            raise TypeError("A reward function needs completions= or completion_texts=.")
+        completion_texts = [each if isinstance(each, str) else _last_answer(each) for each in completions]
+    return [getattr(text, "own", text) for text in completion_texts]
+
+
+def _last_answer(messages: list[Message]) -> str:
+    return next((turn.get("content") or "" for turn in reversed(messages) if turn.get("role") != "tool"), "")
+
+
+def is_reward_model(function: object) -> bool:
+    """A model, or its name, which was given in a function's place."""
+    return isinstance(function, str | Path) or hasattr(function, "config") and hasattr(function, "forward")
 
 
 def column_of(dataset: Rows, name: str) -> list[Any] | None:
@@ -81,7 +134,8 @@ def prompt_text(prompt: str | list[Message]) -> str:
 
 
 def name_of(function: RewardFunction) -> str:
-    function = getattr(function, "func", function)  # functools.partial, and our own wrappers
+    while not hasattr(function, "__name__") and hasattr(function, "func"):  # functools.partial, and our own wrappers
+        function = function.func
     return getattr(function, "__name__", type(function).__name__)
 
 
@@ -125,14 +179,21 @@ class DenseReward:
         def summed(**arguments: Any) -> list[float | None]:
             return [total_of(reward) for reward in self(**arguments)]
 
-        summed.__name__, vars(summed)["func"] = name_of(self), self
+        summed.__name__ = name_of(self)
+        vars(summed).update(func=self, reach=None)
         return summed
 
 
-class TokenRewards(NamedTuple):
-    scores: dict[int, float]
-    """By the token's index in the completion."""
-    from_spans: bool
+class FinalSpan(Span):
+    """It runs to the completion's very end, and so takes in the EOS."""
+
+
+class TokenScore(NamedTuple):
+    """A score that lands on token `last`, for the tokens from `first` to there."""
+
+    first: int
+    last: int
+    score: float
 
 
 class Turn(NamedTuple):
@@ -181,43 +242,55 @@ def turns_of(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int], text: str, 
 
 def to_token_rewards(
     reward: Any, ids: Sequence[int], text: str, tokenizer: PreTrainedTokenizerBase, turns: Sequence[Turn] = ()
-) -> TokenRewards | None:
-    """Raises ValueError, saying what is wrong with `reward`, unless it is one of the protocol's four kinds.
+) -> tuple[list[TokenScore], list[Span] | None]:
+    """The scores of a number, a number for each token, or spans; and those spans. None lands outside any `turns`.
 
-    With `turns`, no score lands outside them.
+    Raises ValueError, saying what is wrong with `reward`, if it is none of those.
     """
-    if hasattr(reward, "tolist"):
-        reward = reward.tolist()
-    if reward is None:
-        return None
-    if isinstance(reward, Span):
-        reward = [reward]
+    reward = reward.tolist() if hasattr(reward, "tolist") else [reward] if isinstance(reward, Span) else reward
+    last = turns[-1].tokens[-1] if turns else len(ids) - 1
     if isinstance(reward, str | bytes | Mapping) or not isinstance(reward, Sequence):
-        return TokenRewards({turns[-1].tokens[-1] if turns else len(ids) - 1: _number(reward)}, from_spans=False)
+        return [TokenScore(0, last, _number(reward))], None
 
     if all(isinstance(part, Span) for part in reward):
-        ends = token_ends(tokenizer, ids, text) if reward else []
-        scores: dict[int, float] = {}
+        ends, scores = token_ends(tokenizer, ids, text) if reward else [], []
         for span in reward:
             if not all(isinstance(edge, Integral) for edge in span[:2]) or not 0 <= span.start <= span.end <= len(text):
                 raise ValueError(f"{span} is not inside the text, which has {len(text)} characters")
-            token = _within(turns, token_holding(ends, span.end), span.end)
-            scores[token] = scores.get(token, 0.0) + _number(span.score)
-        return TokenRewards(scores, from_spans=True)
+            token = last if isinstance(span, FinalSpan) else _last_token(span, ends, turns)
+            scores.append(
+                TokenScore(min(_first_token(span, ids, ends, tokenizer, turns), token), token, _number(span[2]))
+            )
+        return scores, [Span(int(span.start), int(span.end), float(span.score)) for span in reward]
 
     numbers = [_number(score) for score in reward]
     if len(numbers) != len(ids):
         raise ValueError(f"{len(numbers)} scores for {len(ids)} tokens; give one for each id in completion_ids")
     tokens = [token for turn in turns for token in turn.tokens] or range(len(ids))
-    return TokenRewards({token: numbers[token] for token in tokens}, from_spans=False)
+    return [TokenScore(token, token, numbers[token]) for token in tokens], None
 
 
-def _within(turns: Sequence[Turn], token: int, end: int) -> int:
-    """A span that ends with a turn, or in what the environment replied to it, lands on that turn's last token."""
-    begun = [turn for turn in turns if turn.tokens[0] <= token or turn.characters[1] <= end]
-    if not begun:
-        return turns[0].tokens[0] if turns else token
-    return begun[-1].tokens[-1] if begun[-1].characters[1] <= end else token
+def _first_token(
+    span: Span, ids: Sequence[int], ends: list[int], tokenizer: PreTrainedTokenizerBase, turns: Sequence[Turn]
+) -> int:
+    """A character of several tokens begins with the one that holds its first byte."""
+    if turn := next((turn for turn in turns if turn.characters[0] == span.start), None):
+        return turn.tokens[0]
+    token = token_holding(ends, span.start + 1)
+    for _ in range(3):
+        start = max(token - 4, 0)
+        before, whole = (decode(tokenizer, ids[start:stop]) for stop in (token, token + 4))
+        token -= bool(token and ends[token - 1] == span.start and not whole.startswith(before))
+    return token
+
+
+def _last_token(span: Span, ends: list[int], turns: Sequence[Turn]) -> int:
+    """A span that holds a whole turn, or ends in the environment's reply to it, lands on that turn's last token."""
+    token = token_holding(ends, span.end)
+    if whole := [turn for turn in turns if span.start <= turn.characters[0] and turn.characters[1] == span.end]:
+        return whole[-1].tokens[-1]
+    begun = [turn for turn in turns if turn.tokens[0] <= token]
+    return min(token, begun[-1].tokens[-1]) if begun else turns[0].tokens[0] if turns else token
 
 
 def _number(score: object) -> float:

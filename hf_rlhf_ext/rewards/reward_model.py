@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from ..data.encoding import pad_id_of
 from ..data.examples import split_pair
 from ..data.messages import as_turns
-from ..models.loading import is_value_model, longest_input
+from ..models.loading import is_value_model, longest_input, span_kinds
 from ..records import Content, Message
 from ..terminal import get_logger
 from .classifier import Classifier
@@ -28,7 +28,8 @@ class RewardModel:
         self.classifier = classifier = Classifier(model, tokenizer)
         self.__name__, config, self._valuer = Path(classifier.name).name, classifier.model.config, None
         if is_value_model(config) and "ForToken" in config.architectures[0]:
-            raise ValueError(f"{classifier.name} values each step. Use it as StepModel({classifier.name!r}).")
+            kind, unit = ("SpanModel", "span") if span_kinds(config) else ("StepModel", "step")
+            raise ValueError(f"{classifier.name} values each {unit}. Use it as {kind}({classifier.name!r}).")
         if config.num_labels != 1 and is_value_model(config):
             self._valuer = StepModel(classifier.model, tokenizer=classifier.tokenizer)
         elif config.num_labels != 1:

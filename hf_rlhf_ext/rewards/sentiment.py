@@ -113,6 +113,8 @@ class SentimentArc(DenseReward):
     Cuts fall at the sentence ends nearest to equal parts, else between words. The other arguments are `Sentiment`'s.
     """
 
+    reach = "part"
+
     def __init__(
         self,
         labels: Sequence[str] = ("negative", "positive"),
@@ -157,16 +159,11 @@ def _share(flags: Sequence[bool]) -> float:
 
 def cut_into_parts(text: str, count: int) -> list[tuple[int, int]]:
     """The (start, end) of `count` parts that cover `text`. The last ones are empty if it has too few words."""
-    sentence_ends = [
-        match.end()
-        for match in _SENTENCE_END.finditer(text)
-        if match.end() < len(text) and not _ABBREVIATION.search(text, max(match.end() - 5, 0), match.end())
-    ]
     word_ends = [match.start() for match in _WORD_END.finditer(text)]
     ideal = [len(text) * part / count for part in range(1, count)]
 
     cuts: list[int] = []
-    for offsets in (sentence_ends, word_ends):
+    for offsets in (sentence_ends(text), word_ends):
         offsets = [offset for offset in offsets if offset not in cuts]
         while ideal and offsets:
             _, target, offset = min((abs(offset - target), target, offset) for target in ideal for offset in offsets)
@@ -175,6 +172,12 @@ def cut_into_parts(text: str, count: int) -> list[tuple[int, int]]:
             offsets.remove(offset)
     edges = [0, *sorted(cuts), *[len(text)] * (len(ideal) + 1)]
     return list(pairwise(edges))
+
+
+def sentence_ends(text: str) -> list[int]:
+    """Where one sentence ends and more text follows."""
+    ends = (match.end() for match in _SENTENCE_END.finditer(text))
+    return [end for end in ends if end < len(text) and not _ABBREVIATION.search(text, max(end - 5, 0), end)]
 
 
 def words_of(text: str) -> list[str]:

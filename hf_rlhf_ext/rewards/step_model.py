@@ -23,6 +23,7 @@ from ..models.loading import (
     load_with_its_head,
     longest_input,
     saved_separator,
+    span_kinds,
     task_of,
     unsharded_loading,
 )
@@ -80,6 +81,8 @@ class StepModel(DenseReward):
                 f"{name or 'This'} is a reward model, whose scores are not values from 0 to 1. Give it as a reward of "
                 "its own (--reward_model_name_or_path), or train a step model with ValueTrainer."
             )
+        if span_kinds(config):
+            raise ValueError(f"{name or 'This'} marks spans, and values no steps. Use it as a SpanModel.")
         self.step_separator = step_separator or saved_separator(config)
         if isinstance(model, str | Path):
             with unsharded_loading():

@@ -24,6 +24,8 @@ class Teacher:
         batch_size: Completions in one forward pass.
     """
 
+    reach = "span"
+
     def __init__(
         self, model: str | Path | PreTrainedModel, *, temperature: float | None = None, batch_size: int = 8
     ) -> None:

@@ -1,50 +1,74 @@
 """From scores to advantages: how much better each token did than a critic, or its group, led one to expect."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..records import Reach
 from ..rollout import Episodes, Rewards
 from ..runtime.processes import all_reduce_sum
-from ..statistics import AllReduce, group_means, group_std, masked_sum, moments, no_reduce, whiten
+from ..statistics import AllReduce, group_means, group_std, last_tokens, masked_sum, moments, no_reduce, whiten
 from .config import PPOConfig
 
 
 class AdvantageEstimator:
-    """`kl_coef` and `running_std` change as the run goes on. All processes call each method together."""
+    """`kl_coef` and `running_std` change as the run goes on. All processes call each method but `credit` together."""
 
     def __init__(self, args: PPOConfig) -> None:
         self.args, self.kl_coef, self.running_std = args, args.kl_coef, RunningStd()
+        self.shares_stops = False
+        """Under gae, let one function's span stop every function's credit, as a run of format 1 or 2 began."""
 
     def __call__(self, episodes: Episodes, rewards: Rewards, kl: Tensor) -> tuple[Tensor, Tensor]:
         """Advantages and returns, (batch, T) like `kl`."""
-        args, scores, penalty = self.args, self._shaped(rewards), self.kl_coef * kl
-        mask, stops = episodes.loss_mask & rewards.scored[:, None], rewards.span_ends & args.stop_credit_at_spans
+        args, scores, penalty, group = self.args, self._shaped(rewards), self.kl_coef * kl, episodes.group
+        mask, stops = episodes.loss_mask & rewards.scored[:, None], self._stops(rewards)
+        credit, own_baseline = self.credit(scores, rewards, mask, self.running_std.std), rewards.applies
+        if args.advantage_estimator == "gae":
+            in_critic = self._critics_share(rewards)
+            own_baseline = rewards.applies & ~in_critic
+            if group_means(kl[:, :1], group, torch.ones_like(rewards.scored), all_reduce_sum)[1].max() == 1:
+                group = torch.zeros_like(group)  # with no groups, the rollout is one
 
-        def against_group(scores: Tensor, reward_mask: Tensor, stops: Tensor) -> Tensor:
-            returns = rewards_to_go(scores, mask, args.gamma, stops)
-            return torch.stack([*group_advantages(returns, reward_mask, mask, episodes.group, all_reduce_sum), returns])
-
-        def scale(advantages: Tensor) -> Tensor | float:
-            if args.scale_rewards not in ("group", "batch"):
-                return 1.0
-            group = episodes.group if args.scale_rewards == "group" else torch.zeros_like(episodes.group)
-            return group_scale(scores.sum((0, 2)), advantages, mask, group, all_reduce_sum)
+        grpo = rloo = torch.zeros_like(kl)
+        for rows, compare in ((_where(rewards, "span"), span_advantages), (~_where(rewards, "span"), group_advantages)):
+            for index in all_reduce_sum((rows & own_baseline).sum(1)).nonzero()[:, 0].tolist():
+                own = mask & (rows & own_baseline)[index, :, None]
+                parts = compare(credit[index], rewards.reward_mask[index], own, group, all_reduce_sum)
+                grpo, rloo = grpo + parts[0], rloo + parts[1]
+        # Where a function gave None, its group's mean stands in, so that it neither helps nor harms that completion.
+        stand_ins = mean_where_missing(scores.sum(2), rewards.applies, group, all_reduce_sum)
+        totals = scores.sum((0, 2)) + stand_ins.sum(0)
 
         if args.advantage_estimator == "gae":
+            learned = (scores + stand_ins[..., None] * last_tokens(mask)).where(in_critic[..., None], 0).sum(0)
+            stops = (stops & in_critic[..., None]).any(0)
             advantages, returns = generalized_advantages(
-                scores.sum(0) - penalty, episodes.values, episodes.loss_mask, args.gamma, args.lam, stops.any(0)
+                learned - penalty, episodes.values, episodes.loss_mask, args.gamma, args.lam, stops
             )
-            advantages = advantages / scale(advantages)
+            advantages = (advantages + rloo) / self._scale(totals, advantages + rloo, mask, episodes.group)
         else:
-            grpo, rloo, returns = torch.stack(list(map(against_group, scores, rewards.reward_mask, stops))).sum(0)
             # The KL penalty is a score on every token. It is not scaled: a group of equal rewards has a scale near 0.
-            kl_grpo, kl_rloo, kl_returns = against_group(-penalty, mask, stops.any(0))
+            kl_returns = rewards_to_go(-penalty, mask, args.gamma, (stops & _where(rewards, None)[..., None]).any(0))
+            kl_grpo, kl_rloo = group_advantages(kl_returns, mask, mask, group, all_reduce_sum)
             own, own_kl = (rloo, kl_rloo) if args.advantage_estimator == "rloo" else (grpo, kl_grpo)
-            advantages, returns = own / scale(grpo) + own_kl, returns + kl_returns
+            advantages, returns = own / self._scale(totals, grpo, mask, group) + own_kl, credit.sum(0) + kl_returns
         mask = self.loss_mask(episodes, rewards)
         return whiten(advantages, mask, all_reduce_sum) if args.whiten_advantages else advantages, returns
+
+    def credit(self, scores: Tensor, rewards: Rewards, mask: Tensor, unit: float = 1.0) -> Tensor:
+        """(functions, batch, T): what each token answers for, of `scores`. They are `rewards`' own, in that `unit`."""
+        discounts, stops, mask = self._discounts(rewards)[..., None], self._stops(rewards), mask.expand_as(scores)
+        flat = (x.flatten(0, 1) for x in (scores, mask, discounts, stops))
+        credit, landed = rewards_to_go(*flat).view_as(scores).cpu(), scores.cpu()
+        for (function, row, last), spans in rewards.covered.items():
+            # Clipping and centring act on a token's sum, so spans that land on one token share the change.
+            change = (float(landed[function, row, last]) - sum(score for _, score in spans) / unit) / len(spans)
+            for first, score in spans:
+                credit[function, row, first:last] += score / unit + change
+        return credit.to(scores.device).where(mask, 0)
 
     def loss_mask(self, episodes: Episodes, rewards: Rewards) -> Tensor:
         """The tokens to train. As under TRL, a cut-off completion that is left out has counted in its baseline."""
@@ -62,6 +86,32 @@ class AdvantageEstimator:
             mean = float(moments(kl.sum(1), all_reduce_sum)[0])
             self.kl_coef = adapted_kl_coef(self.kl_coef, mean, args.kl_target, args.num_rollouts, args.kl_horizon)
 
+    def _discounts(self, rewards: Rewards) -> Tensor:
+        """(functions, batch)"""
+        named: dict[Any, Any] = {None: self.args.gamma, "all": self.args.gamma, "part": 1.0, "total": 1.0, "span": 0.0}
+        return rewards.scores.new_tensor([[named.get(reach, reach) for reach in row] for row in rewards.reach])
+
+    def _stops(self, rewards: Rewards) -> Tensor:
+        """(functions, batch, T), true on a token past which no later score of that function reaches back."""
+        at_spans = rewards.span_ends & _where(rewards, None)[..., None] & self.args.stop_credit_at_spans
+        return at_spans | rewards.reward_mask & _where(rewards, "part")[..., None]
+
+    def _critics_share(self, rewards: Rewards) -> Tensor:
+        """(functions, batch), true for the scores whose return the critic learns: those that reach `all`.
+
+        It has one value for a token, so it can follow `stop_credit_at_spans` only for a function that it has to itself.
+        """
+        alike = (self._discounts(rewards) == self.args.gamma) & ~_where(rewards, "span") & ~_where(rewards, "part")
+        is_stopped = all_reduce_sum((self._stops(rewards).any(2) & alike).sum(1, keepdim=True)) > 0
+        is_alone = (all_reduce_sum(alike.sum(1)) > 0).sum() == 1
+        return alike if is_alone or self.shares_stops else alike & ~is_stopped
+
+    def _scale(self, totals: Tensor, advantages: Tensor, mask: Tensor, group: Tensor) -> Tensor | float:
+        if self.args.scale_rewards not in ("group", "batch"):
+            return 1.0
+        group = group if self.args.scale_rewards == "group" else torch.zeros_like(group)
+        return group_scale(totals, advantages, mask, group, all_reduce_sum)
+
     def _clipped(self, rewards: Rewards) -> Tensor:
         limit = self.args.cliprange_reward
         return rewards.scores if limit is None else rewards.scores.clamp(-limit, limit)
@@ -75,15 +125,20 @@ class AdvantageEstimator:
         return scores / self.running_std.std
 
 
+def _where(rewards: Rewards, reach: Reach) -> Tensor:
+    """(functions, batch)"""
+    return rewards.applies.new_tensor([[own == reach for own in row] for row in rewards.reach])
+
+
 def generalized_advantages(
-    rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float, stops: Tensor | None = None
+    rewards: Tensor, values: Tensor, mask: Tensor, gamma: float | Tensor, lam: float, stops: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """GAE (Schulman et al., 2016): advantages and returns, 0 where `mask` is false. All tensors are (batch, tokens).
 
     `values[:, t]` is the critic's estimate before token t is chosen. Tokens outside `mask` are stepped over. No credit
     flows back from past the end of a row, nor from after a token at which `stops` is true.
     """
-    discount = torch.full_like(rewards, gamma)
+    discount = torch.ones_like(rewards) * gamma
     if stops is not None:
         discount = discount.masked_fill(stops, 0)
     order = (~mask).int().argsort(dim=1, stable=True)  # each row's own tokens, side by side
@@ -96,7 +151,7 @@ def generalized_advantages(
     return advantages.scatter(1, order, advantages), values.scatter(1, order, advantages + values)
 
 
-def rewards_to_go(rewards: Tensor, mask: Tensor, gamma: float, stops: Tensor | None = None) -> Tensor:
+def rewards_to_go(rewards: Tensor, mask: Tensor, gamma: float | Tensor, stops: Tensor | None = None) -> Tensor:
     """The discounted sum of each token's reward and those after it. All tensors are (batch, tokens)."""
     return generalized_advantages(rewards, torch.zeros_like(rewards), mask, gamma, 1.0, stops)[1]
 
@@ -120,13 +175,33 @@ def group_advantages(
     starts = torch.full_like(positions, width).scatter_reduce(1, scores_before, positions, "amin")
     earned = torch.nn.functional.pad(returns, (0, 1)).gather(1, starts)
 
+    return _less_baselines(returns, earned, scores_before, mask, group, all_reduce)
+
+
+def span_advantages(
+    credit: Tensor, _reward_mask: Tensor, mask: Tensor, group: Tensor, all_reduce: AllReduce = no_reduce
+) -> tuple[Tensor, Tensor]:
+    """The same for the reach `span`. Every token's baseline is the credit that a token of its group gets on average."""
+    earned = masked_sum(credit, mask)[:, None] / mask.sum(1, keepdim=True).clamp(min=1)
+    return _less_baselines(credit, earned, torch.zeros_like(mask, dtype=torch.long), mask, group, all_reduce)
+
+
+def _less_baselines(
+    returns: Tensor, earned: Tensor, column: Tensor, mask: Tensor, group: Tensor, all_reduce: AllReduce
+) -> tuple[Tensor, Tensor]:
+    """Each token is compared with its `column` of what the rows `earned`."""
     mean, count = group_means(earned, group, mask.any(1), all_reduce)
     mean_of_others = mean + (mean - earned) / (count - 1).clamp(min=1)
-    compared = mask & (count > 1)
-    grpo, rloo = (
-        (returns - baseline.gather(1, scores_before)).where(compared, 0) for baseline in (mean, mean_of_others)
-    )
+    grpo, rloo = ((returns - each.gather(1, column)).where(mask & (count > 1), 0) for each in (mean, mean_of_others))
     return grpo, rloo
+
+
+def mean_where_missing(totals: Tensor, applies: Tensor, group: Tensor, all_reduce: AllReduce = no_reduce) -> Tensor:
+    """The group's mean of `totals` where `applies` is false, and 0 elsewhere. Both are (functions, batch)."""
+    missing = torch.zeros_like(totals)
+    for index in all_reduce((~applies).sum(1)).nonzero()[:, 0].tolist():
+        missing[index] = group_means(totals[index, :, None], group, applies[index], all_reduce)[0][:, 0]
+    return missing.where(~applies, 0)
 
 
 def group_scale(

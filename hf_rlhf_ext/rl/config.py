@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable
 from dataclasses import Field, dataclass, field, fields
-from typing import Any
+from typing import Any, cast
 
 from transformers import TrainingArguments
 
+from ..records import as_reach
 from ..runtime.processes import check_launch, fill_in_device, will_shard
 from ..terminal import get_logger
 
@@ -127,6 +128,11 @@ class PPOConfig(TrainingArguments):
     )
 
     reward_weights: list[float] | None = _setting(None, "One for each reward function. By default all 1.")
+    reward_reach: list[str] | None = _setting(
+        None,
+        "One for each reward function, in place of its own: which tokens get credit for its scores. all, part, span, "
+        "total, a discount, or None to keep its own. See docs/credit.md.",
+    )
     missing_eos_penalty: float | None = _not_negative(None, "Taken from the score of a completion that was cut off.")
     mask_truncated_completions: bool = _setting(False, "Leave the completions that were cut off out of the loss.")
     cliprange_reward: float | None = _positive(None, "Keep each weighted score within plus and minus this.")
@@ -137,7 +143,7 @@ class PPOConfig(TrainingArguments):
         "this rollout. By default group under grpo, and else none.",
         choices=["none", "running", "first", "group", "batch"],
     )
-    stop_credit_at_spans: bool = _setting(False, "Stop the return at the end of each span: no credit for later spans.")
+    stop_credit_at_spans: bool = _setting(False, "For a function with no reach: no credit for its later spans.")
     kl_coef: float = _not_negative(0.05, "Each token pays this times its log-prob less the reference's.")
     kl_target: float | None = _positive(None, "Steer kl_coef towards this many nats a completion. None keeps it fixed.")
     kl_horizon: int = _count(10_000, "Episodes over which a steered kl_coef changes by about a fifth at most.")
@@ -179,6 +185,9 @@ class PPOConfig(TrainingArguments):
         self._check_groups()
         if isinstance(self.stop_strings, str):
             self.stop_strings = [self.stop_strings]
+        if self.reward_reach is not None:
+            given = self.reward_reach if isinstance(self.reward_reach, list | tuple) else [self.reward_reach]
+            self.reward_reach = cast(Any, list(map(as_reach, given)))
         if self.num_layers_unfrozen == -1:
             self.num_layers_unfrozen = None
         if self.metric_for_best_model is None and (self.load_best_model_at_end or self.save_strategy == "best"):

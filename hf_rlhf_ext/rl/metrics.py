@@ -1,10 +1,11 @@
 """Measuring a rollout and its updates, and showing them while the run goes on."""
 
 import json
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -16,18 +17,19 @@ from tqdm.auto import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..records import Rows
-from ..reports.page import warnings_of
+from ..reports.page import LATEST, SAMPLES, warnings_of
 from ..reports.runs import Report, as_lines
 from ..rewards.protocol import call_by_keyword, token_ends
 from ..rollout import Episode, Evaluation, Rollout
 from ..runtime.processes import all_reduce_sum, means
 from ..statistics import group_std, masked_sum, moments, no_reduce
 from ..terminal import get_logger
+from .advantages import AdvantageEstimator
 from .scoring import RewardManager
 
 logger = get_logger(__name__)
 
-_COMPLETIONS_FORMAT = 1
+_COMPLETIONS_FORMAT, _SECONDS_BETWEEN_REPORTS = 1, 10
 
 
 def rollout_metrics(rollout: Rollout, *, grouped: bool, shared: bool = True) -> dict[str, float]:
@@ -54,6 +56,7 @@ def rollout_metrics(rollout: Rollout, *, grouped: bool, shared: bool = True) -> 
 def evaluation_of(
     rollout: Rollout,
     manager: RewardManager,
+    estimator: AdvantageEstimator,
     order: list[int],
     dataset: Rows,
     generations: int,
@@ -63,7 +66,7 @@ def evaluation_of(
     shared, kwargs = len(order) < len(dataset) * generations, manager.reward_kwargs(*rollout.origin[:2])
     metrics = rollout_metrics(rollout, grouped=generations > 1, shared=shared)
     kwargs.pop("environments", None)  # they may not travel between processes
-    entries = list(zip(order, readable(rollout, manager), zip(*kwargs.values(), strict=True), strict=True))
+    entries = list(zip(order, readable(rollout, manager, estimator), zip(*kwargs.values(), strict=True), strict=True))
     _, episodes, values = zip(*sorted(gather_object(entries) if shared else entries), strict=True)
     if compute_metrics is not None:
         kwargs = dict(zip(kwargs, map(list, zip(*values, strict=True)), strict=True))
@@ -74,15 +77,24 @@ def evaluation_of(
     return Evaluation(metrics, list(episodes))
 
 
-def readable(rollout: Rollout, manager: RewardManager) -> Iterator[Episode]:
+def readable(rollout: Rollout, manager: RewardManager, estimator: AdvantageEstimator) -> Iterator[Episode]:
     prompts, episodes, rewards, _ = rollout.origin
-    kwargs = manager.reward_kwargs(prompts, episodes)
-    scores, advantages, sampled = map(episodes.lists, (rewards.scores.sum(0), rollout.advantages, episodes.loss_mask))
+    kwargs, credit = (
+        manager.reward_kwargs(prompts, episodes),
+        estimator.credit(rewards.scores, rewards, episodes.loss_mask),
+    )
+    totals, advantages, sampled = map(episodes.lists, (rewards.scores.sum(0), rollout.advantages, episodes.loss_mask))
+    functions = list(zip(rewards.names, map(episodes.lists, rewards.scores), map(episodes.lists, credit), strict=True))
     for row, (text, ids) in enumerate(zip(kwargs["completion_texts"], kwargs["completion_ids"], strict=True)):
         tokens = [text[start:end] for start, end in pairwise([0, *token_ends(manager.tokenizer, ids, text)])]
         extra = {name: values[row] for name, values in rewards.extra.items() if row < len(values)}
         extra |= {} if all(sampled[row]) else {"env_mask": sampled[row]}
-        yield Episode(kwargs["prompts"][row], text, tokens, scores[row], advantages[row], extra)
+        by_function = {
+            name: {"scores": scores[row], "credit": credit[row], "spans": rewards.spans[row].get(name, [])}
+            for (name, scores, credit), applies in zip(functions, rewards.applies[:, row].tolist(), strict=True)
+            if applies
+        }
+        yield Episode(kwargs["prompts"][row], str(text), tokens, totals[row], advantages[row], extra, by_function)
 
 
 class Logs:
@@ -125,9 +137,18 @@ class Logs:
 class ReportCallback(TrainerCallback):
     """The trainer sets `rollout` with each new one. It is made readable only for a log or a save."""
 
-    def __init__(self, manager: RewardManager) -> None:
-        self.manager, self._warned = manager, set[str]()
+    def __init__(self, manager: RewardManager, estimator: AdvantageEstimator, model_name: str) -> None:
+        self.manager, self.estimator, self.model_name = manager, estimator, model_name
         self.rollout: Rollout | None = None
+        self._warned, self._written_at = set[str](), -math.inf
+
+    def report(self, args: TrainingArguments, state: TrainerState) -> Report:
+        episodes = list(islice(readable(self.rollout, self.manager, self.estimator), SAMPLES)) if self.rollout else []
+        reach = {name: self.manager.reach_of(index) for index, name in enumerate(self.manager.names)}
+        settings = args.to_dict() | {"model": self.model_name, "rewards": self.manager.names}
+        settings |= {"reward_reach": None} | {f"reach of {name}": own for name, own in reach.items()}
+        samples = {LATEST: Evaluation({}, episodes)} if episodes else {}
+        return Report(Path(args.output_dir).absolute().name, state.log_history, samples, settings)
 
     def on_log(self, args: Any, state: TrainerState, control: TrainerControl, logs: dict[str, float], **_: Any) -> None:
         for name, warning in warnings_of(state.log_history).items():
@@ -136,16 +157,18 @@ class ReportCallback(TrainerCallback):
                 logger.warning(warning)
         if args.log_completions and "loss" in logs and self.rollout is not None:
             self._log_completions(args, state.global_step, self.rollout)
+        is_due = time.monotonic() > self._written_at + _SECONDS_BETWEEN_REPORTS or "train_runtime" in logs
+        if is_due and args.should_save and self.rollout is not None:
+            self.save(args, state, Path(args.output_dir))
 
-    def save(self, args: TrainingArguments, state: TrainerState, checkpoint: Path) -> None:
-        episodes = list(readable(self.rollout, self.manager)) if self.rollout else []
-        samples = {"The latest rollout": Evaluation({}, episodes)} if episodes else {}
-        report = Report(Path(args.output_dir).absolute().name, state.log_history, samples)
-        report.save(checkpoint)
+    def save(self, args: TrainingArguments, state: TrainerState, folder: Path) -> None:
+        """The data goes into `folder`, and the page into `output_dir`."""
+        report, self._written_at = self.report(args, state), time.monotonic()
+        report.save(folder)
         report.write_page(Path(args.output_dir))
 
     def _log_completions(self, args: TrainingArguments, step: int, rollout: Rollout) -> None:
-        (prompts, _, rewards, _), episodes = rollout.origin, list(readable(rollout, self.manager))
+        (prompts, _, rewards, _), episodes = rollout.origin, list(readable(rollout, self.manager, self.estimator))
         rows = [
             {"format_version": _COMPLETIONS_FORMAT, "row": index, "prompt": one.prompt, "completion": one.completion}
             | {"finished": finished, **own, "extra": one.extra}

@@ -3,8 +3,11 @@
 import asyncio
 import copy
 import inspect
+import time
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,21 +15,25 @@ from transformers import PreTrainedTokenizerBase
 from trl.chat_template_utils import add_response_schema, parse_response
 
 from ..background import EventLoop
-from ..records import Content, Row
+from ..records import Content, Reach, Row, Span
 from ..rewards.protocol import (
     RewardError,
     RewardFunction,
     Run,
+    TokenScore,
+    Transcript,
     Turn,
     call_by_keyword,
     call_if_present,
     decode,
     name_of,
+    reach_of,
     to_token_rewards,
     turns_of,
 )
 from ..rollout import METRICS, Episodes, Prompts, Rewards
 from ..runtime.processes import interruptible
+from ..statistics import last_tokens
 from ..terminal import get_logger
 from .prompts import columns_of
 
@@ -36,23 +43,26 @@ _COLUMN_WINS = ("prompt_ids", "logprobs", "finished", "turns", "environments", "
 
 
 class RewardManager:
-    """`missing_eos_penalty` counts as one more function, after the others."""
+    """`missing_eos_penalty` counts as one more function, after the others. A `reach` wins over its function's own."""
 
     def __init__(
         self,
         functions: Sequence[RewardFunction],
         run: Run,
         weights: Sequence[float] | None = None,
+        reach: Sequence[Reach] | None = None,
         missing_eos_penalty: float | None = None,
         loop: EventLoop | None = None,
     ) -> None:
         self.functions, self.tokenizer, self.missing_eos_penalty = list(functions), run.tokenizer, missing_eos_penalty
-        self.weights, self.loop = list(weights or [1.0] * len(functions)), loop or EventLoop()
+        self.weights, self.reach = list(weights or [1.0] * len(functions)), list(reach or [None] * len(functions))
         names = [name_of(function) for function in functions]
         self.names = [f"{name}_{i}" if names.count(name) > 1 else name for i, name in enumerate(names)]
         self.trainer_state: Any = None
+        self.loop, self.seconds, self.uses_own_reach = loop or EventLoop(), dict.fromkeys(self.names, 0.0), True
         self._parser, self._warned = _response_parser(run.tokenizer), False
         for function in functions:
+            reach_of(function)  # refuses one that is misspelt
             call_if_present(function, "bind", run)
 
     def __call__(self, prompts: Prompts, episodes: Episodes) -> Rewards:
@@ -68,34 +78,60 @@ class RewardManager:
             )
         vars(rewards).update({name: x.to(device) for name, x in vars(rewards).items() if torch.is_tensor(x)})
         if self.missing_eos_penalty:
-            mask = episodes.loss_mask & rewards.scored[:, None]
-            rewards.reward_mask[-1] = last = (mask.cumsum(1) == mask.sum(1, keepdim=True)) & mask
+            rewards.applies[-1] = rewards.scored
+            rewards.reward_mask[-1] = last = last_tokens(episodes.loss_mask & rewards.scored[:, None])
             rewards.scores[-1] = -self.missing_eos_penalty * (last & ~episodes.finished[:, None])
         return rewards
+
+    def reach_of(self, index: int, data_source: str | None = None) -> Reach:
+        if self.reach[index] is not None or not self.uses_own_reach:
+            return self.reach[index]
+        return reach_of(self.functions[index], data_source)
 
     def score(
         self, arguments: dict[str, Any], width: int, rows: Sequence[int], turns: Sequence[Sequence[Turn]] = ()
     ) -> Rewards:
         """On `width` token positions, within any `turns`. `rows`, indices in the dataset, are for errors."""
         ids, texts = arguments["completion_ids"], arguments["completion_texts"]
-        scores = torch.zeros(len(self.functions) + bool(self.missing_eos_penalty), len(ids), width)
+        names = [*self.names, *["missing_eos_penalty"] * bool(self.missing_eos_penalty)]
+        scores, sources = torch.zeros(len(names), len(ids), width), arguments.get("data_source") or [None] * len(ids)
         reward_mask, span_ends = torch.zeros(2, *scores.shape, dtype=torch.bool)
-        scored, by_function = torch.zeros(len(ids), dtype=torch.bool), [dict.fromkeys(self.names) for _ in ids]
-        rewards = Rewards(scores, reward_mask, span_ends, scored, by_function)
-
-        for index, (name, results) in enumerate(zip(self.names, self._call_all(arguments, rewards, rows), strict=True)):
-            for row, result in enumerate(results):
+        rewards = Rewards(
+            names,
+            scores,
+            reward_mask,
+            span_ends,
+            applies=torch.zeros(scores.shape[:2], dtype=torch.bool),
+            reach=[[self.reach_of(i, x) if i < len(self.names) else None for x in sources] for i in range(len(names))],
+            by_function=[dict.fromkeys(self.names) for _ in ids],
+            spans=[{} for _ in ids],
+        )
+        for index, results in enumerate(self._call_all(arguments, rewards, rows)):
+            for row, result in ((row, result) for row, result in enumerate(results) if result is not None):
+                on_tokens = partial(to_token_rewards, ids=ids[row], text=texts[row], tokenizer=self.tokenizer)
                 try:
-                    own = to_token_rewards(result, ids[row], texts[row], self.tokenizer, turns[row] if turns else ())
+                    own, spans = on_tokens(result, turns=turns[row] if turns else ())
+                    if rewards.reach[index][row] == "total":
+                        own, _ = on_tokens(sum(each.score for each in own), turns=turns[row] if turns else ())
                 except (ValueError, TypeError) as error:
-                    raise RewardError(f"Reward function {name}, {_where(rows[row], texts[row])}: {error}.") from None
-                if own is not None:
-                    tokens, values = (index, row, list(own.scores)), list(own.scores.values())
-                    scores[tokens] = torch.tensor(values) * self.weights[index]
-                    reward_mask[tokens], span_ends[tokens], scored[row] = True, own.from_spans, True
-                    by_function[row][name] = sum(values)
-                    rewards.logged[f"rewards/{name}/mean"].append(sum(values))
+                    raise RewardError(
+                        f"Reward function {names[index]}, {_where(rows[row], texts[row])}: {error}."
+                    ) from None
+                self._add(rewards, index, row, own, spans)
         return rewards
+
+    def _add(self, rewards: Rewards, index: int, row: int, scores: list[TokenScore], spans: list[Span] | None) -> None:
+        name, weight, sums = self.names[index], self.weights[index], defaultdict[int, float](float)
+        for first, last, score in scores:
+            sums[last] += score
+            if rewards.reach[index][row] == "span" and (spans or first < last):
+                rewards.covered.setdefault((index, row, last), []).append((first, score * weight))
+        tokens = index, row, list(sums)
+        rewards.scores[tokens] = torch.tensor(list(sums.values())) * weight
+        rewards.reward_mask[tokens], rewards.span_ends[tokens], rewards.applies[index, row] = True, bool(spans), True
+        rewards.by_function[row][name] = total = sum(sums.values())
+        rewards.logged[f"rewards/{name}/mean"].append(total)
+        rewards.spans[row] |= {name: spans} if spans else {}
 
     def reward_kwargs(
         self, prompts: Prompts, episodes: Episodes, turns: list[list[Turn]] | None = None
@@ -105,6 +141,7 @@ class RewardManager:
         prompt_ids = episodes.columns.get("prompt_ids", prompts.ids)
         given, ids = [copy.deepcopy(row["prompt"]) for row in prompts.rows], episodes.ids()
         texts = [decode(self.tokenizer, row) for row in ids]
+        texts = list(map(Transcript.of, texts, spans)) if spans else texts
         return {
             "prompts": given,
             "completions": episodes.columns.get("completions")
@@ -152,15 +189,18 @@ class RewardManager:
                 # Each gets its own lists, so one that sorts or pops does not misplace the next one's scores.
                 own = {key: list(value) if isinstance(value, list) else value for key, value in arguments.items()}
                 own["completion_ids"] = [list(ids) for ids in own["completion_ids"]]
-                result = call_by_keyword(function, own | self._loggers(name, rewards))
+                started, result = time.perf_counter(), call_by_keyword(function, own | self._loggers(name, rewards))
+                self.seconds[name] = time.perf_counter() - started
                 results.append(self.loop.start(result) if inspect.isawaitable(result) else result)
             except (Exception, SystemExit) as error:
                 raise self._blame(function, error, arguments, rows) from error
 
         for index, (function, name) in enumerate(zip(self.functions, self.names, strict=True)):
             try:
+                started = time.perf_counter()
                 result = results[index].result() if isinstance(results[index], Future) else results[index]
                 results[index] = result = list(result) if inspect.isgenerator(result) else result
+                self.seconds[name] += time.perf_counter() - started
             except (Exception, SystemExit, asyncio.CancelledError) as error:
                 raise self._blame(function, error, arguments, rows) from error
             is_list = isinstance(result, list | tuple) or getattr(result, "ndim", 0) > 0
@@ -178,6 +218,8 @@ class RewardManager:
         self, function: RewardFunction, error: BaseException, arguments: dict[str, Any], rows: Sequence[int]
     ) -> RewardError:
         """An exception does not say which row caused it, so try them one at a time."""
+        if isinstance(error, ConnectionError | TimeoutError):  # a server that is down is not asked again for each row
+            return RewardError(f"Reward function {name_of(function)} raised {type(error).__name__} ({error}).")
         texts = arguments["completion_texts"]
         where = f"on a batch of {len(rows)}, though on no row alone; the first is {_where(rows[0], texts[0])}"
         silent = dict.fromkeys(["log_metric", "log_extra"], lambda *_args, **_kwargs: None)

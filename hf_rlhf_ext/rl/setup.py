@@ -40,8 +40,9 @@ from ..models.loading import (
     with_adapter,
 )
 from ..models.policy import Policy, Reference
-from ..records import Model, Rows
-from ..rewards.protocol import RewardFunction, Run, call_if_present, check_arguments
+from ..records import Model, Rows, as_reach
+from ..rewards.dense import Dense
+from ..rewards.protocol import RewardFunction, Run, call_if_present, check_arguments, is_reward_model
 from ..rewards.reward_model import RewardModel
 from ..runtime.processes import uses_fsdp
 from ..terminal import get_logger
@@ -198,7 +199,9 @@ def reward_manager_of(
 ) -> RewardManager:
     own, run = toolbox.reward_functions() if toolbox else [], Run(tokenizer, args.temperature)
     weights = args.reward_weights and [*args.reward_weights, *[1.0] * len(own)]
-    return RewardManager([*functions, *own], run, weights, args.missing_eos_penalty, toolbox.loop if toolbox else None)
+    reach = [*map(as_reach, args.reward_reach or ["none"] * len(functions)), *[None] * len(own)]
+    loop = toolbox.loop if toolbox else None
+    return RewardManager([*functions, *own], run, weights, reach, args.missing_eos_penalty, loop)
 
 
 def sampler_of(
@@ -274,13 +277,14 @@ def reward_functions(
     ):
         raise ValueError(f"reward_funcs is {given!r:.80}; expected a function, a reward model, or a list of them.")
     tokenizers = tokenizers if isinstance(tokenizers, list | tuple) else [tokenizers] * len(given)
-    for name, values in (("reward_weights", args.reward_weights), ("reward_processing_classes", tokenizers)):
+    lists = {"reward_weights": args.reward_weights, "reward_reach": args.reward_reach}
+    for name, values in (lists | {"reward_processing_classes": tokenizers}).items():
         if values is not None and len(values) != len(given):
             raise ValueError(f"{name} has {len(values)} entries for {len(given)} reward functions.")
     for dataset in datasets:
         check_rewards_fit(given, dataset, toolbox, has_own_columns)
     return [
-        RewardModel(function, tokenizer) if _is_model(function) else function
+        RewardModel(function, tokenizer) if is_reward_model(function) else function
         for function, tokenizer in zip(given, tokenizers, strict=True)
     ]
 
@@ -292,14 +296,10 @@ def check_rewards_fit(functions: Sequence[Any], dataset: Rows, toolbox: Toolbox 
     columns |= dict.fromkeys(["environments", "turn_rewards"] if toolbox and toolbox.kinds else [])
     if toolbox is not None:
         toolbox.check_rows(dataset)
-    for function in filterfalse(_is_model, functions):
+    for function in filterfalse(is_reward_model, functions):
         if not has_own_columns:
-            check_arguments(function, columns)
+            check_arguments(function.func if isinstance(function, Dense) else function, columns)
         call_if_present(function, "check_dataset", dataset)
-
-
-def _is_model(function: object) -> bool:
-    return isinstance(function, str | Path) or isinstance(function, nn.Module) and hasattr(function, "config")
 
 
 def with_prompts(dataset: Rows | None, toolbox: Toolbox | None, args: PPOConfig) -> Any:

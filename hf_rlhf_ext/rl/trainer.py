@@ -31,7 +31,7 @@ from ..models.layers import (
 from ..records import Model, Rows
 from ..rollout import Episodes, Evaluation, Prompts, Rewards, Rollout
 from ..runtime.checkpoints import read_marker
-from ..runtime.migrations import clips_head_with_policy
+from ..runtime.migrations import began_without_reach, clips_head_with_policy
 from ..runtime.mixin import SafeTrainerMixin
 from ..runtime.processes import all_reduce_sum, failing_together, without_cudnn_attention
 from ..runtime.resuming import description_of_model, description_of_trained
@@ -260,7 +260,10 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         if args.critic_warmup_steps:
             self.add_callback(_CriticWarmup(self.policy.value_head))
         self._generation_config = setup.generation_config_of(model, tokenizer, args)
-        self._logs, self._report = Logs(), ReportCallback(self.reward_manager)
+        self._logs, self._report = (
+            Logs(),
+            ReportCallback(self.reward_manager, self.estimator, model.config.name_or_path),
+        )
         self.add_callback(self._report)
         self.rollout = None
         self._resumed: SavedState | None = None
@@ -282,6 +285,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         self._steps_taken, self.rollout, self._resumed = 0, None, None
         self._clips_head_apart, self._report.rollout = self.args.detach_critic, None
+        self.estimator.shares_stops, self.reward_manager.uses_own_reach = False, True
         self._take_dataset()
         with dropout_restored(self.policy.model), self._sampling_settings(), without_cudnn_attention():
             output = super().train(resume_from_checkpoint, *args, **kwargs)
@@ -358,7 +362,8 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         prompts = self._encoder.prompts(dataset, "eval_dataset", group.tolist(), group, uniforms)
         with self._inference(), self.reference.reference_weights() if reference else nullcontext():
             rollout = self.collect_rollout(prompts, training=False)
-            return evaluation_of(rollout, self.reward_manager, own.tolist(), dataset, generations, self.compute_metrics)
+            parts = rollout, self.reward_manager, self.estimator
+            return evaluation_of(*parts, own.tolist(), dataset, generations, self.compute_metrics)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
@@ -389,6 +394,8 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
     def _restore(self, folder: Path) -> None:
         self._resumed = saved = SavedState.load(folder, self._fixed)
         self._clips_head_apart &= not clips_head_with_policy(read_marker(folder))
+        self.estimator.shares_stops = began_without_reach(read_marker(folder))
+        self.reward_manager.uses_own_reach = not self.estimator.shares_stops
         self.critic.load(folder)
         self.rollout = load_rollout(folder, self.args.process_index, self.args.device)
         self.estimator.running_std, self._logs.latest = saved.running_std, saved.metrics

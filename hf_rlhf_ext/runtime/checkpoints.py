@@ -20,7 +20,7 @@ from ..records import check_version
 from .migrations import migrated_marker
 
 MARKER = "checkpoint.json"
-FORMAT = 2
+FORMAT = 3
 _LOCK = "_run.lock"  # `Trainer` pushes no file to the Hub whose name starts so
 _RESULTS = ("model*.safetensors", "adapter_model.safetensors", "pytorch_model*.bin", "summary.json")
 

@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 
 _FIXED_IN_FORMAT_1 = {"num_generations": 1, "advantage_estimator": "gae", "value_model": None, "ref_model": None}
-_RECIPE_DEFAULTS = {("ppo_imdb", 1): {"warm_up": False}}
+_RECIPE_DEFAULTS = {
+    ("ppo_imdb", 1): {"warm_up": False, "stop_credit_at_spans": True},
+    ("ppo_imdb", 2): {"stop_credit_at_spans": True},
+}
 
 
 def migrated_marker(marker: dict[str, Any]) -> dict[str, Any]:
@@ -31,6 +34,11 @@ def migrated_rollout(tensors: dict[str, Tensor], version: int) -> dict[str, Tens
 def clips_head_with_policy(marker: dict[str, Any]) -> bool:
     """A run goes on as it began, and one of format 1 clipped the two gradients together."""
     return marker["began_in_format"] == 1
+
+
+def began_without_reach(marker: dict[str, Any]) -> bool:
+    """No function had a reach of its own then, and under gae any function's span stopped the credit of all."""
+    return marker["began_in_format"] < 3
 
 
 def earlier_defaults(recipe: str, marker: dict[str, Any]) -> dict[str, Any]:

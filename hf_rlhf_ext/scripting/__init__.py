@@ -4,12 +4,14 @@ from ..reports.runs import read_report, write_report
 from ..rewards.reward_model import reward_pairs
 from .arguments import RecipeArguments, RewardArguments, load_rewards, parse_arguments
 from .best_of_n import write_samples
+from .checking import check_rewards
 from .running import run, train_and_save, write_results, write_summary
 from .warm_up import warm_up
 
 __all__ = [
     "RecipeArguments",
     "RewardArguments",
+    "check_rewards",
     "load_rewards",
     "parse_arguments",
     "read_report",

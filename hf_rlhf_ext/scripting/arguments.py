@@ -28,6 +28,7 @@ from ..data.loading import load_rows
 from ..models.loading import QUANTISED_WITHOUT_ADAPTER, Task, load_model, quantization
 from ..rewards import MathAnswer, from_verl
 from ..rewards import __all__ as BUILT_IN
+from ..rewards.dense import PARTS, Dense
 from ..rewards.protocol import ARGUMENTS, RewardFunction
 from ..runtime.checkpoints import locked, read_marker, starting_point
 from ..runtime.migrations import earlier_defaults
@@ -89,12 +90,15 @@ class RewardArguments(RecipeArguments):
     reward_model_name_or_path: list[str] | None = field(
         default=None, metadata={"help": "Reward models. In --reward_weights they come last.", "action": "extend"}
     )
+    dense_by: list[str] | None = field(
+        default=None, metadata={"help": f"One for each reward, to make it dense: {', '.join(PARTS)} or none."}
+    )
     system_prompt: str | None = field(default=None, metadata={"help": "For each prompt that has none of its own."})
     as_chat: bool | None = field(default=None, metadata={"help": "Whether prompts go through the chat template."})
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("reward_funcs", "reward_model_name_or_path"):
+        for name in ("reward_funcs", "reward_model_name_or_path", "dense_by"):
             if isinstance(getattr(self, name), str):
                 setattr(self, name, [getattr(self, name)])
         if self.system_prompt and self.as_chat is False:
@@ -102,7 +106,12 @@ class RewardArguments(RecipeArguments):
 
     def load_rewards(self) -> list[Any]:
         """The functions, then the names of the models."""
-        return [*load_rewards(self.reward_funcs or []), *(self.reward_model_name_or_path or [])]
+        rewards = [*load_rewards(self.reward_funcs or []), *(self.reward_model_name_or_path or [])]
+        if len(parts := self.dense_by or ["none"] * len(rewards)) != len(rewards):
+            raise ValueError(
+                f"--dense_by has {len(parts)} entries for {len(rewards)} rewards. Give none for one to keep."
+            )
+        return [x if str(by).lower() == "none" else Dense(x, str(by)) for x, by in zip(rewards, parts, strict=True)]
 
     def load_prompts(self, sources: Any, seed: int) -> Dataset:
         rows = load_rows(sources, kind="prompt", as_chat=bool(self.system_prompt) or self.as_chat, seed=seed)
@@ -139,7 +148,7 @@ def parse_arguments(
     def own_defaults(given: Any) -> Mapping[str, Any]:
         earlier = _defaults_of_resumed_run(name, given.output_dir, given.resume_from_checkpoint)
         vars(given).update({key: value for key, value in earlier.items() if getattr(given, key, None) is None})
-        return defaults_for(given) if defaults_for else {}
+        return {**(defaults_for(given) if defaults_for else {}), **earlier}
 
     script, config = _Parser([script_class, config_class], defaults, own_defaults).read(argv)
 

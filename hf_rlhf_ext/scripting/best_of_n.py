@@ -130,7 +130,7 @@ class BestOfN:
         lines = [line | note for line, note in zip(self._scored(prompts, episodes), notes, strict=True)]
         if self.step_continuations:
             self._label_steps(prompts, episodes.ids(), lines)
-        firsts = replace(_rows_of(prompts, range(0, len(repeated), count)), greedy=True)
+        firsts = replace(prompts.select(range(0, len(repeated), count)), greedy=True)
         return lines, self._scored(firsts, self.sampler.sample(firsts))
 
     def _uniforms(self, key: list[int], rows: int) -> torch.Tensor:
@@ -194,7 +194,7 @@ class BestOfN:
 
     def _shares(self, prompts: Prompts, starts: dict[tuple[int, tuple[int, ...]], int]) -> list[float]:
         count, limit = self.step_continuations, self.policy.max_new_tokens
-        asked = _rows_of(prompts, [sample for sample in starts.values() for _ in range(count)])
+        asked = prompts.select([sample for sample in starts.values() for _ in range(count)])
         begun = [list(ids) for _, ids in starts for _ in range(count)]
         uniforms = torch.cat([self._uniforms([index, *ids], count) for index, ids in starts])
         contexts = [prompt + ids for prompt, ids in zip(asked.ids, begun, strict=True)]
@@ -211,11 +211,6 @@ def _takes_gold(function: RewardFunction) -> bool:
     if isinstance(function, Router):
         return any(map(_takes_gold, function._all()))
     return isinstance(function, VerlReward) or "ground_truth" in inspect.signature(function).parameters
-
-
-def _rows_of(prompts: Prompts, rows: Sequence[int]) -> Prompts:
-    indices, chosen, ids = ([each[row] for row in rows] for each in (prompts.indices, prompts.rows, prompts.ids))
-    return Prompts(indices, chosen, ids, prompts.group[list(rows)], prompts.uniforms[list(rows)])  # type: ignore[arg-type]
 
 
 class SampleFiles:

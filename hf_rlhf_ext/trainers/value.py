@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -16,15 +17,18 @@ from torch.nn.functional import cross_entropy, mse_loss
 from torch.utils.data import DataLoader
 from transformers import DataCollator, EvalPrediction, PreTrainedTokenizerBase, Trainer, TrainingArguments
 
+from ..collators.spans import SpanCollator, kinds_in
 from ..collators.value import StepCollator, ValueCollator
 from ..data.encoding import IGNORE, pad_id_of
 from ..models.layers import causal_lm
 from ..models.loading import (
     Task,
+    load_config,
     load_model,
     longest_input,
     record_settings,
     save_beside_adapter,
+    span_kinds,
     task_of,
     tokenizer_of,
     with_adapter,
@@ -37,13 +41,13 @@ _MOST_CLASSES = 100
 
 
 class ValueTrainer(SafeTrainerMixin, Trainer):
-    """Trains a sequence-classification model on `value` rows, or a token-classification one on `stepwise` rows.
+    """Trains a sequence-classification model on `value` rows, or one for tokens on `stepwise` or `spans` rows.
 
     Args:
         model: A model; or a Hub id or folder, which gets the head that the rows call for; or a function that loads
             a model, given `task=` and `num_labels=`.
-        data_collator: A `ValueCollator` or a `StepCollator`. By default, the one for the rows, with `max_length` and
-            `step_separator`.
+        data_collator: A `ValueCollator`, `StepCollator` or `SpanCollator`. By default, the one for the rows, with
+            `max_length` and `step_separator`.
         train_dataset, eval_dataset: Rows as `load_rows` gives them, or already prepared.
         compute_metrics: Its figures are added to the built-in ones.
         step_separator: What stands between two steps. It is saved with the model.
@@ -77,8 +81,12 @@ class ValueTrainer(SafeTrainerMixin, Trainer):
         tokenizer = processing_class or getattr(data_collator, "tokenizer", None) or tokenizer_of(model)
         longest = longest_input(model.config if isinstance(model, nn.Module) else None, tokenizer)
         collator = collator_for(rows, data_collator, tokenizer, min(max_length, longest), step_separator)
-        rows = collator.prepare(rows)
-        head = Head.of(rows)
+        if isinstance(collator, SpanCollator) and not collator.kinds:
+            collator.kinds = _known_kinds(model) or kinds_in(rows, *filter(None, evaluated))
+            if not collator.kinds:
+                raise ValueError("No row has a span, so there is nothing to learn.")
+        rows, kinds = collator.prepare(rows), getattr(collator, "kinds", ())
+        head = replace(Head.of(rows), classes=len(kinds) + 1) if kinds else Head.of(rows)
 
         set_seed(args.seed)  # A new head and a new adapter start from random numbers.
         if not isinstance(model, nn.Module):
@@ -89,10 +97,11 @@ class ValueTrainer(SafeTrainerMixin, Trainer):
             model = with_adapter(model, peft_config, "TOKEN_CLS" if head.per_step else "SEQ_CLS")
         # A decoder's head finds a row's last token by this id.
         causal_lm(model).config.get_text_config().pad_token_id = pad_id_of(tokenizer)
-        record_settings(model, getattr(collator, "step_separator", step_separator))
+        record_settings(model, getattr(collator, "step_separator", step_separator), kinds)
 
         def metrics(prediction: EvalPrediction) -> dict[str, float]:
-            figures = _figures(torch.as_tensor(prediction.predictions), torch.as_tensor(prediction.label_ids))
+            measure = _span_figures if kinds else _figures
+            figures = measure(torch.as_tensor(prediction.predictions), torch.as_tensor(prediction.label_ids))
             return figures | (compute_metrics(prediction) if compute_metrics else {})
 
         train_dataset = None if train_dataset is None else rows
@@ -183,6 +192,32 @@ def _figures(logits: Tensor, labels: Tensor) -> dict[str, float]:
     return figures
 
 
+def _span_figures(logits: Tensor, labels: Tensor) -> dict[str, float]:
+    """F1 over tokens: for lying in any span, for that with the right kind, and for the best constant guess at each."""
+    logits, labels = logits[labels != IGNORE], labels[labels != IGNORE]
+    marked, kinds = logits.softmax(-1)[:, 0] < 0.5, logits[:, 1:].argmax(-1) + 1
+
+    def f1(guess: Tensor, truth: Tensor) -> float:
+        return float(2 * ((guess == truth) & (truth > 0)).sum() / ((guess > 0).sum() + (truth > 0).sum()).clamp(min=1))
+
+    return {
+        "f1": f1(marked, labels > 0),
+        "constant_f1": f1(torch.ones_like(marked), labels > 0),
+        "kind_f1": f1(kinds * marked, labels),
+        "constant_kind_f1": max(f1(torch.full_like(labels, kind), labels) for kind in range(1, logits.shape[1])),
+        "accuracy": (marked == (labels > 0)).double().mean().item(),
+    }
+
+
+def _known_kinds(model: Any) -> list[str]:
+    """A span model that is trained further keeps its classes."""
+    name = getattr(getattr(model, "__self__", None), "model_name_or_path", model)  # a recipe's `load_model`
+    with suppress(OSError, ValueError):
+        if not callable(name) or isinstance(model, nn.Module):
+            return span_kinds(model.config if isinstance(model, nn.Module) else load_config(str(name)))
+    return []
+
+
 def collator_for(
     rows: Rows, given: Any, tokenizer: PreTrainedTokenizerBase, max_length: int, step_separator: str
 ) -> Any:
@@ -193,6 +228,8 @@ def collator_for(
         raise ValueError("step_separator is empty, so the steps of a completion could not be told apart.")
     if given is not None and not isinstance(given, ValueCollator | StepCollator):
         raise ValueError(f"data_collator is a {type(given).__name__}; expected a ValueCollator or a StepCollator.")
+    if given is None and "spans" in first:
+        return SpanCollator(tokenizer, max_length, padding_side="right")
     if given is None and ("completions" in first or hasattr(first.get("labels"), "__len__")):
         return StepCollator(tokenizer, max_length, step_separator=step_separator, padding_side="right")
     return given or ValueCollator(tokenizer, max_length, padding_side="right")

@@ -112,6 +112,29 @@ def groups(folder):
     return trained_and_resumed(folder, reward=some, advantage_estimator="grpo", **settings)
 
 
+def with_every_reach(folder, **settings):
+    """Groups of three lie unevenly over the processes, and one function gives some rows no score."""
+
+    def some(completion_texts):
+        return [None if len(text) % 3 == 0 else len(text) for text in completion_texts]
+
+    reach = ["all", "part", "span", 0.5, "total", None, None]
+    settings |= {"num_rollouts": 18, "reward_reach": reach, "stop_credit_at_spans": True, "gamma": 0.9}
+    return trained_and_resumed(folder, reward=[*[halves] * 6, some], center_rewards=False, **settings)
+
+
+def reach_under_gae(folder):
+    return with_every_reach(folder)
+
+
+def reach_under_grpo(folder):
+    return with_every_reach(folder, advantage_estimator="grpo", num_generations=3, scale_rewards="group")
+
+
+def reach_under_rloo(folder):
+    return with_every_reach(folder, advantage_estimator="rloo", num_generations=3)
+
+
 def value_model(folder):
     return trained_and_resumed(folder, critic=True, lora=True, critic_warmup_steps=2, num_generations=2)
 

@@ -28,7 +28,7 @@ def test_a_copy_of_the_teacher_earns_nothing_at_the_runs_temperature(tmp_path):
 def test_the_policy_closes_on_the_teacher(tmp_path):
     teacher = teacher_model()
     teacher.lm_head.bias = torch.nn.Parameter(torch.arange(257) // 128 * 3.0)
-    settings = {"advantage_estimator": "rloo", "num_generations": 8, "gamma": 0, "kl_coef": 0, "num_ppo_epochs": 1}
+    settings = {"advantage_estimator": "rloo", "num_generations": 8, "kl_coef": 0, "num_ppo_epochs": 1}
     settings |= {"num_rollouts": 32, "per_device_train_batch_size": 32, "max_steps": 20, "learning_rate": 1e-2}
     trainer = make_trainer(tmp_path, "llama", Teacher(teacher), **settings)
     trainer.train()

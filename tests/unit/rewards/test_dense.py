@@ -1,0 +1,103 @@
+import asyncio
+import random
+
+import pytest
+from transformers import AutoModelForSequenceClassification
+
+from hf_rlhf_ext.rewards import Dense, Span
+from hf_rlhf_ext.rewards.dense import PARTS
+from hf_rlhf_ext.rewards.reward_model import RewardModel
+from hf_rlhf_ext.scripting import RewardArguments
+from tests.scripted import scripted
+from tests.tiny import byte_tokenizer, tiny_model
+
+TEXT = "Dr. No is 3.5 m. Fine!\nYes\n\nEnd. "
+
+
+def length(completion_texts):
+    return [float(len(text)) for text in completion_texts]
+
+
+@pytest.mark.parametrize(
+    "by, parts",
+    [
+        ("word", ["Dr.", " No", " is", " 3.5", " m.", " Fine!", "\nYes", "\n\nEnd. "]),
+        ("sentence", ["Dr. No is 3.5 m.", " Fine!", "\nYes", "\n\nEnd. "]),
+        ("line", ["Dr. No is 3.5 m. Fine!", "\nYes", "\n\nEnd. "]),
+        ("paragraph", ["Dr. No is 3.5 m. Fine!\nYes", "\n\nEnd. "]),
+        ("turn", [TEXT]),
+    ],
+)
+def test_each_part_is_paid_the_difference_that_it_made(by, parts):
+    (spans,) = Dense(length, by)(completions=[TEXT])
+    assert [(TEXT[span.start : span.end], span.score) for span in spans] == [(part, len(part)) for part in parts]
+
+
+@pytest.mark.parametrize("by", PARTS)
+def test_the_parts_cover_any_text_and_add_up_to_the_score_of_the_whole(by):
+    def odd(completions):
+        return [None if len(text) % 5 == 3 else random.Random(text).random() for text in completions]
+
+    rng = random.Random(0)
+    texts = ["".join(rng.choices(["a", "Bc", " ", ". ", "\n", "日", "。"], k=rng.randint(0, 14))) for _ in range(300)]
+    for text, whole, spans in zip(texts, odd(texts), Dense(odd, by, batch_size=7)(completions=texts), strict=True):
+        if whole is None:
+            assert spans is None
+        else:
+            assert "".join(text[start:end] for start, end, _ in spans) == text
+            assert sum(span.score for span in spans) == pytest.approx(whole)
+
+
+def test_each_different_prefix_is_scored_once_in_batches_with_its_rows_columns_and_the_cost_is_said(caplog):
+    calls, logged = [], []
+
+    def function(prompts, completions, answer, finished, log_metric):
+        calls.append(
+            [(gold, chat[0]["content"], ended) for gold, chat, ended in zip(answer, completions, finished, strict=True)]
+        )
+        log_metric("own", len(prompts))
+        return answer
+
+    chats = [[{"role": "assistant", "content": text}] for text in ("a b c", "a b d", "a b")]
+    columns = {"prompts": [[{"role": "user", "content": "Q"}]] * 3, "answer": [1, 1, 2], "finished": [True] * 3}
+    found = Dense(function, "word", batch_size=2)(completions=chats, log_metric=lambda *x: logged.append(x), **columns)
+    assert calls[0] == [(1, "a b c", True), (1, "a b d", True), (2, "a b", True)]
+    assert calls[1:] == [[(1, "a", False), (1, "a b", False)], [(2, "a", False)]]
+    assert found[2] == [Span(0, 1, 2), Span(1, 3, 0)] and logged == [("rewards/function/prefixes", 1), ("own", 3)]
+    assert "scores 3 prefixes beside 3 completions: 1.4 times their text" in caplog.text
+
+
+def test_too_many_parts_are_refused_before_any_call():
+    with pytest.raises(ValueError, match="257 parts by word, over Dense's max_parts=256"):
+        Dense(lambda completions: 1 / 0, "word")(completions=["a " * 257])
+
+
+def test_in_a_run_an_async_function_gets_each_prefixs_ids_and_the_last_part_takes_in_the_eos(tmp_path):
+    async def tokens(completion_ids, logprobs, finished):
+        await asyncio.sleep(0)
+        assert list(map(len, completion_ids)) == list(map(len, logprobs))
+        return [len(ids) + 10 * ended for ids, ended in zip(completion_ids, finished, strict=True)]
+
+    (episode,) = scripted(tmp_path, ["ab cde"], Dense(tokens, "word")).sample([{"prompt": "a"}]).episodes
+    assert episode.rewards == [0, 2, 0, 0, 0, 0, 15]
+
+
+def test_a_turn_is_paid_for_the_reply_that_it_drew_and_no_part_lies_in_a_reply(tmp_path):
+    for by, expected in (("turn", [0, 0, 0, 7, 0, 0, 0, 0, 0, 1]), ("word", [1, 0, 6, 0, 0, 0, 0, 0, 0, 1])):
+        trainer = scripted(tmp_path, ["a b(x y )c"], Dense(length, by))
+        assert trainer.sample([{"prompt": "a"}]).episodes[0].rewards == expected
+
+
+def test_a_reward_model_is_made_dense_from_the_command_line(tmp_path):
+    model = tiny_model("gpt2", byte_tokenizer(), auto=AutoModelForSequenceClassification, num_labels=1, pad_token_id=0)
+    model.save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    names = {"reward_funcs": [f"{__file__}:length"], "reward_model_name_or_path": [str(tmp_path)]}
+    plain, dense = RewardArguments(**names, dense_by=["none", "word"]).load_rewards()
+    first, whole = RewardModel(tmp_path)(["Q"] * 2, ["a", "a b"])
+    (spans,) = dense(prompts=["Q"], completions=["a b"])
+    assert plain.__name__ == "length" and [span.score for span in spans] == pytest.approx(
+        [first, whole - first], abs=1e-6
+    )
+    with pytest.raises(ValueError, match="--dense_by has 1 entries for 2 rewards"):
+        RewardArguments(**names, dense_by=["word"]).load_rewards()
