@@ -38,7 +38,7 @@ _SETTINGS = {
     "save_strategy": "no",
     "disable_tqdm": True,
 }
-_RATES, _TUNING_SEED, _HELD_OUT = [5e-5, 1.5e-4, 4.5e-4], 100, 96
+_FIRST_RATE, _TUNING_SEED, _HELD_OUT = 4e-4, 100, 96
 _SIDES = {"one number": None, "Dense, all": "all", "Dense, part": "part"}
 
 
@@ -54,10 +54,20 @@ def main(laps: int, only: list[str]) -> None:
         print(f"\n{task}: held-out figures after {_SETTINGS['total_episodes']} episodes")
         _show("untrained", [_run(task, None, 0.0, seed) for seed in range(laps)])
         for side, reach in _SIDES.items():
-            tried = {rate: _run(task, reach, rate, _TUNING_SEED)["objective"] for rate in _RATES}
+            tried = _tuned(task, reach)
             rate = max(tried, key=tried.__getitem__)
             print(f"  {side}: rate {rate}, of { ({rate: round(found, 2) for rate, found in tried.items()}) }")
             _show(side, [_run(task, reach, rate, seed) for seed in range(laps)])
+
+
+def _tuned(task: str, reach: str | None) -> dict[float, float]:
+    """The objective at each rate. The grid grows, by factors of 2.5, until its best rate lies inside it."""
+    tried, rates = dict[float, float](), [_FIRST_RATE, 2.5 * _FIRST_RATE]
+    while rates:
+        tried |= {rate: _run(task, reach, rate, _TUNING_SEED)["objective"] for rate in rates}
+        best = max(tried, key=tried.__getitem__)
+        rates = [best * 2.5] if best == max(tried) else [best / 2.5] if best == min(tried) else []
+    return tried
 
 
 def _show(side: str, runs: list[dict[str, Any]]) -> None:

@@ -1,6 +1,6 @@
 """The typed records that cross folder lines, and the check of a saved one's version."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, Union
 
@@ -69,3 +69,8 @@ def check_version(found: int, known: int, what: object) -> None:
     """Refuse a file that a later release wrote. `what` names it for the user."""
     if found > known:
         raise ValueError(f"{what} has format {found}; upgrade hf-rlhf-ext to read it.")
+
+
+def each_row(rows: Rows) -> Iterable[Any]:
+    """Python would go on indexing a class with no `__iter__` until it raises, which some never do."""
+    return rows if hasattr(rows, "__iter__") else (rows[index] for index in range(len(rows)))

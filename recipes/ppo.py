@@ -1,7 +1,6 @@
 """Reinforcement learning on your prompts with your rewards. With no arguments, on sums. See docs/recipes.md."""
 
 import re
-import sys
 import tempfile
 from dataclasses import dataclass, field
 
@@ -72,8 +71,6 @@ def set_up(argv: list[str] | None) -> tuple[PPOTrainer, Arguments]:
         rows, eval_rows, _ = split_rows(rows, len(rows) - held_out, held_out, 0, seed=config.seed).values()
 
     model, tokenizer = script.load_model(), script.load_tokenizer()
-    if tokenizer.chat_template and isinstance(rows[0]["prompt"], str) and script.as_chat is None:
-        print("The prompts are plain text, so the chat template is not used. --as_chat uses it.", file=sys.stderr)
     critic, reference = script.value_model_name_or_path, script.ref_model_name_or_path
     trainer = PPOTrainer(model, rewards, config, rows, eval_rows, tokenizer, value_model=critic, ref_model=reference)
     return trainer, script

@@ -14,13 +14,14 @@ from ..data.encoding import Encoder, Padder, Window, choose_window, pad_id_of
 from ..data.errors import DataError, Dropped, RowError, count_and_warn, counted
 from ..data.messages import as_content
 from ..data.storage import RowStore, write_tables
-from ..records import Row, Rows, TextWithSpans, Tokens
+from ..records import Content, Row, Rows, TextWithSpans, Tokens
 from ..terminal import get_logger
 
 logger = get_logger(__name__)
 
 IDS = datasets.List(datasets.Value("int32"))
 BATCH_ROWS = 256
+_ENCODED_AGAIN = "encoded from their text, since it or the tokenizer is not the one that was sampled"
 
 
 class Collator(ABC):
@@ -82,6 +83,10 @@ class Collator(ABC):
     @abstractmethod
     def _batch(self, rows: list[Row]) -> dict[str, Any]: ...
 
+    def _conversations(self, row: Row) -> list[Content]:
+        """A row of `sample`'s as whole texts or chats, if this collator can take its sampled ids in their place."""
+        return []
+
     def _features(self, rows: Rows) -> dict[str, Any]:
         return {"input_ids": IDS, "labels": IDS}
 
@@ -97,16 +102,19 @@ class Collator(ABC):
 
     def _encode(self, given: Sequence[Mapping[str, Any]], counts: Counter[str], start: int) -> list[Row | None]:
         """A prepared row for each row, or None where it is dropped."""
-        rows, texts, index = [], [], start
+        rows, texts, sampled, index = [], [], [], start
         results: list[Row | None] = []
         try:
             for index, item in enumerate(given, start):  # noqa: B007 (the handler names the row)
                 rows.append(_without_nulls(item))
-                texts.append([] if self._prepared_column in rows[-1] else self._known_texts(rows[-1]))
+                whole = self._conversations(rows[-1]) if "sampled" in rows[-1] else []
+                sampled.append(self._encoder.sampled(whole, rows[-1]) if whole else [])
+                texts.append([] if sampled[-1] or self._prepared_column in rows[-1] else self._known_texts(rows[-1]))
+                counts.update([_ENCODED_AGAIN] * bool(whole and not sampled[-1]))
             tokens = iter(self._encoder.tokenize([text for own in texts for text in own]))
-            for index, (row, own) in enumerate(zip(rows, texts, strict=True), start):  # noqa: B007
+            for index, (row, own) in enumerate(zip(rows, texts, strict=True), start):
                 try:
-                    results.append(self._kept(row, list(islice(tokens, len(own))), counts))
+                    results.append(self._kept(row, sampled[index - start] or list(islice(tokens, len(own))), counts))
                     counts.update({what for text in own for what in text.left_out})
                 except Dropped as reason:
                     counts[f"dropped ({reason})"] += 1

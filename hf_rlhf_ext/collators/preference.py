@@ -12,8 +12,8 @@ from ..data.columns import as_number
 from ..data.encoding import IGNORE, labels_of
 from ..data.errors import DataError, Dropped, RowError
 from ..data.examples import PAIR_NUMBERS, Side, shared_length, split_pair
-from ..data.messages import trained_turns
-from ..records import Row, Rows, TextWithSpans, Tokens
+from ..data.messages import joined, trained_turns
+from ..records import Content, Row, Rows, TextWithSpans, Tokens
 from .base import IDS, Collator
 
 # The value that a row without the key gets; None where every row must have it.
@@ -57,6 +57,9 @@ class DPOCollator(Collator):
         if "chosen" not in row or row.keys().isdisjoint(("rejected", "reject")):
             return None
         return [self._encoder.completion(*side, row) for side in _split(row)]
+
+    def _conversations(self, row: Row) -> list[Content]:
+        return [joined(*side) for side in _split(row)] if {"chosen", "rejected"} <= row.keys() else []
 
     def _kept(self, row: Row, tokens: list[Tokens], counts: Counter[str]) -> Row:
         for key in self._extra_keys:

@@ -14,10 +14,10 @@ from transformers import PreTrainedTokenizerBase
 from ..data.columns import as_segments, as_text
 from ..data.encoding import IGNORE, labels_of
 from ..data.errors import DataError, Dropped, RowError
-from ..data.messages import as_content, as_messages, as_turns
+from ..data.messages import as_content, as_messages, as_turns, joined
 from ..models.layers import gather_weights
 from ..models.loading import has_loaded_weights
-from ..records import Message, Model, Row, Rows, TextWithSpans, Tokens
+from ..records import Content, Message, Model, Row, Rows, TextWithSpans, Tokens
 from .base import IDS, Collator
 
 _FIRST, _OTHER, _SECOND = [3, 4, 5, 6, 7], [11, 12, 13, 14, 15], [8, 9, 10]
@@ -75,6 +75,11 @@ class SFTCollator(Collator):
             text = as_text(row["text"], "text")
             return [self._encoder.segments([(text, bool(text))])]
         return None
+
+    def _conversations(self, row: Row) -> list[Content]:
+        if not (self._completion_only_loss and self._assistant_only_loss and {"prompt", "completion"} <= row.keys()):
+            return []
+        return [joined(as_content(row["prompt"], "prompt"), as_content(row["completion"], "completion"))]
 
     def _completion(self, row: Row) -> TextWithSpans:
         prompt, completion = as_content(row["prompt"], "prompt"), as_content(row["completion"], "completion")

@@ -28,6 +28,8 @@ _ALIASES = {
 # Two answers, and the column that says which is the better.
 VERDICTS = (
     ("response_0", "response_1", "better_response_id"),
+    ("response_1", "response_2", "better_response_id"),
+    ("response1", "response2", "better_response_id"),
     ("response1", "response2", "overall_preference"),
     ("response_1", "response_2", "overall_preference"),
     ("response_a", "response_b", "winner"),
@@ -54,11 +56,20 @@ SPARE = {
     ),
     "spans": ("spans", "errors", "entities", "feedback"),
     "prediction": ("prediction", "prediction_1"),
+    "outcome": ("success", "is_success", "resolved", "solved", "passed", "is_correct", "correctness", "reward"),
+    "sampled": ("sampled",),
     "choices": ("choices", "options"),
     "right_choice": ("answerkey", "answer_key", "answer_idx", "answer_index", "correct", "correct_option"),
     "reasoning": ("reasoning", "reasoning_content", "thinking", "complex_cot", "cot", "chain_of_thought"),
     **{name: (name,) for name in ("responses", "scores", *(name for names in VERDICTS for name in names))},
 }
+CONTEXT = (
+    *("context", "contexts", "passage", "passages", "document", "documents", "article", "paragraph", "story", "body"),
+    *("post", "table", "premise", "hypothesis", "hint"),
+)
+"""Columns that are part of a question, in every kind of row. They stand before it, in the file's order."""
+OPTION = re.compile(r"[a-j]|(?:choice|option|ending|op)_?(?:[a-j]|\d)")
+"""A column with one option of a multiple-choice question."""
 _SPAN, _SPAN_LABELS = ("start", "end", "label"), ("label", "error_type", "label_type", "type", "kind")
 _INDEX = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
 Overrides = Mapping[str, str | None]
@@ -146,8 +157,6 @@ class ColumnMapping:
             if chosen in free and rejected in free:
                 take("chosen", chosen)
                 take("rejected", rejected)
-        if "question" in self.fields:
-            take("context", "body", "passage", "story", "article", "paragraph", "passages", "contexts", "documents")
         if self.fields.keys().isdisjoint(("prompt", "question", "input", "messages", "text", "chosen_prompt")):
             for couple in _COUPLES:
                 if set(couple.values()) <= free.keys() and self.fields.get("response") in (None, free.get("response")):
@@ -164,8 +173,21 @@ class ColumnMapping:
         if is_answer and "reward_model" in self.fields and "ground_truth" not in overrides:
             del self.fields["ground_truth"]  # verl reads its own, whatever the source set left beside it
         for ours, keys in SPARE.items():
-            if ours != "spare_truth" or "ground_truth" not in overrides:
+            if {"spare_truth": "ground_truth", "outcome": "label"}.get(ours) not in overrides:
                 take(ours, *keys)
+        unclaimed = {key: name for key, name in free.items() if key == "context" or name not in self.fields.values()}
+        is_open = (
+            "question" in self.fields and "context" not in overrides and self.fields["question"] != free.get("context")
+        )
+        self.contexts: list[str] = [name for key, name in unclaimed.items() if is_open and key in CONTEXT]
+        options = sorted(key for key in unclaimed if OPTION.fullmatch(key))
+        is_series = len({key[:-1] for key in options}) == 1 and "".join(key[-1] for key in options)[:2] in (
+            "ab",
+            "01",
+            "12",
+        )
+        is_series &= "choices" not in (*self.fields, *overrides) and "question" in self.fields
+        self.options: list[str] = [unclaimed[key] for key in options if is_series]
 
 
 def own_names(columns: Overrides | None, kind: str) -> Overrides:

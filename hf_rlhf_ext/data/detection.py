@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Container, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
+from string import ascii_uppercase
 
 from ..records import Row
 from ..terminal import get_logger
 from . import instructions, preferences, steps
-from .columns import VERDICTS, ColumnMapping, Overrides, column_key, is_index
+from .columns import CONTEXT, OPTION, VERDICTS, ColumnMapping, Overrides, column_key, is_index
 from .errors import DataError, RowError
 from .examples import Example, Format
-from .instructions import has_options, read_multiple_choice
+from .instructions import has_options, passages_of, read_multiple_choice, with_options
 
 logger = get_logger(__name__)
 
@@ -73,8 +75,8 @@ _NUMERIC = re.compile(r"[\d\s.,+-]*")
 _STRUCTURE = {"messages", "chosen", "rejected", "completions", "instances", "ground_truth", "reward_model"}
 
 _ASKS = re.compile(
-    "prompt|question|instruction|query|problem|context|passage|body|post|article|document|story|paragraph|table|hint"
-    "|premise|hypothesis|input|(choice|option|ending|image|audio|video)s?|((choice|option|ending|op)_?[a-d0-4])|[a-d]"
+    "|".join([*CONTEXT, OPTION.pattern, "prompt|question|instruction|query|problem|input"])
+    + "|(choice|option|ending|image|audio|video)s?"
 )
 _ANSWERING = re.compile("response|completion|output|answer|solution")
 _WORKING = re.compile("code|program|sql|rationale|explanation|reasoning|summary|translation")
@@ -175,7 +177,11 @@ class Detector:
             fields |= {key: request[key] for key in ("messages", "tools") if request.get(key)}
         if isinstance(question := fields.get("question"), dict) and {"stem", "choices"} <= question.keys():  # AI2's
             fields |= {"question": question["stem"], "choices": question["choices"]}
-        return fields, naming
+        if contexts := [record[name] for name in naming.contexts if not _is_null(record[name])]:
+            fields["context"] = [passage for context in contexts for passage in passages_of(context)]
+        if options := [record[name] for name in naming.options if not _is_null(record[name]) and record[name] != ""]:
+            fields["choices"] = dict(zip(ascii_uppercase, options, strict=False))
+        return with_options(fields), naming
 
     def format_of(self, fields: Row, naming: ColumnMapping) -> Format:
         """Rows of other formats may share a file, but a row with only a part of the file's main format is broken."""
@@ -199,7 +205,10 @@ class Detector:
         return not earlier and bool(unused and self.main.missing(fields))
 
     def _main(self, sample: list[Row], formats: list[Format]) -> Format | None:
-        read = [self.fields(record) for record in sample]
+        read = []
+        for record in sample:
+            with suppress(RowError):  # it is named when its turn comes
+                read.append(self.fields(record))
         present = {field for _, naming in read for field in naming.fields}
         empty = None
         for format in formats:

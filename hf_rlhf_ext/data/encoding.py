@@ -1,5 +1,7 @@
 """The one encoder: a row becomes one text with marked ranges, which is tokenised whole and once, cut and padded."""
 
+import hashlib
+import json
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -13,16 +15,17 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from ..records import Content, Message, TextWithSpans, Tokens
+from ..records import Content, Message, TextWithSpans, Tokens, check_version
 from ..terminal import get_logger
+from .columns import as_object
 from .errors import DataError
-from .messages import as_tools, as_turns, plain_chat, plain_prompt, tools_as_text, trained_turns
+from .messages import as_tools, as_turns, plain_chat, plain_prompt, reasoning_of, tools_as_text, trained_turns
 from .templates import ChatTemplate
 
 logger = get_logger(__name__)
 
 T = TypeVar("T")
-IGNORE = -100
+IGNORE, SAMPLED_FORMAT = -100, 1
 
 
 class Encoder:
@@ -39,14 +42,16 @@ class Encoder:
         if isinstance(prompt, str):
             return TextWithSpans(prompt, [])
         if self._template:
-            return TextWithSpans(self._template.prompt(self._unclosed(prompt), _options(row)), [], templated=True)
+            return TextWithSpans(
+                self._template.prompt(self._unclosed(prompt), template_options(row)), [], templated=True
+            )
         return TextWithSpans(plain_prompt(self._for_plain(prompt, row), self.eos), [])
 
     def chat(self, messages: list[Message], row: Mapping[str, Any], *, start: int = 0) -> TextWithSpans:
         """A chat with the assistant's turns marked, from message `start` on. Turns with `weight` 0 are left out."""
         targets = trained_turns(messages, start)
         if self._template:
-            return self._template.chat(self._unclosed(messages), targets, _options(row))
+            return self._template.chat(self._unclosed(messages), targets, template_options(row))
         listed = self._for_plain(messages, row)
         return plain_chat(listed, [index + len(listed) - len(messages) for index in targets], self.eos)
 
@@ -116,6 +121,32 @@ class Encoder:
             results.append(Tokens(opening + ids, [(low + len(opening), high + len(opening)) for low, high in ranges]))
         return results
 
+    def seal(self, conversations: Sequence[Content], row: Mapping[str, Any]) -> str:
+        """Differs if any of these whole texts or chats would, or the tokenizer, or what the row gives its template."""
+        said = [
+            each
+            if isinstance(each, str)
+            else [[x["role"], x["content"], reasoning_of(x), x.get("tool_calls")] for x in each]
+            for each in conversations
+        ]
+        text = json.dumps([self._identity, said, template_options(row)], sort_keys=True, default=str)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def sampled(self, conversations: Sequence[Content], row: Mapping[str, Any]) -> list[Tokens]:
+        """The ids that `sample` wrote down for these, if its seal still holds. Their text may encode to others."""
+        own = as_object(row["sampled"], "sampled")
+        check_version(own.get("format_version", 0), SAMPLED_FORMAT, 'The column "sampled"')
+        if own.get("seal") != self.seal(conversations, row):
+            return []
+        prompt = own["prompt_ids"]
+        return [Tokens(prompt + ids, [(len(prompt), len(prompt) + len(ids))]) for ids in own["completion_ids"]]
+
+    @cached_property
+    def _identity(self) -> str:
+        return hashlib.sha256(
+            str([sorted(self.tokenizer.get_vocab().items()), self.tokenizer.chat_template]).encode()
+        ).hexdigest()
+
     @property
     def end_of_turn(self) -> str:
         """What the chat template ends an answer with, if that is not EOS."""
@@ -160,7 +191,7 @@ class Encoder:
             logger.warning(notice)
 
 
-def _options(row: Mapping[str, Any]) -> dict[str, Any]:
+def template_options(row: Mapping[str, Any]) -> dict[str, Any]:
     options = {key: value for key, value in (row.get("chat_template_kwargs") or {}).items() if value is not None}
     return {"tools": as_tools(row.get("tools"))} | options
 

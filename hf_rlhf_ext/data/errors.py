@@ -28,6 +28,10 @@ class RowError(DataError):
         self.cause, self.field = cause, field
 
 
+class CountingError(RowError):
+    """It shows that the file counts from another number than we thought, so leaving the row out would mend nothing."""
+
+
 class Dropped(Exception):
     """A well-formed row with nothing to learn from. The argument is the reason that it is counted under."""
 

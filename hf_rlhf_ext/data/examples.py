@@ -34,6 +34,7 @@ _ASSISTANT_HEADER = re.compile(
     r"(<\|im_start\|>assistant|<\|assistant\|>|assistant<\|end_header_id\|>|<start_of_turn>model|\[/INST\])\s*$"
 )
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
+_BAD = re.compile(r"-?0([.,]0+)?|-1([.,]0+)?|false|bad|fail(ed|ure)?|incorrect|wrong|rejected")
 NUMERIC_COLUMNS = ("label", "pass_rate", *PAIR_NUMBERS)
 _NOT_FOR_REWARDS = {"messages", "chosen", "rejected", "chosen_prompt", "rejected_prompt", "completions", "prompt"}
 _NOT_FOR_REWARDS |= {"ground_truth", "tools", "chat_template_kwargs", "split_group"}
@@ -156,6 +157,8 @@ def rows_of(example: Example, fields: Row, kind: str, as_chat: bool | None, lost
     """The rows that `example` gives for `kind`. `fields` are its record's, and `lost` counts what is not trained."""
     chat = example.chat if as_chat is None else as_chat
     shared = _shared(example, fields)
+    if kind in ("sft", "preference") and str(fields.get("sampled")).startswith("{"):
+        shared["sampled"] = json.dumps(as_object(fields["sampled"], "sampled"))
     for row in _WRITERS[kind](example, fields):
         if as_chat is False:
             row = as_raw(row, kind, lost)
@@ -248,8 +251,8 @@ def _sft(example: Example, fields: Row) -> Iterator[Row]:
         yield {"text": example.text}
     elif example.segments is not None:
         yield {"segments": example.segments}
-    elif example.rejected is None and str(fields.get("label")).strip().lower() == "false":
-        raise Dropped('the answer is labelled false; columns={"label": None} keeps it')
+    elif example.rejected is None and _is_marked_bad(fields):
+        raise Dropped('its label or reward marks it as bad; columns={"label": None} keeps such rows')
     elif example.rejected is not None and isinstance(example.answer, str) and not example.answer.strip():
         raise Dropped("the answer is empty")
     elif example.answer is not None:
@@ -261,6 +264,12 @@ def _sft(example: Example, fields: Row) -> Iterator[Row]:
         yield {"messages": example.prompt}
     else:
         raise Dropped("the assistant never speaks")
+
+
+def _is_marked_bad(fields: Row) -> bool:
+    """Beside options, a label says which is right."""
+    marks = [fields.get("outcome"), None if "choices" in fields else fields.get("label")]
+    return any(_BAD.fullmatch(str(mark).strip().lower()) for mark in marks)
 
 
 def _preference(example: Example, fields: Row) -> Iterator[Row]:

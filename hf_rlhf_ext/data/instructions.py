@@ -1,22 +1,24 @@
 """Texts, prompts with answers, conversations, multiple-choice questions and OpenAssistant's trees."""
 
+import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, product
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
 from ..records import Content, Message, Row
 from .columns import as_list, as_number, as_object, as_segments, as_text, unpacked
-from .errors import MAX_TURNS, TOO_MANY_TURNS, Dropped, RowError
+from .errors import MAX_TURNS, TOO_MANY_TURNS, CountingError, Dropped, RowError
 from .examples import Example, Side, is_rendered
 from .messages import GAP, as_content, as_messages, as_role, as_turns, split_last_answer, turn
 
 _NO_INPUT = re.compile(r"\s*<no[ _]?input>\s*", re.IGNORECASE)  # left in by the prompt that generated Alpaca
-_LABEL = re.compile(r"(?:^|\s?[,;]\s|\s)\(?([A-Za-z]) ?[).:]\s*")
+_LABELS = (r"\({}\)", r"(?<![A-Za-z]){} ?\)", r"(?<![A-Za-z]){} ?[.．:：、]")
+"""Ways to write an option's letter. One text keeps to one."""
 
 
 def read_text(fields: Row) -> Iterator[Example]:
@@ -90,7 +92,7 @@ def question_of(fields: Row) -> Content:
     field = next(field for field in ("prompt", "question", "input") if field in fields)
     question = as_content(fields[field], field)
     if isinstance(question, str):
-        passages = _passages(fields.get("context") or "")
+        passages = [text for text in passages_of(fields.get("context") or "") if len(text) < 20 or text not in question]
         extra = "" if field == "input" or fields.get("input") is None else as_text(_spelled(fields["input"]), "input")
         if _NO_INPUT.fullmatch(extra) or (is_rendered(extra) and question in extra):
             extra = ""
@@ -100,7 +102,7 @@ def question_of(fields: Row) -> Content:
     return with_opening(question, fields)
 
 
-def _passages(context: Any) -> list[str]:
+def passages_of(context: Any) -> list[str]:
     """One text, or a list that a table may spell out. A passage may be a list of sentences, or a title and a text."""
     with suppress(RowError):
         spelled = unpacked(context, "context")
@@ -111,8 +113,12 @@ def _passages(context: Any) -> list[str]:
     for item in context if isinstance(context, list) else [context]:
         if isinstance(item, dict) and item.keys() & {"text", "content"}:
             item = [item[key] for key in ("title", "text", "content") if item.get(key)]
-        passages.append("\n".join(as_text(part, "context") for part in (item if isinstance(item, list) else [item])))
+        passages.append("\n".join(map(_as_written, item if isinstance(item, list) else [item])))
     return passages
+
+
+def _as_written(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def with_opening(prompt: Content, fields: Row) -> Content:
@@ -157,18 +163,30 @@ def _spelled(value: object) -> Any:
 
 
 def has_options(fields: Row) -> bool:
-    return isinstance(fields.get("prompt", fields.get("question")), str) and 1 < len(_options(fields["choices"])) <= 26
+    return (
+        isinstance(fields.get("prompt", fields.get("question")), str) and 1 < len(_options(fields.get("choices"))) <= 26
+    )
+
+
+def with_options(fields: Row) -> Row:
+    """A question gets its options, under letters. A text of options that can't be split is added as it is."""
+    field, given = "prompt" if "prompt" in fields else "question", fields.get("choices")
+    if given is None or not isinstance(question := fields.get(field), str):
+        return fields
+    if not has_options(fields):
+        return fields | {field: f"{question}\n{given}"} if isinstance(given, str) and given not in question else fields
+    lettered = list(zip(LETTERS, map(str, _options(given).values()), strict=False))
+    if all(re.search(rf"\b{letter}\W+{re.escape(text)}", question) for letter, text in lettered):
+        return fields
+    return fields | {field: "\n".join([question, *(f"{letter}. {text}" for letter, text in lettered)])}
 
 
 def read_multiple_choice(fields: Row, *, chat: bool = False) -> Iterator[Example]:
     options, field = _options(fields["choices"]), "prompt" if "prompt" in fields else "question"
-    lettered = list(zip(LETTERS, map(str, options.values()), strict=False))
-    if not all(re.search(rf"\b{letter}\W+{re.escape(text)}", fields[field]) for letter, text in lettered):
-        fields = fields | {field: "\n".join([fields[field], *(f"{letter}. {text}" for letter, text in lettered)])}
     keys = (key for key in ("right_choice", "ground_truth", "response", "label", "spare_truth") if key in fields)
-    letter = next(filter(None, (_letter(fields[key], options, key) for key in keys)), None)
+    letter = next(filter(None, (_letters(fields[key], options, key) for key in keys)), None)
     worded = fields.get("response") if isinstance(fields.get("response"), str) else None
-    answer = answer_of(worded, "response") if worded and not _letter(worded, options, "response") else letter
+    answer = answer_of(worded, "response") if worded and not _letters(worded, options, "response") else letter
     yield Example(question_of(fields), answer, chat=chat or field == "question", ground_truth=letter)
 
 
@@ -182,12 +200,38 @@ def _options(value: object) -> dict[str, Any]:
         value = dict(zip(value["label"], value["text"], strict=False))
     elif isinstance(value, str | list):
         items = value.splitlines() if isinstance(value, str) else value
-        start, *parts = _LABEL.split("\n".join(map(str, items)))
-        is_labelled = not start and len(parts) > 2 and LETTERS.startswith("".join(parts[::2]).upper())
-        value = dict(zip(LETTERS + "?", parts[1::2] if is_labelled else items, strict=False))
+        labelled = _split_at_letters("\n".join(map(str, items)))
+        fits = labelled and (isinstance(value, str) or len(labelled) == len(items))
+        value = dict(zip(LETTERS + "?", labelled if fits else items, strict=False))
     if not isinstance(value, dict) or any(len(str(key)) > 1 or isinstance(x, list | dict) for key, x in value.items()):
         return {}
     return {str(label).upper(): option for label, option in value.items() if option is not None}
+
+
+def _split_at_letters(text: str) -> list[str]:
+    """The options of a text that starts with A's. Only the next letter is looked for, as "F." may be in a name."""
+    for label, letters in product(_LABELS, (LETTERS, LETTERS.lower())):
+        if first := re.match(r"\s*" + label.format(letters[0]), text):
+            options, rest = list[str](), text[first.end() :]
+            for letter in letters[1:]:
+                marks = list(re.finditer(label.format(letter), rest))
+                marks = [mark for mark in marks if rest[: mark.start()].rstrip(" ").endswith("\n")] or marks
+                if len(marks) != 1:  # with two, it is not known where the option ends
+                    return [*options, rest.strip()] if options and not marks else []
+                options.append(rest[: marks[0].start()].strip().rstrip(",;").rstrip())
+                rest = rest[marks[0].end() :]
+            return [*options, rest.strip()]
+    return []
+
+
+def _letters(answer: object, options: dict[str, Any], field: str) -> str | None:
+    """Of the one option that `answer` names, or of several, as in "AD", "A, D" or a list."""
+    if not isinstance(answer, list) and (letter := _letter(answer, options, field)):
+        return letter
+    is_letters = isinstance(answer, str) and re.fullmatch(r"[A-Z\s,;/、'\"\[\]()]+", answer)
+    named = answer if isinstance(answer, list) else re.findall("[A-Z]", str(answer)) if is_letters else []
+    letters = [_letter(each, options, field) for each in named]
+    return "".join(sorted(map(str, letters))) if all(letters) and 0 < len(letters) == len(set(letters)) else None
 
 
 def _letter(answer: object, options: dict[str, Any], field: str) -> str | None:
@@ -198,7 +242,8 @@ def _letter(answer: object, options: dict[str, Any], field: str) -> str | None:
     if re.fullmatch("[0-9]{1,2}", word) and (int(word) < len(options) or not indices):
         indices = {int(word)} if int(word) in indices else indices | {int(word)}
         if len(indices) > 1 or int(word) >= len(options):
-            raise RowError(f"is {answer!r}, which does not name one option, counting from 0; give its letter", field)
+            kind = CountingError if int(word) == len(options) else RowError
+            raise kind(f"is {answer!r}, which does not name one option, counting from 0; give its letter", field)
     return LETTERS[min(indices)] if indices else None
 
 

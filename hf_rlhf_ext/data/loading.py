@@ -16,9 +16,9 @@ from ..records import Row
 from ..terminal import get_logger
 from .columns import KNOWN, Overrides, as_number, column_key, own_names
 from .detection import KINDS, Detector, gathered, unread_columns
-from .errors import MAX_REPEATED, DataError, Dropped, RowError, counted
+from .errors import MAX_REPEATED, CountingError, DataError, Dropped, RowError, counted
 from .examples import NUMERIC_COLUMNS, as_conversational, other_columns, rows_of
-from .instructions import Forest
+from .instructions import Forest, has_options
 from .sources import Source, open_source, parse_sources, split_slice
 from .storage import RowStore
 from .streams import Record
@@ -192,10 +192,12 @@ class Converter:
                     )
                     if index < _SAMPLE_RECORDS or filled not in shapes:
                         shapes.add(filled)
-                        open_ = {name: record[name] for name in filled if columns.get(column_key(name), name)}
-                        open_.pop(
-                            names.get("choices", "") if "choices" in format.fields else "", None
-                        )  # it is rewritten
+                        rewritten = [*naming.contexts, names.get("choices") if has_options(fields) else None]
+                        open_ = {
+                            name: record[name]
+                            for name in filled
+                            if name not in rewritten and columns.get(column_key(name), name)
+                        }
                         unread = unread_columns(open_, example, self.kind, names.values())
                         unread = [name for name in unread if name not in report.unread]
                         report.unread |= dict.fromkeys(
@@ -219,7 +221,8 @@ class Converter:
             report.dropped[str(error)] += 1
             return
         cause = f'"{names.get(error.field, error.field)}" {error.cause}' if error.field else error.cause
-        if not self.skip_errors:
+        fixable &= not isinstance(error, CountingError)
+        if not self.skip_errors or isinstance(error, CountingError):
             advice = '\nFix the row, or pass on_error="skip" to leave such rows out.' if fixable else ""
             raise DataError(f"{where}: {cause}.{advice}") from None
         report.skipped += 1

@@ -44,6 +44,13 @@ def as_turns(content: Content, role: str) -> list[Message]:
     return [turn(role, content)] if isinstance(content, str) else content
 
 
+def joined(prompt: Content, answer: Content) -> Content:
+    """One text if both are, and else one chat."""
+    if isinstance(prompt, str) and isinstance(answer, str):
+        return prompt + answer
+    return (as_turns(prompt, "user") if prompt else []) + as_turns(answer, "assistant")
+
+
 def as_content(value: object, field: str) -> Content:
     """Text as it is, or messages."""
     if isinstance(value, str) and not _SPELLED_OUT.match(value):
@@ -59,6 +66,7 @@ def as_messages(value: object, field: str) -> list[Message]:
     items = unpacked(value, field)
     if not isinstance(items, list | tuple) or not items:
         raise wrong_type(field, items, "a list of messages")
+    items = items[0] if len(items) == 1 and isinstance(items[0], list) and items[0] else items  # a batch of one chat
     return [_message(message, field) for item in items for message in _exchange(item) or [item]]
 
 
@@ -211,11 +219,13 @@ def calls_as_text(messages: list[Message]) -> list[Message]:
     return [_with_calls_written(message) if message.get("tool_calls") else message for message in messages]
 
 
-def tools_as_text(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
-    """`messages` with the tools listed in the system message, a line of JSON each."""
+def tools_as_text(messages: list[Message], tools: list[dict[str, Any]], in_first_turn: bool = False) -> list[Message]:
+    """`messages` with the tools listed in the system message, or in whichever comes first, a line of JSON each."""
     listing = "\n".join(["Tools:", *(_json(tool.get("function", tool)) for tool in tools)])
     if messages[0]["role"] == "system":
         return [turn("system", messages[0]["content"] + GAP + listing), *messages[1:]]
+    if in_first_turn:
+        return [messages[0] | {"content": listing + GAP + messages[0]["content"]}, *messages[1:]]
     return [turn("system", listing), *messages]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..records import Content, Row
 from .columns import as_list, as_number, as_object
-from .errors import Dropped, RowError
+from .errors import CountingError, Dropped, RowError
 from .examples import CUE, Example, Side, is_rendered, is_transcript, split_pair
 from .instructions import question_of, with_opening
 from .messages import as_content, as_messages, as_turns, split_last_answer
@@ -58,6 +58,13 @@ def read_verdict(first: str, second: str, verdict: str, fields: Row) -> Iterator
     else:
         word = str(fields[verdict]).strip().lower().removesuffix(".0").rpartition("_")[2]
         names = ("1", "0") if verdict == "labels" else (first[-1], second[-1])
+        if word not in names and word.isdigit():
+            raise CountingError(
+                f"is {word}, where {names[0]} and {names[1]} stand for the two answers. Which way do the labels count? "
+                'If from 1, pass columns={"response_1": ..., "response_2": ..., "better_response_id": ...}; if from '
+                '0, name "response_0" and "response_1"',
+                verdict,
+            )
         if word not in names and not word.startswith(("tie", "both")):
             raise RowError(f"is {fields[verdict]!r:.40}; expected {names[0]}, {names[1]} or tie", verdict)
         scores = [word == name for name in names]

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..records import Row
 from .columns import as_list, as_number, as_object, as_spans, as_step_labels, as_text
-from .errors import Dropped, RowError
+from .errors import CountingError, Dropped, RowError
 from .examples import Example
 from .instructions import question_of
 
@@ -41,7 +41,9 @@ def read_processbench(fields: Row) -> Iterator[Example]:
         return
     wrong = as_number(fields["label"], "label")
     if isinstance(wrong, bool) or wrong not in range(-1, len(steps)):
-        raise RowError(f"is {wrong}; expected -1 or the index of the first wrong step of {len(steps)}", "label")
+        raise (CountingError if wrong == len(steps) else RowError)(
+            f"is {wrong}; expected -1 or the index of the first wrong step of {len(steps)}", "label"
+        )
     steps = steps if wrong == -1 else steps[: int(wrong) + 1]  # nobody judged the steps after it
     yield Example(question_of(fields), steps=steps, step_labels=[index != wrong for index in range(len(steps))])
 

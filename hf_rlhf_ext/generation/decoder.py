@@ -73,8 +73,7 @@ class Decoder:
         if not episodes.logprobs.isfinite().all():
             raise FloatingPointError("The model gives NaN or infinite logits. If it has trained, lower learning_rate.")
         # A fast path that decoded wrongly is switched off, and the episodes are sampled again.
-        policy.sampling_is_checked = policy.sampling_is_checked or policy.check(episodes, just_sampled=True)
-        return episodes if policy.sampling_is_checked else self.sample(prompts)
+        return episodes if policy.check_if_due(episodes, just_sampled=True) else self.sample(prompts)
 
     def _complete(self, prompts: Prompts, episodes: Episodes, rows: Tensor) -> None:
         ends, limits, length = dict.fromkeys(rows.tolist()), prompts.max_new_tokens, prompts.uniforms.shape[1]

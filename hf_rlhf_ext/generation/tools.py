@@ -21,7 +21,8 @@ from trl.chat_template_utils import (
 
 from ..background import EventLoop, in_a_thread
 from ..records import Message, Row, Span
-from ..rewards.protocol import RewardError, RewardFunction
+from ..rewards.protocol import RewardError, RewardFunction, blamed_on
+from ..terminal import without_secrets
 
 Tool = Callable[..., Any]
 _NOT_TOOLS = ("reset", "get_reward", "get_turn_reward")
@@ -49,7 +50,7 @@ class Session:
             try:
                 content, has_failed = str(self._call(function["name"], function["arguments"])), False
             except (Exception, SystemExit) as error:
-                content, has_failed = str({"error": str(error)}), True
+                content, has_failed = str({"error": without_secrets(str(error))}), True
             self.failures.append(has_failed)
             results.append({"role": "tool", "name": function["name"], "content": content})
         return results
@@ -60,12 +61,12 @@ class Session:
 
     def ask(self, method: str, /, **arguments: Any) -> Any:
         """A fault here is the user's and not the model's, so it stops the run as one in a reward does."""
-        try:
+        with blamed_on(name := f"{type(self.environment).__name__}.{method}"):
             result = getattr(self.environment, method)(**arguments)
-            return self.loop.start(result).result() if inspect.isawaitable(result) else result
-        except (Exception, SystemExit) as error:
-            name = f"{type(self.environment).__name__}.{method}"
-            raise RewardError(f"{name} raised {type(error).__name__} ({error}).") from error
+            result = self.loop.start(result).result() if inspect.isawaitable(result) else result
+        if method == "reset" and not isinstance(result, str | None):
+            raise RewardError(f"{name} returned {result!r:.60}; expected text to add to the prompt, or None.")
+        return result
 
     def _call(self, name: str, arguments: Mapping[str, Any] | None) -> Any:
         if arguments is None:
@@ -106,7 +107,8 @@ class Toolbox:
             self._idle[name] += [] if session.has_hung else [session.environment]
         self._lent = []
         for name in map(self._environment_of, rows):
-            environment = self._idle[name].pop() if self._idle[name] else self.factories[name]()
+            with blamed_on("environment_factory"):
+                environment = self._idle[name].pop() if self._idle[name] else self.factories[name]()
             tools = {tool.__name__: tool for tool in self._tools_of(environment)}
             self._lent.append((name, Session(tools, self.schemas[name], environment, self.loop, self.timeout)))
         return [session for _, session in self._lent]

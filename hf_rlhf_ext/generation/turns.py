@@ -10,13 +10,13 @@ import torch
 
 from ..background import in_a_thread
 from ..records import Message, Row
-from ..rewards.protocol import RewardError
+from ..rewards.protocol import RewardError, blamed_on
 from ..rollout import Episodes, Prompts
 from ..runtime.processes import interruptible
 from .decoder import Sampler
 from .tools import Session, Toolbox, ToolFormat
 
-_NEEDED = ("prompt_ids", "completion_ids", "logprobs")
+_NEEDED = ("prompt_ids", "completion_ids")
 
 
 @dataclass
@@ -138,6 +138,7 @@ def _recorded(prompts: Prompts, episodes: list[Trajectory], device: torch.device
     record.columns = {
         "prompts": [each.row["prompt"] for each in episodes],
         "prompt_ids": prompts.ids,
+        "tools": [session.schemas for session in sessions],
         "completions": [each.messages for each in episodes],
     }
     if sessions[0].environment is not None:
@@ -156,23 +157,22 @@ class FunctionSampler:
 
     function: Callable[[list[Any]], Mapping[str, Any]]
     eos_ids: Collection[int]
+    vocabulary: int
     device: torch.device
 
     def sync_weights(self) -> None:
         """The function has the trainer, and so the policy's own weights."""
 
     def sample(self, prompts: Prompts) -> Episodes:
-        try:
-            with interruptible():
-                output = dict(self.function([copy.deepcopy(row["prompt"]) for row in prompts.rows]))
-        except (Exception, SystemExit) as error:
-            raise RewardError(f"rollout_func raised {type(error).__name__} ({error}).") from error
+        with interruptible(), blamed_on("rollout_func"):
+            output = dict(self.function([copy.deepcopy(row["prompt"]) for row in prompts.rows]))
         if missing := [key for key in _NEEDED if key not in output]:
             raise RewardError(f"rollout_func must return a dict with {', '.join(_NEEDED)}; it lacks {missing[0]}.")
-        del output["logprobs"]
+        output.pop("logprobs", None)
         count, limit = prompts.uniforms.shape
         columns = {
-            key: _listed(x) if isinstance(x, list | tuple | torch.Tensor) else [x] * count for key, x in output.items()
+            key: _listed(x) if isinstance(x, list | tuple) or getattr(x, "ndim", 0) > 0 else [x] * count
+            for key, x in output.items()
         }
         for key, values in columns.items():
             if len(values) != count:
@@ -186,6 +186,11 @@ class FunctionSampler:
                     f"and an env_mask of {len(mask)}, with {sum(mask)} sampled. Expected a prompt, a sampled token, "
                     f"one entry of the mask for each id, and at most max_completion_length={limit} of them."
                 )
+            if strange := [x for x in (*prompt, *ids) if not (isinstance(x, int) and 0 <= x < self.vocabulary)]:
+                raise RewardError(
+                    f"rollout_func, row {index} of the dataset: {strange[0]!r:.40} is no token id from 0 to "
+                    f"{self.vocabulary - 1}."
+                )
         finished = [ids[-1] in self.eos_ids for ids in completions]
         episodes = Episodes.from_ids(
             replace(prompts, ids=columns["prompt_ids"]), completions, finished, self.device, masks
@@ -195,4 +200,9 @@ class FunctionSampler:
 
 
 def _listed(values: Any) -> list[Any]:
-    return [value.tolist() if isinstance(value, torch.Tensor) else value for value in values]
+    return [_plain(value) for value in values]
+
+
+def _plain(value: Any) -> Any:
+    """Arrays and their numbers as Python's own."""
+    return _listed(value) if type(value) is list else value.tolist() if hasattr(value, "tolist") else value

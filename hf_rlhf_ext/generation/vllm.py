@@ -4,6 +4,7 @@ import json
 import math
 import time
 import zlib
+from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from http.client import HTTPException
@@ -11,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError
+from urllib.parse import unquote, urlsplit
 from urllib.request import Request, urlopen
 
 import torch
@@ -110,12 +112,16 @@ class ServerError(RewardError):
 
 class Server:
     def __init__(self, url: str, timeout: float) -> None:
-        self.url, self.timeout = url.rstrip("/").removesuffix("/v1"), timeout
+        parts, self.timeout, self.headers = urlsplit(url), timeout, {"Content-Type": "application/json"}
+        login, _, host = parts.netloc.rpartition("@")
+        self.url = f"{parts.scheme}://{host}{parts.path}".rstrip("/").removesuffix("/v1")
+        self.query = parts.query and f"?{parts.query}"
+        self.headers |= {"Authorization": f"Basic {b64encode(unquote(login).encode()).decode()}"} if login else {}
 
     def ask(self, route: str, body: dict[str, Any] | None = None) -> str:
         """A POST, or without `body` a GET. What may pass, such as a lost connection, is tried again."""
         data = None if body is None else json.dumps(body).encode()
-        request = Request(self.url + route, data, {"Content-Type": "application/json"})
+        request = Request(self.url + route + self.query, data, self.headers)
         for pause in (*_PAUSES, None):
             try:
                 with urlopen(request, timeout=self.timeout) as response:

@@ -14,6 +14,8 @@ from transformers.pytorch_utils import Conv1D
 
 from ..records import Model
 
+_FLOAT32_LIMIT = 1e-4
+
 
 def causal_lm(model: Model) -> Any:
     """The `transformers` model itself, from under its adapter if it has one."""
@@ -118,6 +120,22 @@ def model_inputs(input_ids: Tensor, attention_mask: Tensor, with_positions: bool
 
 def takes_positions(model: nn.Module) -> bool:
     return "position_ids" in inspect.signature(model.forward).parameters
+
+
+def rounding_limit(model: Model, logprobs: Callable[[], Tensor], plain: Tensor) -> float:
+    """The mean difference from the `plain` result of `logprobs` that the model's own rounding can explain.
+
+    Below float32 that is measured: a change of the embeddings in their last bit makes every later rounding fall anew.
+    """
+    if is_float32(model):
+        return _FLOAT32_LIMIT
+
+    def nudge(_module: nn.Module, _args: Any, output: Tensor) -> Tensor:
+        signs = torch.arange(output.numel(), device=output.device).square().remainder(13).sub(6).sign().view_as(output)
+        return (output.float() * (1 + signs * torch.finfo(torch.bfloat16).eps)).to(output.dtype)
+
+    with model.get_input_embeddings().register_forward_hook(nudge):
+        return max(3 * float((logprobs() - plain).abs().mean()), _FLOAT32_LIMIT)
 
 
 def is_float32(model: Model) -> bool:

@@ -44,7 +44,8 @@ _TASKS: dict[Task, tuple[Any, str]] = {
     "sequence_classification": (AutoModelForSequenceClassification, "SEQ_CLS"),
     "token_classification": (AutoModelForTokenClassification, "TOKEN_CLS"),
 }
-_NEW_HEADS = ("score", "classifier", "pre_classifier")
+NEW_HEADS = ("score", "classifier", "pre_classifier")
+BASE_FOLDER, _QUANTISATION_FILE, _QUANTISATION_FORMAT = "base", "base_quantization.json", 1
 _HUB_SETTINGS = ("revision", "token", "subfolder", "cache_dir", "local_files_only", "trust_remote_code")
 QUANTISED_WITHOUT_ADAPTER = (
     "8-bit and 4-bit weights cannot be trained themselves. Add an adapter with --use_peft "
@@ -66,7 +67,8 @@ def load_model(
     """A model that is ready to train.
 
     Args:
-        model_name_or_path: A Hub id or a folder. A saved adapter comes back on its base model, and goes on training.
+        model_name_or_path: A Hub id or a folder. A saved adapter comes back on its base model, quantised if it was
+            trained so, and goes on training.
         task: Which Auto class loads it.
         use_peft: Train a LoRA adapter of rank 16 in place of the weights. `peft_config` gives any other adapter.
         load_in_8bit, load_in_4bit: Quantise the base model with bitsandbytes. Needs an adapter.
@@ -79,37 +81,101 @@ def load_model(
     if load_in_8bit and load_in_4bit:
         raise ValueError("Choose one of load_in_8bit and load_in_4bit.")
     name, peft_task = str(model_name_or_path), _TASKS[task][1]
-    if use_peft and peft_config is None:
-        peft_config = LoraConfig(r=16, lora_alpha=32)
     kwargs = from_pretrained_kwargs
     saved_adapter = find_adapter_config_file(name, revision=kwargs.get("revision"), token=kwargs.get("token"))
+    if saved_adapter is not None and peft_config is not None:
+        _check_same_adapter(name, json.loads(Path(saved_adapter).read_text()), peft_config)
+    if use_peft and peft_config is None:
+        peft_config = LoraConfig(r=16, lora_alpha=32)
 
     if load_in_8bit or load_in_4bit:
         kwargs.setdefault("quantization_config", quantization(load_in_8bit, dtype))
+    if saved_adapter is not None and "quantization_config" not in kwargs:
+        kwargs["quantization_config"] = _saved_quantisation(name)
     if kwargs.get("quantization_config") is not None:
         if peft_config is None and saved_adapter is None:
             raise ValueError(QUANTISED_WITHOUT_ADAPTER)
         if task != "causal_lm":  # a new head is trained, and transformers would quantise it if it has a bias
             kwargs["quantization_config"] = config = copy.deepcopy(kwargs["quantization_config"])
-            config.llm_int8_skip_modules = [*(config.llm_int8_skip_modules or ()), *_NEW_HEADS]
+            config.llm_int8_skip_modules = [*(config.llm_int8_skip_modules or ()), *NEW_HEADS]
         kwargs.setdefault("device_map", {"": PartialState().device})
 
     if saved_adapter is None:
         model = _pretrained(task, name, dtype=dtype, **kwargs)
         if task == "causal_lm":  # GPT-2's class does not name its loss, and transformers would warn that it assumes it
             model.loss_type = getattr(model, "loss_type", None) or "ForCausalLM"
-        return model if peft_config is None else with_adapter(model, peft_config, peft_task)
-    # A folder has no revisions, so there one can only mean the base model's.
-    revision = None if Path(name).is_dir() else kwargs.pop("revision", None)
-    base_name = json.loads(Path(saved_adapter).read_text())["base_model_name_or_path"]
-    base = _pretrained(task, base_name, dtype=dtype, **kwargs)
-    model = PeftModel.from_pretrained(base, name, is_trainable=True, revision=revision)
-    model.loaded_from = name  # its config names the base model, and PPO looks for a value head beside the adapter
+        model = model if peft_config is None else with_adapter(model, peft_config, peft_task)
+    else:
+        # A folder has no revisions, so there one can only mean the base model's.
+        revision = None if Path(name).is_dir() else kwargs.pop("revision", None)
+        base_name = _base_of(Path(name), json.loads(Path(saved_adapter).read_text())["base_model_name_or_path"])
+        base = _pretrained(task, base_name, dtype=dtype, **kwargs)
+        model = PeftModel.from_pretrained(base, name, is_trainable=True, revision=revision)
+        model.active_peft_config.base_model_name_or_path = base_name
+        model.loaded_from = name  # its config names the base model, and PPO looks for a value head beside the adapter
+    causal_lm(model).keeps_dtype = dtype not in ("auto", None)
     return model
+
+
+def _base_of(adapter: Path, name: str | None) -> str:
+    """A base that a run keeps in its own folder moves with that folder."""
+    if not name:
+        raise ValueError(
+            f"The adapter in {adapter} names no base model. Load it with peft's PeftModel.from_pretrained."
+        )
+    is_a_runs = Path(name).is_absolute() and Path(name).name in (BASE_FOLDER, "warm_up")
+    folders = [adapter, *[adapter.parent] * (adapter.name.startswith("checkpoint-") or not Path(name).is_dir())]
+    own = (folder / Path(name).name for folder in folders if is_a_runs)
+    return next((str(folder.absolute()) for folder in own if folder.is_dir()), name)
+
+
+def _check_same_adapter(name: str, saved: dict[str, Any], config: PeftConfig) -> None:
+    for setting in ("peft_type", "r", "lora_alpha", "use_dora", "use_rslora", "target_modules", "modules_to_save"):
+        ours, theirs = (
+            set(x) if isinstance(x, list | set) else x for x in (getattr(config, setting, None), saved.get(setting))
+        )
+        if ours not in (None, "all-linear", theirs):
+            raise ValueError(
+                f"{name} is an adapter with {setting}={theirs}, and the new settings ask for {ours}. Leave them out to "
+                "go on training it, or merge it first."
+            )
+
+
+def save_quantisation(model: Model, folder: Path) -> None:
+    """Beside an adapter, which has learned to make up for its base model's rounding."""
+    if isinstance(config := getattr(model.config, "quantization_config", None), BitsAndBytesConfig):
+        thresholds = (x.state.threshold for x in model.modules() if hasattr(getattr(x, "state", None), "threshold"))
+        settings = config.to_dict() | {"llm_int8_threshold": next(thresholds, config.llm_int8_threshold)}
+        (folder / _QUANTISATION_FILE).write_text(json.dumps({"format_version": _QUANTISATION_FORMAT, **settings}))
+
+
+def _saved_quantisation(name: str) -> BitsAndBytesConfig | None:
+    if (path := cached_file(name, _QUANTISATION_FILE, _raise_exceptions_for_missing_entries=False)) is None:
+        return None
+    settings = json.loads(Path(path).read_text())
+    check_version(settings.pop("format_version"), _QUANTISATION_FORMAT, path)
+    return BitsAndBytesConfig.from_dict(settings)
+
+
+def train_in_float32(model: Model) -> bool:
+    """In 16 bits, small updates are rounded away. Says whether any weight was changed.
+
+    A dtype that was given to `load_model` stands. An adapter is cast alone, and any other model whole.
+    """
+    halves = [x for x in model.parameters() if x.requires_grad and x.dtype in (torch.bfloat16, torch.float16)]
+    if not halves or getattr(causal_lm(model), "keeps_dtype", False):
+        return False
+    if model is causal_lm(model):
+        model.float()
+        return True
+    for name, weight in model.named_parameters():  # peft casts what goes into LoRA's layers, and into no others
+        weight.data = weight.data.float() if weight.requires_grad and "lora_" in name else weight.data
+    return True
 
 
 def _pretrained(task: Task, name: str, **kwargs: Any) -> Any:
     """A language model that is loaded as a classifier gets a new head on purpose, so that alone is not reported."""
+    kwargs = {key: value for key, value in kwargs.items() if key != "quantization_config" or value is not None}
     hub = {key: kwargs[key] for key in _HUB_SETTINGS if key in kwargs}
     saved = None if task == "causal_lm" else AutoConfig.from_pretrained(name, **hub)
     if saved is None or task_of((saved.architectures or [""])[0]) is not None:
@@ -122,7 +188,7 @@ def _pretrained(task: Task, name: str, **kwargs: Any) -> Any:
         finally:
             logging.set_verbosity(verbosity)
         new = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
-        if new := sorted(key for key in new if key.partition(".")[0] not in _NEW_HEADS):
+        if new := sorted(key for key in new if key.partition(".")[0] not in NEW_HEADS):
             logger.warning(f"{name} lacks {len(new)} weights beside the head, which start at random: {new[0]}, ...")
     keep_4bit_trainable(model)
     return model
@@ -212,7 +278,7 @@ def with_adapter(model: Model, peft_config: PeftConfig, peft_task: str = "CAUSAL
     config = fitted_to(model, peft_config)
     config.task_type = peft_task
     if peft_task != "CAUSAL_LM" and getattr(config, "target_modules", None) == "all-linear":
-        config.exclude_modules = config.exclude_modules or set(_NEW_HEADS)  # the head is trained whole
+        config.exclude_modules = config.exclude_modules or set(NEW_HEADS)  # the head is trained whole
     return get_peft_model(model, config)
 
 
@@ -242,6 +308,18 @@ def merge_adapter(model: Model) -> Any:
         adapter, config = get_peft_model_state_dict(model), model.active_peft_config
         model = with_adapter(_dequantized(model.unload()), config, config.task_type)
         set_peft_model_state_dict(model, adapter)
+    lm = causal_lm(model)
+    embeddings, head = lm.get_input_embeddings(), lm.get_output_embeddings()
+    if head is not None and any(next(layer.children(), None) is not None for layer in (embeddings, head)):
+        # An adapter on one of two tied layers would be merged into both.
+        shared = {weight.data_ptr() for weight in embeddings.parameters()}
+        for layer in head.modules():
+            if (
+                weight := dict(layer.named_parameters(recurse=False)).get("weight")
+            ) is not None and weight.data_ptr() in shared:
+                layer.weight = nn.Parameter(weight.detach().clone(), weight.requires_grad)
+        lm.config.tie_word_embeddings = lm.config.get_text_config().tie_word_embeddings = False
+        lm.all_tied_weights_keys = {}
     return model.merge_and_unload()
 
 

@@ -5,6 +5,7 @@ gives each token the keys of its own row. A group's prompt and a preference pair
 """
 
 import inspect
+import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -59,7 +60,11 @@ class Packing:
         rows = [ids[own].tolist() for ids, own in zip(input_ids.cpu(), mask, strict=True)]
         self.rows: list[list[int]] = [[] for _ in rows]
         """For each row, where in the packed sequence its tokens are."""
-        self.key_heads = getattr(model.config.get_text_config(), "num_key_value_heads", None)
+        config = model.config.get_text_config()
+        layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+        self.key_heads = math.lcm(*(getattr(layer, "num_key_value_heads", None) or 0 for layer in layers))
+        # Llama 4 scales attention by a token's index in its input, whatever its position id.
+        self._most_tokens = config.floor_scale - 1 if getattr(config, "attn_temperature_tuning", False) else math.inf
         self._new: list[int] = []
         self._lengths: list[int] = []
         ids: list[int] = []
@@ -87,7 +92,10 @@ class Packing:
 
     def saves_work(self) -> bool:
         """A single token is ruled out: `transformers` takes it for a decoding step, and reshapes its heads."""
-        return 1 < len(self._ids) < 0.9 * self.token_indices.numel()
+        return 1 < len(self) < 0.9 * self.token_indices.numel() and len(self) <= self._most_tokens
+
+    def __len__(self) -> int:
+        return len(self._ids)
 
     def inputs(self, attend: Attention | None = None) -> dict[str, Tensor]:
         """What the model gets in place of the batch."""

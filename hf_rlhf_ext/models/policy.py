@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,10 +19,10 @@ from .layers import (
     autocast_weights,
     causal_lm,
     decoder_layers,
-    is_float32,
     model_inputs,
     other_parameters,
     replaced_forward,
+    rounding_limit,
     swapped_attributes,
     swapped_weights,
     takes_positions,
@@ -38,9 +39,8 @@ RowLoss = Callable[[Tensor], Tensor]
 """From log-probs (batch, T) to a loss for each token, (batch, T)."""
 
 _TOKENS_AT_A_TIME = 256
-_CHECKED_ROWS, _CHECKED_POSITIONS = 2, 64
-_TOLERANCE = {"float32": 1e-3, "coarser": 0.1}
-"""Of the mean absolute difference between log-probs, at temperature 1 or above."""
+_CHECKED_POSITIONS = 64
+_BATCHES_BETWEEN_CHECKS, _GROWTH_BETWEEN_CHECKS = 32, 1.25
 _SAMPLING = {
     "use_graphs": "Sampling with CUDA graphs",
     "folds_adapter": "Folding the adapter in while sampling",
@@ -94,7 +94,8 @@ class Policy:
         self.longest_packed_row = longest_packed_row(causal_lm(model))
         self.packs: bool | None = None  # until it is checked
         self.use_cache, self.packs_prompts = True, self.longest_packed_row > 0
-        self.sampling_is_checked = self._is_sampling = False
+        self.checked_tokens, self._unchecked_batches, self._is_sampling = 0, 0, False
+        """The most tokens of a batch that has passed `check`. Set it to 0 to have the next one checked."""
 
     @property
     def device(self) -> torch.device:
@@ -141,7 +142,7 @@ class Policy:
     def frozen_logprobs(self, episodes: Episodes) -> Tensor:
         """`logprobs` of a model that never changes, for another policy's episodes. The first call checks it."""
         episodes = replace(episodes, frozen_hidden_states=None)
-        self.sampling_is_checked = self.sampling_is_checked or self.check(episodes)
+        self.check_if_due(episodes)
         return self.logprobs(episodes)
 
     @torch.no_grad()
@@ -149,7 +150,7 @@ class Policy:
         """`episodes` with log-probs, values and entropy, where their sampler recorded none."""
         if episodes.has_logprobs:
             return episodes
-        self.sampling_is_checked = self.sampling_is_checked or self.check(episodes)
+        self.check_if_due(episodes)
         parts = []
         for batch in episodes.batches(self.batch_size):
             output = self.forward(batch)
@@ -238,31 +239,53 @@ class Policy:
         weight, bias = (*copies, self.head.bias)[:2] if copies else (self.head.weight, self.head.bias)
         return Head(weight, bias, *self.scale_and_cap)
 
+    def check_if_due(self, episodes: Episodes, *, just_sampled: bool = False) -> bool:
+        """`check` on a batch that is larger than any so far, and now and then on any other."""
+        tokens, self._unchecked_batches = int(episodes.attention_mask.sum()), self._unchecked_batches + 1
+        if tokens > _GROWTH_BETWEEN_CHECKS * self.checked_tokens or self._unchecked_batches >= _BATCHES_BETWEEN_CHECKS:
+            if not self.check(episodes, just_sampled=just_sampled):
+                return False
+            self.checked_tokens, self._unchecked_batches = max(self.checked_tokens, tokens), 0
+        return True
+
     @torch.no_grad()
     def check(self, episodes: Episodes, *, just_sampled: bool = False) -> bool:
         """Switch off a path that is wrong. False if `episodes` came from it, and so must be sampled again."""
         self.check_packing()
-        # The shortest prompts have the most padding, which is what a cache is likeliest to get wrong.
-        prompt_lengths = episodes.attention_mask.sum(1) - episodes.completion_mask.sum(1)
-        sample = episodes.select(prompt_lengths.argsort(stable=True)[:_CHECKED_ROWS])
+        # The shortest prompt has the most padding, which is what a cache is likeliest to get wrong. The longest rows
+        # make the longest packed sequence, and of those the one that sorts last stands at its end.
+        shortest = (episodes.attention_mask.sum(1) - episodes.completion_mask.sum(1)).argmin()
+        longest = episodes.attention_mask.sum(1).argsort(descending=True, stable=True)[: self.batch_size]
+        last = max(longest, key=lambda row: episodes.input_ids[row][episodes.attention_mask[row].bool()].tolist())
+        sample = episodes.select(torch.stack([shortest, last]))
         columns = sample.completion_mask.any(0).nonzero()[:, 0]
         chosen = columns[torch.linspace(0, len(columns) - 1, _CHECKED_POSITIONS).long()]
-        sample.loss_mask = sample.completion_mask & torch.isin(
-            torch.arange(sample.loss_mask.shape[1]).to(chosen), chosen
-        )
+        is_chosen = torch.isin(torch.arange(sample.loss_mask.shape[1]).to(chosen), chosen)
+        sample.loss_mask = sample.completion_mask & is_chosen
         assumed, (plain, head_is_all) = self.scale_and_cap, self._plain_logprobs(sample)
-        tolerance = self._tolerance() / min(self.temperature, 1)
+        tolerance = self._tolerance(lambda: self._plain_logprobs(sample)[0], plain)
 
         def agrees(logprobs: Tensor) -> bool:
             return bool((logprobs[sample.loss_mask] - plain).abs().mean() <= tolerance)
 
-        if self.chunked_head and not (
-            head_is_all and agrees(self.logprobs(replace(sample, frozen_hidden_states=None)))
-        ):
+        def unpacked(episodes: Episodes) -> Tensor:
+            with swapped_attributes(self, packs=False):
+                return self.logprobs(episodes)
+
+        if self.chunked_head and not (head_is_all and agrees(unpacked(replace(sample, frozen_hidden_states=None)))):
             self.chunked_head = False
             return self._failed("Running the LM head in chunks")
         if just_sampled and self.scale_and_cap != assumed:
             return False
+        if self.packs:
+            batch = replace(episodes, frozen_hidden_states=None).select(longest)
+            own, width = (longest == last).nonzero()[0, 0], min(batch.loss_mask.shape[1], sample.loss_mask.shape[1])
+            batch.loss_mask = torch.zeros_like(batch.loss_mask)
+            batch.loss_mask[own, :width] = sample.loss_mask[1, :width]
+            found = self.target_logprobs(self.forward(batch), batch.targets)
+            if not (found - plain[-len(found) :]).abs().mean() <= 2 * tolerance:  # one row's mean is less steady
+                self.packs = self.packs_prompts = self._failed("Running a batch as one packed sequence")
+                return not just_sampled
         if just_sampled and self.use_cache and not agrees(sample.logprobs):
             self.use_graphs &= self.device.type == "cuda"
             suspect = next(name for name in _SAMPLING if getattr(self, name))
@@ -270,7 +293,7 @@ class Policy:
             return self._failed(_SAMPLING[suspect])
         if self.frozen_layers is not None and sample.frozen_hidden_states is not None:
             try:
-                replay_agrees = agrees(self.logprobs(sample))
+                replay_agrees = agrees(unpacked(sample))
             except torch.OutOfMemoryError:
                 raise
             except (TypeError, ValueError, LookupError, RuntimeError):  # blocks pass on more than their hidden state
@@ -285,17 +308,19 @@ class Policy:
         """Once, before it is first used, on two rows that start alike. It depends on the architecture alone."""
         if self.packs is not None or not self.longest_packed_row:
             return
-        ids = torch.tensor([[11, 12, 13, 14, 15, 16], [11, 12, 17, 18, 19, 20]], device=self.device)
-        ids = ids[:, : self.longest_packed_row] % self.model.config.get_text_config().vocab_size
+        ids = torch.tensor([[*range(11, 35)], [11, 12, *range(41, 63)]], device=self.device)
+        longest = min(self.longest_packed_row, getattr(self.model.config, "max_position_embeddings", None) or 24)
+        ids = ids[:, :longest] % self.model.config.get_text_config().vocab_size
         mask, packing = torch.ones_like(ids), Packing(ids, torch.ones_like(ids), self.model)
 
         def logprobs(positions: Tensor, inputs: dict[str, Any]) -> Tensor:
             return self.target_logprobs(self.predict(positions, ids.new_zeros(()), **inputs), ids.flatten())
 
-        plain = logprobs(torch.arange(ids.numel(), device=ids.device), self.inputs(ids, mask))
+        padded = partial(logprobs, torch.arange(ids.numel(), device=ids.device), self.inputs(ids, mask))
+        tolerance = self._tolerance(padded, plain := padded())
         try:
             gap = (logprobs(packing.token_indices.flatten(), packing.inputs()) - plain).abs().mean()
-            self.packs = bool(gap <= self._tolerance() / min(self.temperature, 1))
+            self.packs = bool(gap <= tolerance)
         except torch.OutOfMemoryError:
             raise
         except (TypeError, ValueError, LookupError, RuntimeError):  # it does more with its mask than hand it on
@@ -303,8 +328,10 @@ class Policy:
         if not self.packs:
             self.packs_prompts = self._failed("Running a batch as one packed sequence")
 
-    def _tolerance(self) -> float:
-        return _TOLERANCE["float32" if is_float32(self.model) else "coarser"]
+    def _tolerance(self, logprobs: Callable[[], Tensor], plain: Tensor) -> float:
+        limit = rounding_limit(self.model, logprobs, plain)
+        # Decoding adds up in another order than one pass does, so it needs a higher floor.
+        return max(limit, 1e-3 / min(self.temperature, 1))
 
     def _plain_logprobs(self, sample: Episodes) -> tuple[Tensor, bool]:
         """The targets' log-probs, and whether the logits follow from the head's output. Sets `scale_and_cap`."""

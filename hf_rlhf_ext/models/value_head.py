@@ -74,7 +74,7 @@ def attach_value_head(model: Model) -> ValueHead:
     """
     lm = causal_lm(model)
     if not isinstance(getattr(lm, "value_head", None), ValueHead):
-        head = lm.get_output_embeddings()
+        head = next(layer for layer in lm.get_output_embeddings().modules() if hasattr(layer, "in_features"))
         lm.value_head = ValueHead(head.in_features).to(head.weight.device)
         names = {f"value_head.{name}" for name in lm.value_head.state_dict()}
         lm._keys_to_ignore_on_save = {*(lm._keys_to_ignore_on_save or ()), *names}

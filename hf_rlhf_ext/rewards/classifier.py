@@ -1,5 +1,6 @@
 """Running a sequence-classification model on many texts."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,10 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedTokenizerBase
 from transformers.utils import find_adapter_config_file
 
+from ..data.errors import count_and_warn
 from ..models.linear import faster_linear_layers
 from ..models.loading import load_with_its_head, longest_input, unsharded_loading
 from ..records import Model
-from ..terminal import get_logger
-
-logger = get_logger(__name__)
 
 _TOKENS_IN_A_BATCH = {"cpu": 256, "other": 16384}
 _LOADED: WeakValueDictionary[str, Any] = WeakValueDictionary()
@@ -53,7 +52,7 @@ class Classifier:
         self.name = getattr(model, "loaded_from", None) or model.config.name_or_path or type(model).__name__
         self.tokenizer = tokenizer or AutoTokenizer.from_pretrained(self.name)
         self.max_length = longest_input(model.config, self.tokenizer)
-        self._warned = False
+        self._cut: Counter[str] = Counter()
 
     def index_of(self, label: str) -> int:
         labels = self.model.config.id2label
@@ -72,9 +71,8 @@ class Classifier:
         rows = self.tokenizer(
             list(texts), add_special_tokens=add_special_tokens, truncation=True, max_length=self.max_length
         )["input_ids"]
-        if (cut := sum(len(ids) == self.max_length for ids in rows)) and not self._warned:
-            self._warned = True
-            logger.warning(f"{self.name} reads {self.max_length} tokens; {cut} of {len(rows)} texts were cut to that.")
+        cut = Counter({f"cut to its {self.max_length} tokens": sum(len(ids) == self.max_length for ids in rows)})
+        count_and_warn(self.name, self._cut, +cut)
 
         # A decoder's head finds the last token by its pad id; without one, it can take only a row at a time.
         pad_id = self.model.config.get_text_config().pad_token_id

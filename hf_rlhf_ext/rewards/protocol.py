@@ -3,7 +3,8 @@
 import inspect
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial, update_wrapper
 from itertools import groupby
 from numbers import Integral
@@ -14,8 +15,8 @@ from typing import Any, NamedTuple, cast
 
 from transformers import PreTrainedTokenizerBase
 
-from ..records import Content, Message, Reach, Rows, Span, as_reach
-from ..terminal import printable
+from ..records import Content, Message, Reach, Row, Rows, Span, as_reach
+from ..terminal import printable, without_secrets
 
 Reward = float | Sequence[float] | Sequence[Span] | None
 """For one completion: a score for all of it, one for each token, scores for spans, or None for "does not apply"."""
@@ -40,7 +41,16 @@ class RewardError(ValueError):
     """A reward function raised, or returned something that cannot be placed on tokens."""
 
     def __str__(self) -> str:
-        return printable(super().__str__())
+        return printable(without_secrets(super().__str__()))
+
+
+@contextmanager
+def blamed_on(name: str) -> Iterator[None]:
+    """Around a call of a user's function, so that an error names it."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise RewardError(f"{name} raised {type(error).__name__} ({error}).") from error
 
 
 class Run(NamedTuple):
@@ -126,6 +136,12 @@ def column_of(dataset: Rows, name: str) -> list[Any] | None:
     if hasattr(dataset, "column_names"):
         return list(cast(Any, dataset)[name]) if name in dataset.column_names else None
     return [row.get(name) for row in dataset] if any(name in row for row in dataset) else None
+
+
+def template_columns(columns: Mapping[str, Any], count: int) -> list[Row]:
+    """For each completion, what its row gives a chat template."""
+    own = {name: columns[name] for name in ("tools", "chat_template_kwargs") if columns.get(name)}
+    return [{name: values[row] for name, values in own.items()} for row in range(count)]
 
 
 def prompt_text(prompt: str | list[Message]) -> str:

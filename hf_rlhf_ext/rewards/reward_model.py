@@ -8,14 +8,14 @@ from typing import Any
 from datasets import Dataset
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from ..data.encoding import pad_id_of
+from ..data.encoding import pad_id_of, template_options
 from ..data.examples import split_pair
-from ..data.messages import as_turns
+from ..data.messages import as_turns, tools_as_text
 from ..models.loading import is_value_model, longest_input, span_kinds
 from ..records import Content, Message
 from ..terminal import get_logger
 from .classifier import Classifier
-from .protocol import prompt_text, texts_of
+from .protocol import prompt_text, template_columns, texts_of
 from .step_model import StepModel
 
 logger = get_logger(__name__)
@@ -41,11 +41,12 @@ class RewardModel:
         classifier.tokenizer = copy.deepcopy(classifier.tokenizer)
         classifier.tokenizer.truncation_side = "left"
 
-    def __call__(self, prompts: list[Content], completions: list[Content], **_columns: Any) -> list[float]:
+    def __call__(self, prompts: list[Content], completions: list[Content], **columns: Any) -> list[float]:
+        rows = template_columns(columns, len(prompts))
         if self._valuer is not None:
-            return self._valuer._whole_values(prompts, texts_of(completions, None))
+            return self._valuer._whole_values(prompts, texts_of(completions, None), rows)
         tokenizer, config = self.classifier.tokenizer, self.classifier.model.config
-        texts = [_text(*pair, tokenizer, config) for pair in zip(prompts, completions, strict=True)]
+        texts = [_text(*each, tokenizer, config) for each in zip(prompts, completions, rows, strict=True)]
         return self.classifier.logits(texts, add_special_tokens=not _is_templated(prompts[0], tokenizer))[:, 0].tolist()
 
 
@@ -56,6 +57,8 @@ def reward_pairs(
 
     A pair that is too long is dropped, as TRL does, and counted. It sets the model's pad token.
     """
+    if "weight" in rows.column_names and set(rows["weight"]) - {None, 1}:
+        raise ValueError('A reward model cannot weigh its pairs. Leave that column out, with columns={"weight": None}.')
     model.config.get_text_config().pad_token_id = pad_id_of(tokenizer)
     limit = min(max_length or 2**31, longest_input(model.config, tokenizer))
 
@@ -63,7 +66,7 @@ def reward_pairs(
         sides = split_pair({name: value for name, value in row.items() if value is not None})
         chosen, rejected = (
             tokenizer(
-                _text(*side, tokenizer, model.config),
+                _text(*side, row, tokenizer, model.config),
                 add_special_tokens=not _is_templated(side.prompt, tokenizer),
                 verbose=False,
             )["input_ids"]
@@ -77,8 +80,6 @@ def reward_pairs(
         raise ValueError(f"None of the {len(rows)} pairs fits in {limit} tokens. Raise --max_length.")
     if len(kept) < len(rows):
         logger.warning(f"{len(rows) - len(kept):,} of {len(rows):,} pairs are dropped: a side has over {limit} tokens.")
-    if "weight" in rows.column_names and set(rows["weight"]) - {None, 1}:
-        logger.warning("The pairs' weights have no effect on a reward model.")
     return kept
 
 
@@ -86,9 +87,20 @@ def _is_templated(prompt: Content, tokenizer: PreTrainedTokenizerBase) -> bool:
     return not isinstance(prompt, str) and bool(tokenizer.chat_template)
 
 
-def _text(prompt: Content, completion: Content, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> str:
-    if not isinstance(prompt, str) and tokenizer.chat_template:
-        return tokenizer.apply_chat_template(_joined(prompt, as_turns(completion, "assistant")), tokenize=False)
+def _text(
+    prompt: Content,
+    completion: Content,
+    row: Mapping[str, Any],
+    tokenizer: PreTrainedTokenizerBase,
+    config: PreTrainedConfig,
+) -> str:
+    options = template_options(row)
+    if _is_templated(prompt, tokenizer):
+        chat = _joined(as_turns(prompt, "user"), as_turns(completion, "assistant"))
+        if options["tools"] and "tools" not in tokenizer.chat_template:
+            chat = tools_as_text(chat, options.pop("tools"), in_first_turn=True)  # it may lack a system turn too
+        return tokenizer.apply_chat_template(chat, tokenize=False, **options)
+    prompt = tools_as_text(as_turns(prompt, "user"), options["tools"]) if options["tools"] else prompt
     return prompt_text(prompt) + texts_of([completion], None)[0] + _trained_end(config, tokenizer)
 
 

@@ -15,7 +15,7 @@ from ..data.messages import as_content
 from ..models.loading import load_config, load_with_its_head, longest_input, span_kinds, tokenizer_of, unsharded_loading
 from ..records import Model, Span
 from .classifier import move_to_accelerator
-from .protocol import DenseReward, texts_of
+from .protocol import DenseReward, template_columns, texts_of
 
 
 class SpanModel(DenseReward):
@@ -61,13 +61,13 @@ class SpanModel(DenseReward):
         prompts: Sequence[Any],
         completions: Sequence[Any] | None = None,
         completion_texts: Sequence[str] | None = None,
-        **_columns: Any,
+        **columns: Any,
     ) -> list[list[Span]]:
         move_to_accelerator(self._model)
         texts, encoder, counts = texts_of(completions, completion_texts), self._encoder, Counter[str]()
         words = [[word.span() for word in re.finditer(r"\S+", text)] for text in texts]
-        rows = zip(prompts, texts, words, strict=True)
-        marked = [encoder.spans(as_content(prompt, "prompt"), text, own, {}) for prompt, text, own in rows]
+        rows = zip(prompts, texts, words, template_columns(columns, len(texts)), strict=True)
+        marked = [encoder.spans(as_content(prompt, "prompt"), text, own, row) for prompt, text, own, row in rows]
         fitted = [fit_spans(x, self._max_length, encoder.bos_count(x.ids), counts) for x in encoder.tokenize(marked)]
         count_and_warn(f"SpanModel(max_length={self._max_length})", self._cut, counts)
 

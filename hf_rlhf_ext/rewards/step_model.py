@@ -27,10 +27,10 @@ from ..models.loading import (
     task_of,
     unsharded_loading,
 )
-from ..records import Content, Model, Span
+from ..records import Content, Model, Row, Span
 from ..terminal import get_logger
 from .classifier import move_to_accelerator
-from .protocol import DenseReward, texts_of
+from .protocol import DenseReward, template_columns, texts_of
 
 logger = get_logger(__name__)
 
@@ -101,22 +101,22 @@ class StepModel(DenseReward):
         prompts: Sequence[Any],
         completions: Sequence[Any] | None = None,
         completion_texts: Sequence[str] | None = None,
-        **_columns: Any,
+        **columns: Any,
     ) -> list[list[Span]]:
-        rewards = []
-        for steps in self.step_values(prompts, texts_of(completions, completion_texts)):
+        rewards, own = [], {name: columns.get(name) for name in ("tools", "chat_template_kwargs")}
+        for steps in self.step_values(prompts, texts_of(completions, completion_texts), **own):
             worth = list(accumulate((step.score for step in steps), _REDUCTIONS[self._reduce]))
             changes = map(operator.sub, worth, [0.0, *worth])
             rewards.append([step._replace(score=change) for step, change in zip(steps, changes, strict=True)])
         return rewards
 
-    def step_values(self, prompts: Sequence[Any], texts: Sequence[str]) -> list[list[Span]]:
+    def step_values(self, prompts: Sequence[Any], texts: Sequence[str], **columns: Any) -> list[list[Span]]:
         """Each step of each text that is not blank, with the model's own value for it."""
         found: list[list[Span]] = [[] for _ in texts]
-        unread = 0
+        unread, rows = 0, template_columns(columns, len(texts))
         order = sorted(range(len(texts)), key=lambda row: len(str(prompts[row])) + len(texts[row]))
         for batch in self._batches([row for row in order if any(self._step_spans(texts[row]))]):
-            ids, ends = zip(*(self._steps(prompts[row], texts[row]) for row in batch), strict=True)
+            ids, ends = zip(*(self._steps(prompts[row], texts[row], rows[row]) for row in batch), strict=True)
             token_values = self._values(ids) if self._per_step else None
             for index, row in enumerate(batch):
                 steps = [step for step in zip(self._step_spans(texts[row]), ends[index], strict=True) if step[0]]
@@ -125,7 +125,7 @@ class StepModel(DenseReward):
                     values = token_values[index, [token for _, token in read]].tolist()
                 else:
                     prefixes = [texts[row][: span[1]] for span, _ in read]
-                    values = self._whole_values([prompts[row]] * len(read), prefixes)
+                    values = self._whole_values([prompts[row]] * len(read), prefixes, [rows[row]] * len(read))
                 known = dict(zip((span for span, _ in read), values, strict=True))
                 found[row] = [Span(span[0], span[1], known.get(span, 0.0)) for span, _ in steps]
                 unread += len(read) < len(steps)
@@ -143,22 +143,22 @@ class StepModel(DenseReward):
             yield (start + len(step) - len(step.lstrip()), start + len(step.rstrip())) if step.strip() else ()
             start += len(step) + len(self.step_separator)
 
-    def _steps(self, prompt: Content, text: str) -> tuple[list[int], list[int | None]]:
+    def _steps(self, prompt: Content, text: str, row: Row) -> tuple[list[int], list[int | None]]:
         """The ids, and the token on which each step ends, as `StepCollator` gives them in training."""
         separator, counts = self.step_separator, Counter[str]()
-        marked = self._encoder.steps(as_content(prompt, "prompt"), text.split(separator), separator, {})
+        marked = self._encoder.steps(as_content(prompt, "prompt"), text.split(separator), separator, row)
         (tokens,) = self._encoder.tokenize([marked])
         window, ends = fit_steps(tokens, self._max_length, self._encoder.bos_count(tokens.ids))
         window.count(len(tokens.ids), counts)
         count_and_warn(f"StepModel(max_length={self._max_length})", self._cut, counts)
         return window.of(tokens.ids), ends
 
-    def _whole_values(self, prompts: Sequence[Any], answers: Sequence[str]) -> list[float]:
+    def _whole_values(self, prompts: Sequence[Any], answers: Sequence[str], rows: Sequence[Row]) -> list[float]:
         """A model of whole trajectories values a step by the text up to it, as `ValueCollator` encodes it."""
         encoder = self._encoder
         texts = [
-            encoder.completion(as_content(prompt, "prompt"), answer, {}, eos=False)
-            for prompt, answer in zip(prompts, answers, strict=True)
+            encoder.completion(as_content(prompt, "prompt"), answer, row, eos=False)
+            for prompt, answer, row in zip(prompts, answers, rows, strict=True)
         ]
         ids = [
             fit_whole(tokens, encoder.closing, self._max_length, encoder.bos_count(tokens.ids), Counter())

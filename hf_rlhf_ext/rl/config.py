@@ -9,7 +9,7 @@ from transformers import TrainingArguments
 
 from ..records import as_reach
 from ..runtime.processes import check_launch, fill_in_device, will_shard
-from ..terminal import get_logger
+from ..terminal import get_logger, without_secrets
 
 logger = get_logger(__name__)
 
@@ -206,6 +206,10 @@ class PPOConfig(TrainingArguments):
         if self.use_vllm and self.vllm_mode == "colocate" and will_shard(self):
             raise ValueError("A colocated vLLM does not work with ZeRO-3 or FSDP. Use vllm_mode='server'.")
         self._warn_of_what_has_no_effect()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Trackers write this down."""
+        return {name: without_secrets(x) if isinstance(x, str) else x for name, x in super().to_dict().items()}
 
     def _fill_in_defaults(self) -> None:
         """Those that depend on another setting. Under grpo and rloo they are TRL's."""

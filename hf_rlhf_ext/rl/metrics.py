@@ -19,9 +19,9 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from ..records import Rows
 from ..reports.page import LATEST, SAMPLES, warnings_of
 from ..reports.runs import Report, as_lines
-from ..rewards.protocol import call_by_keyword, token_ends
+from ..rewards.protocol import blamed_on, call_by_keyword, token_ends
 from ..rollout import Episode, Evaluation, Rollout
-from ..runtime.processes import all_reduce_sum, means
+from ..runtime.processes import all_reduce_sum, failing_together, means
 from ..statistics import group_std, masked_sum, moments, no_reduce
 from ..terminal import get_logger
 from .advantages import AdvantageEstimator
@@ -70,10 +70,11 @@ def evaluation_of(
     _, episodes, values = zip(*sorted(gather_object(entries) if shared else entries), strict=True)
     if compute_metrics is not None:
         kwargs = dict(zip(kwargs, map(list, zip(*values, strict=True)), strict=True))
-        found = call_by_keyword(
-            compute_metrics, manager.with_columns([row for row in dataset for _ in range(generations)], kwargs)
-        )
-        metrics |= {name: float(value) for name, value in found.items()}
+        with failing_together(), blamed_on("compute_metrics"):
+            found = call_by_keyword(
+                compute_metrics, manager.with_columns([row for row in dataset for _ in range(generations)], kwargs)
+            )
+            metrics |= {name: float(value) for name, value in found.items()}
     return Evaluation(metrics, list(episodes))
 
 

@@ -112,7 +112,7 @@ class PromptEncoder:
         self, tokenizer: PreTrainedTokenizerBase, max_length: int | None, template_kwargs: Mapping[str, Any] | None
     ) -> None:
         self.tokenizer, self.max_length, self.template_kwargs = tokenizer, max_length, dict(template_kwargs or {})
-        self._encoder = Encoder(tokenizer)
+        self.encoder = Encoder(tokenizer)
         self._checked: set[str] = set()
         self._counts: Counter[str] = Counter()
 
@@ -145,24 +145,27 @@ class PromptEncoder:
         )
         return list(map(self._fit, whole))
 
+    def options_of(self, row: Row) -> dict[str, Any]:
+        own = row.get("chat_template_kwargs") or {}
+        return self.template_kwargs | {key: value for key, value in own.items() if value is not None}
+
     def _encode(self, rows: Mapping[int, Row], name: str) -> list[list[int]]:
         texts = []
         for index, row in rows.items():
-            prompt, own = row.get("prompt"), row.get("chat_template_kwargs") or {}
+            prompt, options = row.get("prompt"), self.options_of(row)
             if not (isinstance(prompt, str) or prompt and isinstance(prompt, list) and isinstance(prompt[0], Mapping)):
                 raise ValueError(
                     f'{name}, row {index}: "prompt" is {prompt!r:.60}; expected text or a list of messages.'
                 )
-            options = self.template_kwargs | {key: value for key, value in own.items() if value is not None}
             try:
                 texts.append(
-                    self._encoder.prompt(as_content(prompt, "prompt"), {**row, "chat_template_kwargs": options})
+                    self.encoder.prompt(as_content(prompt, "prompt"), {**row, "chat_template_kwargs": options})
                 )
             except RowError as error:
                 raise ValueError(f"{name}, row {index}: {error}.") from None
         # A model needs one token to begin from.
         start = self.tokenizer.eos_token_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
-        return [tokens.ids or [start] for tokens in self._encoder.tokenize(texts)]
+        return [tokens.ids or [start] for tokens in self.encoder.tokenize(texts)]
 
     def _fit(self, ids: list[int]) -> list[int]:
         if self.max_length is None or len(ids) <= self.max_length:

@@ -36,6 +36,7 @@ from ..models.loading import (
     peft_task_of,
     quantise_rows_alike,
     tokenizer_of,
+    train_in_float32,
     unsharded_loading,
     with_adapter,
 )
@@ -156,14 +157,12 @@ def _choose_trained_weights(model: Model, args: PPOConfig, has_float32_copy: boo
     keep_4bit_trainable(model)
     fuse_gelu(model)
 
-    dtypes = {parameter.dtype for parameter in model.parameters() if parameter.requires_grad}
-    if not dtypes:
+    if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError("No weight of the model is trainable. Load a saved adapter with load_model(folder).")
-    way_out = "Load the model in float32, as load_model does, or train an adapter."
-    if torch.float16 in dtypes and not has_float32_copy:
-        raise ValueError(f"The trained weights are float16, in which Adam's updates overflow. {way_out}")
-    if torch.bfloat16 in dtypes and not has_float32_copy:
-        logger.warning(f"The trained weights are bfloat16, in which small updates are rounded away. {way_out}")
+    if not has_float32_copy:
+        causal_lm(model).was_in_16_bits = train_in_float32(model)
+        if any(weight.requires_grad and weight.dtype == torch.float16 for weight in model.parameters()):
+            raise ValueError("The trained weights are float16, in which Adam's updates overflow. Load them in float32.")
     asked_for = list(decoder_layers(model) or [])[-(args.num_layers_unfrozen or 0) :]
     frozen = sum(not any(parameter.requires_grad for parameter in layer.parameters()) for layer in asked_for)
     if frozen and model is causal_lm(model):
@@ -176,6 +175,8 @@ def prompt_limit(models: list[Any], args: PPOConfig) -> int | None:
     for rope in (getattr(config, "rope_parameters", None) or {} for config in configs):
         if rope.get("rope_type") == "longrope":  # past this, one long row changes the whole batch's positions
             limits.append((rope["original_max_position_embeddings"], " before its longrope switches"))
+    for config in (config for config in configs if getattr(config, "attn_temperature_tuning", False)):
+        limits.append((config.floor_scale - 1, " before padding changes the scale of its attention"))
     positions, why = min((limit for limit in limits if limit[0]), default=(None, ""))
     if positions is None:
         return args.max_prompt_length

@@ -28,13 +28,13 @@ from ..models.layers import (
     swapped_attributes,
     switch_dropout_off,
 )
-from ..records import Model, Rows
+from ..records import Model, Rows, each_row
 from ..rollout import Episodes, Evaluation, Prompts, Rewards, Rollout
 from ..runtime.checkpoints import read_marker
 from ..runtime.migrations import began_without_reach, clips_head_with_policy
 from ..runtime.mixin import SafeTrainerMixin
 from ..runtime.processes import all_reduce_sum, failing_together, without_cudnn_attention
-from ..runtime.resuming import description_of_model, description_of_trained
+from ..runtime.resuming import description_of_model, description_of_trained, hash_of_rows
 from ..statistics import explained_variance
 from . import setup
 from .advantages import AdvantageEstimator
@@ -113,6 +113,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         step, schedule = self.state.global_step, self._schedule
         self._logs.start_step(time.perf_counter(), self.args.num_rollouts / schedule.steps_per_rollout)
         self._check_models()
+        self._before_step = step, self._saved_state()
         if step % schedule.steps_per_rollout == 0:
             self.rollout = self._report.rollout = None  # frees the frozen blocks' output first
             self.rollout = self._report.rollout = self._next_rollout(step // schedule.steps_per_rollout)
@@ -124,8 +125,8 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         batches = self.rollout.micro_batches(rows.sort().values if schedule.num_generations > 1 else rows, num_batches)
         own_tokens = self.rollout.loss_mask[rows].sum()
         tokens = all_reduce_sum(own_tokens).clamp(min=1)
-        value_loss = self.critic.update(batches, tokens, self._rate(), all_reduce_sum)
-        self._logs.add_sums(tokens=own_tokens, value_loss=value_loss)
+        self._minibatch = batches, tokens
+        self._logs.add_sums(tokens=own_tokens)
         return [{"rollout": batch, "rows": len(rows) * self.args.world_size} for batch in batches], tokens
 
     def compute_loss(
@@ -257,8 +258,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
             self.reference = setup.reference_of(self.policy, ref_model, args)
         self.reward_manager = setup.reward_manager_of(functions, tokenizer, toolbox, args)
         self.estimator = AdvantageEstimator(args)
-        if args.critic_warmup_steps:
-            self.add_callback(_CriticWarmup(self.policy.value_head))
+        self.add_callback(_CriticCallback(self))
         self._generation_config = setup.generation_config_of(model, tokenizer, args)
         self._logs, self._report = (
             Logs(),
@@ -274,7 +274,8 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         tokenizer, args = self.processing_class, self.args
         if rollout_func is not None:
             ends = {*eos_ids_of(self.policy.model, tokenizer), tokenizer.pad_token_id}
-            return FunctionSampler(lambda prompts: rollout_func(prompts, self), ends, args.device)
+            vocabulary = self.policy.model.config.get_text_config().vocab_size
+            return FunctionSampler(lambda prompts: rollout_func(prompts, self), ends, vocabulary, args.device)
         sampler = setup.sampler_of(self.policy, tokenizer, self.accelerator, args)
         if toolbox is None:
             return sampler
@@ -305,6 +306,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
             "the minibatch size": self._schedule.minibatch_size,
             "what is trained": description_of_trained(self.policy.model, self.reference.weights),
             "train_dataset": f"{len(dataset)} prompts with hash {fingerprint[:12]}",
+            "the hash of train_dataset's rows": hash_of_rows(each_row(dataset)),
         }
 
     def _fixed_on_resume(self) -> dict[str, Any]:
@@ -373,7 +375,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Saves a plain model or adapter, with its sampling settings and, apart from it, the critic."""
-        folder, args, estimator = Path(output_dir or self.args.output_dir), self.args, self.estimator
+        folder, args = Path(output_dir or self.args.output_dir), self.args
         folder.mkdir(parents=True, exist_ok=True)
         is_checkpoint = _internal_call and output_dir is not None  # and not a push to the Hub
         with self._gather_weights():
@@ -381,15 +383,19 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
                 self.critic.save(folder, is_checkpoint=is_checkpoint)
                 self._generation_config.save_pretrained(folder)
         if is_checkpoint and args.should_save:
-            state = SavedState(
-                self._signature, estimator.kl_coef, estimator.running_std, self._logs.latest, args.kl_coef
-            )
-            state.save(folder)
+            step, before = self._before_step  # after an error, the step's rollout is collected again
+            (before if step == self.state.global_step else self._saved_state()).save(folder)
             self._report.save(args, self.state, folder)
         if is_checkpoint and self.rollout is not None and self.state.global_step % self._schedule.steps_per_rollout:
             save_rollout(self.rollout, folder, args.process_index)
         with self._sampling_settings():
             super().save_model(output_dir, _internal_call)
+
+    def _saved_state(self) -> SavedState:
+        estimator = self.estimator
+        return SavedState(
+            self._signature, estimator.kl_coef, estimator.running_std, self._logs.latest, self.args.kl_coef
+        )
 
     def _restore(self, folder: Path) -> None:
         self._resumed = saved = SavedState.load(folder, self._fixed)
@@ -411,8 +417,9 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
             if self._steps_taken == 0:
                 self._signature = self.reference.signature()
                 if self._resumed is not None:
-                    self._resumed.check_reference(self._signature, is_float32(self.policy.model))
-            self.policy.sampling_is_checked = False
+                    is_exact = is_float32(model := self.policy.model) and not getattr(model, "was_in_16_bits", False)
+                    self._resumed.check_reference(self._signature, is_exact)
+            self.policy.checked_tokens = 0
             if self.rollout is not None:
                 self.policy.check(self.rollout)
 
@@ -455,17 +462,22 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
             yield
 
 
-class _CriticWarmup(TrainerCallback):
-    """A gradient of 0 would still let weight decay move the policy, and count as a step in Adam's averages."""
-
-    def __init__(self, head: torch.nn.Module | None) -> None:
-        self.spared = set() if head is None else set(head.modules())
+class _CriticCallback(TrainerCallback):
+    def __init__(self, trainer: PPOTrainer) -> None:
+        self.trainer = trainer
 
     def on_pre_optimizer_step(self, args: PPOConfig, state: TrainerState, *_: Any, model: nn.Module, **__: Any) -> None:
+        """A gradient of 0 would still let weight decay move the policy, and count as a step in Adam's averages."""
         if state.global_step < args.critic_warmup_steps:
-            for module in set(model.modules()) - self.spared:
-                for parameter in module.parameters(recurse=False):
-                    parameter.grad = None
+            head = self.trainer.policy.value_head
+            for parameter in set(model.parameters()) - set(head.parameters() if head else ()):
+                parameter.grad = None
+
+    def on_optimizer_step(self, *_args: Any, **_kwargs: Any) -> None:
+        """A critic of its own steps with the policy, so that an earlier error leaves both as they were."""
+        trainer = self.trainer
+        trainer._logs.add_sums(value_loss=trainer.critic.update(*trainer._minibatch, trainer._rate(), all_reduce_sum))
+        del trainer._minibatch
 
 
 def _named(datasets: Any, name: str) -> dict[str, Any]:

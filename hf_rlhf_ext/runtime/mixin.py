@@ -1,6 +1,7 @@
 """Making any `Trainer` safe: one run to a folder, whole checkpoints, no divergence, signals, and resuming."""
 
 import random
+import shutil
 import signal
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -11,13 +12,14 @@ from weakref import WeakSet
 
 import numpy as np
 import torch
+from accelerate.utils import is_peft_model
 from torch import Tensor
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..models.layers import swapped_attributes
-from ..models.loading import keep_4bit_trainable
-from ..rewards.protocol import RewardError
-from ..terminal import HIDDEN, get_logger
+from ..models.adapters import name_base, settle_base
+from ..models.layers import gather_weights, swapped_attributes
+from ..models.loading import keep_4bit_trainable, save_quantisation, train_in_float32
+from ..terminal import HIDDEN, get_logger, without_secrets
 from . import checkpoints
 from .processes import Signals, Stopped, all_reduce_sum, check_engine, check_launch, failing_together, pass_on
 from .resuming import NewSettings, fixed_on_resume, local_shard, record_of_run
@@ -37,9 +39,13 @@ class SafeTrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[mi
         check_launch(self.args)
         check_engine(self)
         keep_4bit_trainable(self.model)
-        self.args.hub_token = self.args.hub_token and _Secret(self.args.hub_token)
-        with holding_output_dir(self), _random_state_restored(self.args.device), ExitStack() as stack:
+        if not (self.is_deepspeed_enabled or self.is_fsdp_enabled):  # they keep a float32 copy
+            train_in_float32(self.model)
+        _hide_secrets(self.args)
+        with holding_output_dir(self), ExitStack() as stack:
+            stack.callback(_set_random_state, _random_state(self.args.device), self.args.device)
             checkpoint, run = _starting_point(self, resume_from_checkpoint)
+            self._settle_base()
             self._checkpoints = saver = CheckpointCallback(self, run)
             self._divergence, self._new_settings = DivergenceCheck(self), checkpoint and NewSettings(self, checkpoint)
             for callback in filter(None, (self._divergence, saver, self._new_settings)):
@@ -55,6 +61,26 @@ class SafeTrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[mi
             saver.announce()
             pass_on(saver.stopped_by)
         return output
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        _hide_secrets(self.args)
+        folder, base = Path(output_dir or self.args.output_dir).absolute(), self._settle_base()
+        if base is not None and self.args.should_save:
+            folder.mkdir(parents=True, exist_ok=True)
+            run_folder = Path(self.args.output_dir).absolute()
+            if Path(base).parent == run_folder and not folder.is_relative_to(run_folder):  # it must outlast the run
+                base = str(shutil.copytree(base, folder / Path(base).name, dirs_exist_ok=True))
+            name_base(self.model, base)
+            save_quantisation(self.model, folder)
+        super().save_model(output_dir, _internal_call)
+
+    def _settle_base(self) -> str | None:
+        """For an adapter, once, and before FSDP shards it. Only the main process learns the base model's name."""
+        if is_peft_model(self.model) and not hasattr(self, "_base"):
+            with gather_weights(self.model, self.deepspeed), failing_together():
+                arguments = self.model, self.processing_class, Path(self.args.output_dir)
+                self._base = settle_base(*arguments) if self.args.should_save else None
+        return getattr(self, "_base", None)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
         return ([], None) if self._is_finished() else super().get_batch_samples(*args, **kwargs)
@@ -138,37 +164,48 @@ class CheckpointCallback(TrainerCallback):
     def __init__(self, trainer: Trainer, run: dict[str, Any]) -> None:
         self.trainer, self.args, self.run, self.limit = trainer, trainer.args, run, trainer.args.save_total_limit
         self.signals = Signals(self.args.world_size)
-        self.was_finished = self.has_stepped = self.is_updating = False
+        self.was_finished = self.has_stepped = False
+        self.unsafe_step: int | None = None
+        """While this is the step count, an update or a save is half done."""
+        self.random_state: tuple[int, Any] = -1, None
         self.stopped_by = 0
         self.saved_step: int | None = None
 
     @contextmanager
     def saving_on_failure(self) -> Iterator[None]:
-        """Rewards run between updates, and fail or are stopped on all processes together, so the state is sound."""
+        """Any error saves the last finished update, unless the run has diverged or not all processes can take part."""
         try:
             yield
         except Stopped as stop:
             self.stopped_by = stop.args[0]
             self._save_last_update()
-        except RewardError:
-            self._save_last_update()
-            self.announce()
-            raise
-        except Exception:
-            if not self.signals.received or self.is_updating or self.args.world_size > 1:
+        except (Exception, SystemExit) as error:
+            is_shared = self.args.world_size == 1 or getattr(error, "is_on_all_processes", False)
+            if not is_shared or isinstance(error, FloatingPointError):
                 raise
-            self.stopped_by = self.signals.received  # which has also ended the data loader's workers
-            self._save_last_update()
+            if not self._save_last_update():
+                raise
+            self.stopped_by = self.signals.received  # which may have caused it, by ending the data loader's workers
+            if not self.stopped_by:
+                self.announce()
+                raise
 
-    def _save_last_update(self) -> None:
-        if self.saved_step not in (None, self.trainer.state.global_step):
-            self.trainer._save_checkpoint(self.trainer.model_wrapped, None)
-            self.trainer.callback_handler.on_save(self.args, self.trainer.state, self.trainer.control)
+    def _save_last_update(self) -> bool:
+        """False if the weights are part of the way into the next."""
+        trainer, step = self.trainer, self.trainer.state.global_step
+        if self.unsafe_step == step:
+            return False
+        if self.saved_step not in (None, step):
+            if self.random_state[0] == step:  # dropout has drawn from the generators since
+                _set_random_state(self.random_state[1], self.args.device)
+            trainer._save_checkpoint(trainer.model_wrapped, None)
+            trainer.callback_handler.on_save(self.args, trainer.state, trainer.control)
+        return True
 
     @contextmanager
     def saving(self) -> Iterator[None]:
         state, should_save, wait = self.trainer.state, self.args.should_save, self.trainer.accelerator.wait_for_everyone
-        folder, self.is_updating = self._folder(state.global_step), True
+        folder, self.unsafe_step = self._folder(state.global_step), state.global_step
         with checkpoints.saving_into(folder) if should_save else nullcontext():
             if should_save:
                 checkpoints.unmark(folder)  # a step that also ends an epoch may be saved twice
@@ -179,7 +216,7 @@ class CheckpointCallback(TrainerCallback):
                 checkpoints.mark_complete(folder, self.run)
         if should_save:
             checkpoints.rotate(folder, self.limit, state.best_model_checkpoint)
-        self.saved_step, self.is_updating = state.global_step, False
+        self.saved_step, self.unsafe_step = state.global_step, None
         wait()
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
@@ -187,10 +224,14 @@ class CheckpointCallback(TrainerCallback):
         self.was_finished = control.should_training_stop = state.global_step >= state.max_steps
 
     def on_step_begin(self, *_args: Any, **_kwargs: Any) -> None:
-        self.is_updating = True
+        if self.trainer.is_deepspeed_enabled:  # which steps within the last backward pass
+            self.on_pre_optimizer_step()
+
+    def on_pre_optimizer_step(self, *_args: Any, **_kwargs: Any) -> None:
+        self.unsafe_step = self.trainer.state.global_step
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self.is_updating = False
+        self.random_state = state.global_step, _random_state(args.device)
         if not self.has_stepped:
             self.has_stepped = True
             if args.should_save and (aside := checkpoints.set_aside_from(Path(args.output_dir), state.global_step)):
@@ -251,11 +292,17 @@ class DivergenceCheck(TrainerCallback):
                 )
 
 
-class _Secret(str):
-    """`Trainer` pickles its arguments beside every model that it saves. This is pickled as None."""
+def _hide_secrets(args: TrainingArguments) -> None:
+    for name, value in vars(args).items():
+        if type(value) is str and (name == "hub_token" or without_secrets(value) != value):
+            setattr(args, name, _Secret(value))
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return type(None), ()
+
+class _Secret(str):
+    """`Trainer` pickles its arguments with every model that it saves. A token becomes None, and a URL loses its own."""
+
+    def __reduce__(self) -> tuple[type, tuple[str, ...]]:
+        return (type(None), ()) if (shown := without_secrets(self)) == self else (str, (shown,))
 
     def __deepcopy__(self, _memo: dict[int, object]) -> "_Secret":
         return self
@@ -264,12 +311,14 @@ class _Secret(str):
         return HIDDEN
 
 
-@contextmanager
-def _random_state_restored(device: torch.device) -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+def _random_state(device: torch.device) -> tuple[Any, ...]:
+    on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+    return random.getstate(), np.random.get_state(), torch.get_rng_state(), on_device
+
+
+def _set_random_state(state: tuple[Any, ...], device: torch.device) -> None:
+    random.setstate(state[0])
+    np.random.set_state(state[1])
+    torch.set_rng_state(state[2])
+    if state[3] is not None:
+        torch.get_device_module(device).set_rng_state(state[3], device)

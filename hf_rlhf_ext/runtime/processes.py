@@ -42,14 +42,16 @@ def means(metrics: dict[str, list[float]], *, gather: bool = True) -> dict[str, 
 @contextmanager
 def failing_together() -> Iterator[None]:
     """If the block raises on one process, it raises on all, so that none waits for ever at the next exchange."""
+    own: BaseException | None = None
     try:
         yield
     except (Exception, Stopped) as error:
-        gather_object([_as_shared(error)])
-        raise
-    if failures := [failure for failure in gather_object([None]) if failure is not None]:
-        # One that leaves the run unable to save comes first.
-        raise next((failure for failure in failures if not isinstance(failure, RewardError | Stopped)), failures[0])
+        own = error
+    if failures := list(filter(None, gather_object([own and _as_shared(own)]))):
+        diverged = [failure for failure in failures if isinstance(failure, FloatingPointError)]  # then none may save
+        chosen = own if own and (isinstance(own, FloatingPointError) or not diverged) else (diverged or failures)[0]
+        vars(chosen)["is_on_all_processes"] = True
+        raise chosen
 
 
 def _as_shared(error: BaseException) -> BaseException:

@@ -89,6 +89,7 @@ def fixed_on_resume(trainer: Trainer) -> dict[str, Any]:
         "train_dataset": _description_of_rows(trainer.train_dataset),
         "what is trained": description_of_trained(trainer.model, trained),
         "the model": f"one whose frozen weights have hash {_hash(trainer.model, trained=False)}",
+        "the hash of all of train_dataset": _hash_of_all(trainer.train_dataset),
         "the reference model": None if reference is None else description_of_model(reference),
     }
 
@@ -127,13 +128,26 @@ def _description_of_rows(rows: Rows) -> str | None:
         return f"{len(rows)} rows" if isinstance(rows, Sized) else None
     indices = np.linspace(0, len(rows) - 1, min(len(rows), _MOST_ROWS_HASHED)).astype(int).tolist()
     stored = rows.with_format("arrow") if isinstance(rows, Dataset) else None
+    chosen = (rows[index] if stored is None else stored[index].to_pylist()[0] for index in indices)
+    return f"{len(rows)} rows with hash {hash_of_rows(chosen)}"
+
+
+def _hash_of_all(rows: Rows) -> str | None:
+    """Where there are more than `_description_of_rows` reads. That stays as it is, for the checkpoints that hold it."""
+    if not isinstance(rows, Dataset | list) or len(rows) <= _MOST_ROWS_HASHED:
+        return None
+    batches = rows.with_format("arrow").iter(1024) if isinstance(rows, Dataset) else None
+    return hash_of_rows(rows if batches is None else (row for batch in batches for row in batch.to_pylist()))
+
+
+def hash_of_rows(rows: Iterable[Any]) -> str:
     digest = hashlib.sha256()
-    for index in indices:
-        row = rows[index] if stored is None else stored[index].to_pylist()[0]
+    for row in rows:
         if isinstance(row, Mapping):  # DPO's reference log-probs round differently on each machine
             row = {name: row[name] for name in sorted(row) if row[name] is not None and not name.endswith("_logps")}
-        digest.update(json.dumps(row, default=lambda x: x.tolist() if hasattr(x, "tolist") else None).encode())
-    return f"{len(rows)} rows with hash {digest.hexdigest()[:12]}"
+        text = json.dumps(row, skipkeys=True, default=lambda x: x.tolist() if hasattr(x, "tolist") else None)
+        digest.update(text.encode())
+    return digest.hexdigest()[:12]
 
 
 def local_shard(tensor: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from accelerate.utils import broadcast_object_list, set_seed
 from datasets import Dataset
 from transformers import AutoTokenizer
 from transformers.integrations import is_tensorboard_available
+from transformers.utils import find_adapter_config_file
 from trl import ModelConfig, TrlParser, get_peft_config, get_quantization_config
 from yaml import YAMLError
 
@@ -77,7 +78,10 @@ class RecipeArguments(ModelConfig):
             "quantization_config": quantization(True, dtype) if self.load_in_8bit else in_4bit,
         }
         given = {name: value for name, value in settings.items() if value is not None} | from_pretrained_kwargs
-        return load_model(self.model_name_or_path, task=task, peft_config=get_peft_config(self), dtype=dtype, **given)
+        adapter, name = get_peft_config(self), self.model_name_or_path
+        if adapter == get_peft_config(ModelConfig(use_peft=True)) and find_adapter_config_file(name):
+            adapter = None  # --use_peft alone goes on with a saved adapter, whatever its rank
+        return load_model(name, task=task, peft_config=adapter, dtype=dtype, **given)
 
 
 @dataclass
@@ -115,6 +119,8 @@ class RewardArguments(RecipeArguments):
 
     def load_prompts(self, sources: Any, seed: int) -> Dataset:
         rows = load_rows(sources, kind="prompt", as_chat=bool(self.system_prompt) or self.as_chat, seed=seed)
+        if self.as_chat is None and isinstance(rows[0]["prompt"], str) and self.load_tokenizer().chat_template:
+            print("The prompts are plain text, so the chat template is not used. --as_chat uses it.", file=sys.stderr)
         if not self.system_prompt:
             return rows
         if own := sum(prompt[0]["role"] == "system" for prompt in rows["prompt"]):

@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import json
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -20,9 +21,11 @@ from accelerate import Accelerator
 from datasets import Dataset
 from tqdm.auto import tqdm
 
+from ..data.encoding import SAMPLED_FORMAT
+from ..data.messages import as_content, joined, turn
 from ..generation.decoder import Sampler
 from ..models.policy import Policy
-from ..records import Content, Row, Rows, check_version
+from ..records import Row, Rows, check_version
 from ..rewards.adapters import Router, VerlReward
 from ..rewards.final_answer import final_answer
 from ..rewards.math_answer import MathAnswer
@@ -98,7 +101,7 @@ def write_samples(
                 with accelerator.autocast():
                     files.add(*best_of_n.generate(rows, indices))
                 bar.update(len(indices))
-        return files.write_training_data(rows)
+        return files.write_training_data(rows, encoder)
 
 
 @dataclass
@@ -149,7 +152,7 @@ class BestOfN:
             first = next(iter(own["rewards"].values()))
             right = None if first is None or self.pass_score is None else first >= self.pass_score
             lines.append({"row": index, "prompt": row["prompt"], "completion": text, "finished": finished})
-            lines[-1] |= {**own, "right": right}
+            lines[-1] |= {**own, "right": right, "completion_ids": kwargs["completion_ids"][len(lines) - 1]}
             if not isinstance(parsed, str) and parsed != [{"role": "assistant", "content": text}]:
                 lines[-1]["messages"] = parsed
         return lines
@@ -238,7 +241,7 @@ class SampleFiles:
                 file.writelines(map(_as_line, lines))
         self.done += len(greedy)
 
-    def write_training_data(self, dataset: Rows) -> dict[str, Any]:
+    def write_training_data(self, dataset: Rows, encoder: PromptEncoder) -> dict[str, Any]:
         """Returns the figures, the rows of each file, and counts of the prompts that gave none."""
         figures, written, left_out = Metrics(), Counter[str](), Counter[str]()
         samples = map(json.loads, self._lines("samples"))
@@ -246,7 +249,7 @@ class SampleFiles:
             files: dict[str, Any] = {}
             for row, greedy in zip(dataset, map(json.loads, self._lines("greedy")), strict=True):
                 figures.add(own := list(islice(samples, self.lines_a_prompt["samples"])), greedy)
-                for name, made in rows_of(row, own, left_out):
+                for name, made in rows_of(row, own, left_out, encoder):
                     if name not in files:
                         opened = self._path(name).open("w", encoding="utf-8", errors="backslashreplace")
                         files[name] = stack.enter_context(opened)
@@ -271,23 +274,24 @@ def _as_line(row: Row) -> str:
     return json.dumps(row, ensure_ascii=False, default=str) + "\n"
 
 
-def rows_of(row: Row, samples: Sequence[Row], counts: Counter[str]) -> Iterator[tuple[str, Row]]:
+def rows_of(
+    row: Row, samples: Sequence[Row], counts: Counter[str], encoder: PromptEncoder
+) -> Iterator[tuple[str, Row]]:
     """Each with the name of its file. A completion that was cut off is never one to imitate."""
     prompt, scored = row["prompt"], [sample for sample in samples if sample["reward"] is not None]
     if not scored:
         counts["with no score, or no majority to stand in for a gold answer"] += 1
         return
-    shared = {name: row[name] for name in ("tools", "chat_template_kwargs") if row.get(name)} | {"prompt": prompt}
+    options = {"tools": row.get("tools"), "chat_template_kwargs": encoder.options_of(row)}
+    shared = {name: value for name, value in options.items() if value} | {"prompt": prompt}
     good = [sample for sample in scored if sample["finished"] and sample["right"] is not False]
     best, worst = max(good, key=_reward, default=None), min(scored, key=_reward)
     if best is None:
         counts["with no right and finished sample, so in neither best nor pairs"] += 1
     else:
-        yield "best", shared | {"completion": _as_answer(best, prompt)}
+        yield "best", _with_answers(shared, {"completion": best}, encoder)
         if _reward(best) > _reward(worst):
-            start: Any = prompt if isinstance(prompt, str) else []  # whole texts stay raw; flat pairs become a chat
-            sides = {"chosen": start + _as_answer(best, prompt), "rejected": start + _as_answer(worst, prompt)}
-            yield "pairs", shared | sides
+            yield "pairs", _with_answers(shared, {"chosen": best, "rejected": worst}, encoder)
         else:
             counts["with no sample worse than the best, so not in pairs"] += 1
     if verdicts := [sample["right"] for sample in samples if sample["right"] is not None]:
@@ -303,9 +307,23 @@ def _reward(sample: Row) -> float:
     return sample["reward"]
 
 
-def _as_answer(sample: Row, prompt: Content) -> Content:
-    text = sample["completion"]
-    return text if isinstance(prompt, str) else sample.get("messages") or [{"role": "assistant", "content": text}]
+def _with_answers(row: Row, samples: dict[str, Row], encoder: PromptEncoder) -> Row:
+    """`row` with each sample as text, and in `sampled` as the ids that were sampled."""
+    prompt, (prompt_ids,) = row["prompt"], encoder.fitted({0: row})
+    answers: dict[str, Any] = {name: sample["completion"] for name, sample in samples.items()}
+    if not isinstance(prompt, str):
+        # The turn may have been begun: by the prompt's last message, or by a template that opens the reasoning.
+        is_begun = prompt[-1]["role"] == "assistant" and not prompt[-1].get("tool_calls")
+        opened = re.search(r"<think>\s*\Z", encoder.tokenizer.decode(prompt_ids[-16:]))
+        start, prompt = (prompt[-1]["content"], prompt[:-1]) if is_begun else (opened[0] if opened else "", prompt)
+        answers = {name: samples[name].get("messages") or [turn("assistant", start + x)] for name, x in answers.items()}
+    whole = {name: joined(prompt, as_content(answer, name)) for name, answer in answers.items()}
+    if isinstance(prompt, str) and len(samples) == 2:  # whole texts stay raw, where flat pairs would become a chat
+        answers = whole
+    ids = [sample.get("completion_ids") for sample in samples.values()]  # an earlier release wrote none
+    sampled = {"format_version": SAMPLED_FORMAT, "seal": encoder.encoder.seal(list(whole.values()), row)}
+    sampled |= {"prompt_ids": prompt_ids, "completion_ids": ids}
+    return row | {"prompt": prompt} | answers | ({"sampled": sampled} if all(ids) else {})
 
 
 class Metrics:

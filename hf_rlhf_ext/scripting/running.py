@@ -9,7 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,14 @@ from transformers import (
 )
 from transformers.utils.logging import set_tqdm_hook
 
-from ..models.loading import load_with_its_head, merge_adapter, task_of_adapter, tokenizer_of, unsharded_loading
+from ..models.loading import (
+    load_model,
+    load_with_its_head,
+    merge_adapter,
+    task_of_adapter,
+    tokenizer_of,
+    unsharded_loading,
+)
 from ..reports.runs import write_report
 from ..rewards.protocol import RewardError
 from ..rl.trainer import PPOTrainer
@@ -61,7 +68,7 @@ def train_and_save(trainer: Trainer, script: RecipeArguments) -> None:
     args = trainer.args
     if isinstance(trainer, PPOTrainer):
         shorten_ppo_logs(trainer)
-    with holding_output_dir(trainer):
+    with holding_output_dir(trainer), with_safe_mixin(trainer):
         _train(trainer)
         trainer.model.config.use_cache = True  # Trainer turned it off, and would save it so
         with saving_into(Path(args.output_dir)) if args.should_save else nullcontext():
@@ -93,10 +100,10 @@ def write_results(trainer: PPOTrainer, script: RecipeArguments) -> None:
 def _train(trainer: Trainer) -> None:
     args = trainer.args
     try:
-        with with_safe_mixin(trainer):
-            trainer.train()
-    except (KeyboardInterrupt, SystemExit, RewardError) as error:
-        if args.should_log and any(map(is_complete, checkpoints_in(Path(args.output_dir)))):
+        trainer.train()
+    except BaseException as error:
+        is_futile = not trainer.state.global_step or isinstance(error, FloatingPointError)
+        if args.should_log and not is_futile and any(map(is_complete, checkpoints_in(Path(args.output_dir)))):
             print(f"To resume: {_resume_command(args)}", file=sys.stderr, flush=True)
         if isinstance(error, SystemExit) and not error.code:
             sys.exit("error: sys.exit() was called before training had ended.")
@@ -111,8 +118,7 @@ def _save_merged(trainer: Trainer, script: RecipeArguments) -> None:
         config = copy.deepcopy(trained.config)  # it knows the labels of a new head
         vars(config).pop("quantization_config", None)
         with unsharded_loading():
-            saved = replace(script, model_name_or_path=str(folder))
-            merged = merge_adapter(saved.load_model(task, config=config))
+            merged = merge_adapter(load_model(folder, task=task, config=config, dtype=script.dtype or "auto"))
         if task == "causal_lm":
             is_ppo = isinstance(trainer, PPOTrainer)
             merged.generation_config = GenerationConfig.from_pretrained(folder) if is_ppo else trained.generation_config

@@ -20,10 +20,10 @@ from transformers import DataCollator, PreTrainedTokenizerBase
 from ..collators.preference import DPOCollator
 from ..data.examples import PAIR_NUMBERS
 from ..models.layers import swapped_attributes
-from ..models.loading import fitted_to, keep_4bit_trainable, tokenizer_of
+from ..models.loading import fitted_to, keep_4bit_trainable, tokenizer_of, train_in_float32
 from ..records import Model, Rows
 from ..runtime.mixin import SafeTrainerMixin
-from ..runtime.processes import sealed, unsealed, will_shard
+from ..runtime.processes import sealed, unsealed, uses_fsdp, will_shard
 from .dpo_config import DPOConfig
 from .pairs import TOKENS, PairPasses, right_padded
 
@@ -60,6 +60,8 @@ class DPOTrainer(SafeTrainerMixin, trl.DPOTrainer):
             multiple = 128 if args.pad_to_multiple_of == "auto" else args.pad_to_multiple_of
             tokenizer = getattr(processing_class, "tokenizer", processing_class)
             data_collator = DPOCollator(tokenizer, args.max_length, pad_to_multiple_of=multiple)
+        if not isinstance(model, str) and peft_config is None and not (args.deepspeed_plugin or uses_fsdp(args)):
+            train_in_float32(model)  # before it is copied as the reference
         if ref_model is None and peft_config is None and not isinstance(model, str) and _needs_a_copy(model, args):
             ref_model = copy.deepcopy(model).requires_grad_(False)
         if peft_config is not None:

@@ -1,5 +1,6 @@
 """The forward pass of preference pairs: the prompt runs once for both answers, and the LM head on answers only."""
 
+from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from accelerate.utils import is_peft_model
 from torch import Tensor, nn
 from trl import DPOTrainer
 
-from ..models.layers import causal_lm, replaced_forward
+from ..models.layers import causal_lm, replaced_forward, rounding_limit
 from ..models.packing import Packing, longest_packed_row
 from ..records import Model
 from ..terminal import get_logger
@@ -17,9 +18,6 @@ logger = get_logger(__name__)
 
 TOKENS = ("attention_mask", "input_ids", "completion_mask")
 _PER_TOKEN_OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
-
-# Mean absolute difference of a token's log-probability that rounding alone can explain.
-_TOLERANCES = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.1}
 
 
 class Layout(NamedTuple):
@@ -54,7 +52,7 @@ class PairPasses:
             or trainer.aux_loss_enabled
             or getattr(model.config.get_text_config(), "output_router_logits", False)
         )
-        self._checked: set[tuple[int, bool]] = set()
+        self._checked: Counter[tuple[int, bool]] = Counter()
 
     def running(self, model: nn.Module, batch: dict[str, Tensor]) -> AbstractContextManager[None]:
         """Inside, `model` runs `batch` in its best layout."""
@@ -69,19 +67,21 @@ class PairPasses:
         if packing and packing.saves_work():
             layout = apart._replace(inputs=packing.inputs(), sources=packing.token_indices[row, column])
 
-        # Each model is checked before any update and again after one: until then, a new adapter does nothing.
-        # Sharded weights need every process in every pass, so all check if one has something to check.
-        occasion = id(lm), self._trainer.state.global_step > 0
-        if self._sharing and occasion not in self._checked and self._on_any_process(layout is not apart):
-            self._checked.add(occasion)
+        # Each model is checked before any update, after one (until then a new adapter does nothing), and on a batch
+        # that is larger than any so far. Sharded weights need every process in every pass, so all check if one must.
+        occasion, tokens = (id(lm), self._trainer.state.global_step > 0), layout.inputs["input_ids"].numel()
+        if self._sharing and self._on_any_process(layout is not apart and tokens > 1.25 * self._checked[occasion]):
+            self._checked[occasion] = max(self._checked[occasion], tokens * (layout is not apart))
             self._check(model, layout, apart)
         return _laid_out(lm, layout if self._sharing else apart)
 
     def _check(self, model: nn.Module, joined: Layout, apart: Layout) -> None:
         expected = self._logps(model, apart)
+        with self._accelerator.autocast():
+            limit = rounding_limit(self._causal_lm(model), lambda: self._logps(model, apart), expected)
         try:
             difference = (self._logps(model, joined) - expected).abs().mean().item()
-            fault = "" if difference <= self._tolerance(model) else f"log-probabilities differ by {difference:.2g}"
+            fault = "" if difference <= limit else f"log-probabilities differ by {difference:.2g}"
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, ValueError, TypeError, IndexError) as error:
@@ -101,15 +101,6 @@ class PairPasses:
                 return model(**layout.inputs, fused_lm_head=True).log_probs[layout.scored]
         finally:
             model.train(was_training)
-
-    def _tolerance(self, model: nn.Module) -> float:
-        lm = self._causal_lm(model)
-        if self._args.bf16 or getattr(lm, "is_quantized", False):
-            return _TOLERANCES[torch.bfloat16]
-        tf32 = self._args.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        if lm.dtype == torch.float32 and (self._args.fp16 or tf32):
-            return _TOLERANCES[torch.float16]
-        return _TOLERANCES.get(lm.dtype, _TOLERANCES[torch.float32])
 
     def _on_any_process(self, condition: bool) -> bool:
         return bool(self._accelerator.gather(torch.tensor([int(condition)], device=self._accelerator.device)).any())

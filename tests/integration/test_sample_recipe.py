@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from hf_rlhf_ext import SFTCollator, balance_difficulty, cli, load_rows
+from hf_rlhf_ext.rl.prompts import PromptEncoder
 from hf_rlhf_ext.scripting.best_of_n import rows_of
 from recipes import sample
 from tests.tiny import byte_tokenizer, tiny_model
@@ -86,7 +87,14 @@ def test_with_no_gold_answers_the_majoritys_stands_in_and_no_accuracy_is_claimed
 def test_reasoning_that_was_parsed_stays_apart_in_the_training_data():
     messages = [{"role": "assistant", "thinking": "Two twos.", "content": "4"}]
     line = {"completion": "analysisTwo twos.final4", "messages": messages, "reward": 1, "finished": True, "right": True}
-    made = dict(rows_of({"prompt": [{"role": "user", "content": "2+2?"}]}, [line], Counter()))
+    made = dict(
+        rows_of(
+            {"prompt": [{"role": "user", "content": "2+2?"}]},
+            [line],
+            Counter(),
+            PromptEncoder(byte_tokenizer(), None, {}),
+        )
+    )
     assert made["best"]["completion"] == messages
 
 

@@ -290,7 +290,7 @@ def test_a_column_can_be_left_unread(load):
 def test_answers_labelled_false_are_not_imitated(load, caplog, false):
     records = [{"messages": CHAT, "label": True}, {"messages": [user("Q"), assistant("B")], "label": false}]
     assert load("sft", *records) == [{"messages": CHAT}]
-    assert "dropped 1 row (the answer is labelled false" in caplog.text
+    assert "dropped 1 row (its label or reward marks it as bad" in caplog.text
     assert len(load("sft", *records, columns={"label": None})) == 2
 
 
@@ -310,7 +310,6 @@ def test_a_review_is_valued_by_its_sentiment_or_rating(load, column, value, labe
     "record, unread",
     [
         ({"text": "Write a function that doubles x.", "code": "def f(x): ..."}, "'code'"),
-        ({"question": "Q", "A": "x", "B": "y", "answer": "B"}, "'A', 'B'"),
         ({"question": "Q", "answer": "A", "odd": "Any long run of words may be a part of the task."}, "'odd'"),
         ({"question": "Q", "answer": "A", "topic": "Short labels are not"}, None),
         ({"instruction": "Be brief.", "question": "Q", "answer": "A"}, "'instruction'"),
@@ -328,9 +327,9 @@ def test_a_part_of_the_example_that_is_not_read_gets_a_notice(load, caplog, reco
 
 
 def test_a_part_that_only_a_late_row_has_gets_one_notice(load, caplog):
-    plain = {"question": "Q", "answer": "A", "hint": ""}
-    load("prompt", *[plain] * 300, *[plain | {"hint": "H"}] * 2)
-    assert caplog.text.count("leaves 'hint' out") == 1
+    plain = {"question": "Q", "answer": "A", "image": ""}
+    load("prompt", *[plain] * 300, *[plain | {"image": "a.jpg"}] * 2)
+    assert caplog.text.count("leaves 'image' out") == 1
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,105 @@
+"""Making sure that a saved adapter loads as the model that it was trained in."""
+
+import json
+import shutil
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers.utils import cached_file
+
+from ..records import Model
+from ..terminal import get_logger
+from .layers import causal_lm
+from .loading import BASE_FOLDER, NEW_HEADS
+
+logger = get_logger(__name__)
+
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+def settle_base(model: Model, tokenizer: Any, output_dir: Path) -> str | None:
+    """The name under which the frozen weights load. If no files hold them, they are saved in `output_dir`/base.
+
+    That is so after merging, new tokens or an initialisation such as PiSSA's, and for a model made in memory. Raises if
+    what is trained would not be saved. Gives None for an adapter that adds no layers, such as a soft prompt.
+    """
+    from peft import get_base_model_state_dict, get_peft_model_state_dict
+
+    if model.active_peft_config.is_prompt_learning:
+        return None
+    weights = {name: x for name, x in get_base_model_state_dict(model).items() if not name.startswith("value_head.")}
+    trained = {weight.data_ptr() for weight in model.parameters() if weight.requires_grad}
+    saved = get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False).values()
+    if lost := [name for name, x in weights.items() if x.data_ptr() in trained - {x.data_ptr() for x in saved}]:
+        raise ValueError(
+            f"{lost[0]} is trained, but is no part of the adapter and would not be saved. Freeze it, or name its "
+            "module in the adapter's modules_to_save."
+        )
+    is_quantised, folder = getattr(model, "is_quantized", False), (output_dir / BASE_FOLDER).absolute()
+    frozen = {
+        name: x for name, x in weights.items() if x.data_ptr() not in trained and name.split(".")[0] not in NEW_HEADS
+    }
+    if is_quantised:  # its floats alone can be compared, and bitsandbytes' scales are not in the files
+        floats = {x.data_ptr() for x in model.parameters() if type(x) is torch.nn.Parameter}
+        frozen = {name: x for name, x in frozen.items() if x.data_ptr() in floats}
+    changes_base = str(getattr(model.active_peft_config, "init_lora_weights", "")).startswith(_CHANGE_THE_BASE)
+    for name in (model.active_peft_config.base_model_name_or_path, str(folder)):
+        if name and not (is_quantised and changes_base) and _holds(name, frozen):
+            return str(Path(name).absolute()) if Path(name).is_dir() else name
+    if is_quantised:
+        raise ValueError(
+            "The quantised model is no longer the one in its files, so an adapter for it could not be loaded. Change "
+            "it unquantised, save that, and load it quantised; and leave init_lora_weights at its default."
+        )
+    logger.warning(f"No files hold the adapter's base model as it now is, so it is saved in {folder}.")
+    shutil.rmtree(draft := folder.with_suffix(".draft"), ignore_errors=True)
+    causal_lm(model).save_pretrained(draft, state_dict=weights)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(draft)
+    shutil.rmtree(folder, ignore_errors=True)
+    return str(draft.rename(folder))
+
+
+def name_base(model: Model, name: str) -> None:
+    """Loading must not run an initialisation again: `name` holds the base as that left it."""
+    for config in model.peft_config.values():
+        config.base_model_name_or_path = name
+        if str(getattr(config, "init_lora_weights", "")).startswith(_CHANGE_THE_BASE):
+            config.init_lora_weights = True
+
+
+def _holds(name: str, weights: Mapping[str, Tensor]) -> bool:
+    """By checksums that ignore names and order, as `transformers` renames, transposes and fuses weights on loading."""
+    dtypes = {x.dtype for x in weights.values() if x.is_floating_point()}
+    distinct = {x.data_ptr(): x for x in weights.values() if x.is_floating_point()}  # tied weights stand twice
+    ours = Counter(map(_checksum, distinct.values()))
+    unmatched, spare = set(ours), [0, 0]
+    for tensor in _saved_tensors(name):
+        checksums = [_checksum(tensor.to(dtype)) for dtype in sorted(dtypes, key=lambda dtype: dtype.itemsize)]
+        unmatched -= set(checksums)
+        if ours.keys().isdisjoint(checksums):
+            spare = [total + own for total, own in zip(spare, checksums[0], strict=True)]
+    return not unmatched or spare == [sum(each[part] * ours[each] for each in unmatched) for part in (0, 1)]
+
+
+def _checksum(tensor: Tensor) -> tuple[int, int]:
+    return tensor.numel(), int(tensor.float().view(torch.int32).sum(dtype=torch.int64))
+
+
+def _saved_tensors(name: str) -> Iterator[Tensor]:
+    """One at a time, from files that are on this machine."""
+    files: list[Any] = []
+    with suppress(OSError, ValueError):
+        files = [cached_file(name, "model.safetensors", local_files_only=True)]
+    with suppress(OSError, ValueError):
+        index = json.loads(Path(cached_file(name, "model.safetensors.index.json", local_files_only=True)).read_text())
+        files = [cached_file(name, file, local_files_only=True) for file in set(index["weight_map"].values())]
+    for path in files:
+        with safe_open(path, "pt") as file:
+            yield from (x for key in file.offset_keys() if (x := file.get_tensor(key)).is_floating_point())
