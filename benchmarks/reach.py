@@ -17,7 +17,7 @@ from hf_rlhf_ext import PPOConfig, PPOTrainer
 from hf_rlhf_ext.rewards import Span
 
 _LETTERS, _TOKENS, _ROLLOUT, _MOST_EPISODES, _TARGET = "xgabcdef", 32, 8, 640, 0.8
-_RATES, _TUNING_SEED = [0.1, 0.3, 1.0], 100
+_RATES, _TUNING_SEEDS = [0.1, 0.3, 1.0], [100, 101, 102]
 REACHES = ["total", "all", 0.5, "part", "span"]
 
 
@@ -55,7 +55,7 @@ class _UntilLearned(TrainerCallback):
 
 
 def main(laps: int, only: list[str]) -> None:
-    """`laps` is the number of seeds, and `only` may name estimators. Each cell's rate is tuned on another seed."""
+    """`laps` is the number of seeds, and `only` may name estimators. Each cell's rate is tuned on three others."""
     logging.getLogger("hf_rlhf_ext.rl.metrics").setLevel(logging.ERROR)  # here every completion is meant to be cut off
     for estimator in only or ["grpo"]:
         print(f"\n{estimator}: median episodes until {_TARGET:.0%} of the gain; inf is over {_MOST_EPISODES:,}")
@@ -66,7 +66,14 @@ def main(laps: int, only: list[str]) -> None:
 
 
 def episodes_needed(task: str, reach: Any, seeds: int, kind: type = PPOTrainer, **settings: Any) -> float:
-    rate = min(_RATES, key=lambda rate: _run(task, reach, _TUNING_SEED, rate, kind, settings))
+    def worst(rate: float) -> float:
+        """A high rate is quickest on some seeds, and on others fixes a wrong token for good."""
+        most = 0.0
+        for seed in _TUNING_SEEDS:
+            most = most if most == float("inf") else max(most, _run(task, reach, seed, rate, kind, settings))
+        return most
+
+    rate = min(_RATES, key=worst)
     return statistics.median(_run(task, reach, seed, rate, kind, settings) for seed in range(seeds))
 
 

@@ -320,7 +320,7 @@ def merge_adapter(model: Model) -> Any:
                 layer.weight = nn.Parameter(weight.detach().clone(), weight.requires_grad)
         lm.config.tie_word_embeddings = lm.config.get_text_config().tie_word_embeddings = False
         lm.all_tied_weights_keys = {}
-    return model.merge_and_unload()
+    return model.merge_and_unload().requires_grad_()  # peft leaves it frozen
 
 
 def _dequantized(model: Model) -> Any:
