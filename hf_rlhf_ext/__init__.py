@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from .models.loading import load_model as load_model
     from .models.loading import merge_adapter as merge_adapter
     from .rl.config import PPOConfig as PPOConfig
+    from .rl.grpo import GRPOTrainer as GRPOTrainer
+    from .rl.grpo_config import GRPOConfig as GRPOConfig
     from .rl.trainer import PPOTrainer as PPOTrainer
     from .trainers.dpo import DPOTrainer as DPOTrainer
     from .trainers.dpo_config import DPOConfig as DPOConfig
@@ -26,6 +28,8 @@ _MODULES = {
     "DPOCollator": "collators.preference",
     "DPOConfig": "trainers.dpo_config",
     "DPOTrainer": "trainers.dpo",
+    "GRPOConfig": "rl.grpo_config",
+    "GRPOTrainer": "rl.grpo",
     "PPOConfig": "rl.config",
     "PPOTrainer": "rl.trainer",
     "PromptCollator": "collators.base",

@@ -6,14 +6,17 @@ from importlib import import_module
 from importlib.resources import files
 from pkgutil import resolve_name
 
+from .pages import PAGES
+
 _RECIPES = {
     "ppo": "RL on your prompts, with your rewards",
+    "grpo": "GRPO, with the flags of `trl grpo`",
     "ppo_imdb": "PPO: reviews that start negative and end positive",
     "rl_math": "PPO or GRPO with a checked answer",
     "sft": "supervised fine-tuning on any mix of files",
     "dpo": "DPO on preference pairs",
     "reward": "a reward model, from preference pairs",
-    "value_model": "a value model or a step model",
+    "value_model": "a value model, a step model or a span model",
     "sample": "score a model's own completions, and make training data of them",
     "calculator": "an example with a tool, and a reward on each turn",
 }
@@ -41,7 +44,9 @@ def main(argv: list[str] | None = None) -> None:
     command = parser.parse_args(argv[:1]).command
 
     # Imported only now, so that `inspect` and `--help` do not wait for torch.
-    if command == "inspect":
+    if command in PAGES and {"-h", "--help"} & set(argv):
+        print(PAGES[command])
+    elif command == "inspect":
         import_module("hf_rlhf_ext.reports.inspection").main(argv[1:])
     else:
         function = resolve_name("hf_rlhf_ext." + _FUNCTIONS.get(command, f"recipes.{command}:main"))

@@ -15,7 +15,8 @@ METRICS = (
     *("completions/mean_length", "completions/clipped_ratio", "completions/unscored_ratio"),
     *("tools/call_frequency", "tools/failure_frequency"),
     *("sampling/sampling_logp_difference/mean", "sampling/importance_sampling_ratio/mean"),
-    *("policy_loss", "value_loss", "clip_fraction", "approx_kl", "episodes", "episodes_per_second"),
+    *("policy_loss", "value_loss", "clip_fraction", "approx_kl", "aux_loss", "num_tokens", "step_time"),
+    *("episodes", "episodes_per_second"),
     *("loss", "grad_norm", "learning_rate", "epoch", "step"),
 )
 """All that the trainer logs of its own."""
@@ -210,6 +211,8 @@ class Rollout(Episodes):
 
     advantages: Tensor
     returns: Tensor
+    ref_logprobs: Tensor | None = field(default=None, kw_only=True)
+    """Where the loss needs them."""
     origin: Origin = field(init=False, repr=False)
     """What it was made from, for the logs. A part of it, or one that a checkpoint gave back, has none."""
 
@@ -222,11 +225,18 @@ class Rollout(Episodes):
         rollout.origin = origin
         return rollout
 
-    def micro_batches(self, rows: Tensor, count: int) -> list[Self]:
-        batches = [self.select(part if len(part) else rows[:1]) for part in rows.tensor_split(count)]
-        for batch in batches[len(rows) :]:  # a short minibatch leaves these empty, but the engines count them
-            batch.loss_mask = torch.zeros_like(batch.loss_mask)
-        return batches
+    def micro_batches(self, rows: Tensor, count: int, most: int | None = None) -> list[Self]:
+        """`rows` in `most` parts, or in `count`. The engines count micro-batches, so blanks make up that number."""
+        batches = [self.select(part) for part in rows.tensor_split(max(most or count, 1)) if len(part)]
+        return batches + [self._blank() for _ in range(count - len(batches))]
+
+    def _blank(self) -> Self:
+        """A prompt's last token and the one after it, with nothing to train."""
+        row = self.select(slice(1))
+        width = row.input_ids.shape[1] - row.loss_mask.shape[1]
+        mask = torch.zeros_like(row.attention_mask)
+        mask[:, width - 1 : width + 1] = 1
+        return replace(row, attention_mask=mask, loss_mask=torch.zeros_like(row.loss_mask)).select(slice(1))
 
 
 class Episode(NamedTuple):

@@ -60,8 +60,8 @@ class Calculator:
 
 
 class Arguments(RecipeArguments):
-    def load_tokenizer(self) -> Any:
-        tokenizer = super().load_tokenizer()
+    def load_tokenizer(self, **kwargs: Any) -> Any:
+        tokenizer = super().load_tokenizer(**kwargs)
         tokenizer.chat_template = qwen2_5_chat_template  # SmolLM2's own has no tools, and both are ChatML
         return tokenizer
 

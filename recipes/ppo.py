@@ -70,7 +70,7 @@ def set_up(argv: list[str] | None) -> tuple[PPOTrainer, Arguments]:
         held_out = max(min(script.eval_size, round(script.eval_share * len(rows))), 1)
         rows, eval_rows, _ = split_rows(rows, len(rows) - held_out, held_out, 0, seed=config.seed).values()
 
-    model, tokenizer = script.load_model(), script.load_tokenizer()
+    model, tokenizer = script.load_for(config)
     critic, reference = script.value_model_name_or_path, script.ref_model_name_or_path
     trainer = PPOTrainer(model, rewards, config, rows, eval_rows, tokenizer, value_model=critic, ref_model=reference)
     return trainer, script

@@ -1,5 +1,7 @@
 """PPO runs that take a second."""
 
+import itertools
+
 import torch
 from transformers import TrainerCallback
 
@@ -15,6 +17,17 @@ PROMPTS = [{"prompt": text, "topic": i} for i, text in enumerate(["a", "the film
 
 def letters(completion_texts, **_):
     return [float(sum(character.isascii() and character.isalpha() for character in text)) for text in completion_texts]
+
+
+def numbered():
+    """Without end, and of several lengths."""
+    for number in itertools.count():
+        yield {"prompt": f"{'so ' * (number % 7)}{number}", "number": number}
+
+
+def one_in_three(number, completion_ids):
+    """The groups of the other prompts teach nothing."""
+    return [float(sum(ids) % 97) * (own % 3 == 0) for own, ids in zip(number, completion_ids, strict=True)]
 
 
 def make_trainer(

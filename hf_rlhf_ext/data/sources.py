@@ -10,6 +10,7 @@ import tempfile
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -32,6 +33,7 @@ from .streams import File, Record, numbered_lines
 
 logger = get_logger(__name__)
 
+_MOST_STREAMED = 100_000
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SPLIT = re.compile(r"([\w.-]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
 _SPLIT_WORDS = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test|testing|eval"}
@@ -204,7 +206,19 @@ def _of_split(files: dict[str, File], source: Source) -> list[File]:
 def _records(data: Any) -> Iterator[Record]:
     if isinstance(data, datasets.Dataset) and data.format["type"] != "custom":
         return arrow_records(data.with_format("arrow").iter(batch_size=1000))
-    return ((f"row {number}", row) for number, row in enumerate(data, 1))
+    return ((f"row {number}", row) for number, row in enumerate(_bounded(data), 1))
+
+
+def _bounded(data: Any) -> Iterator[Any]:
+    """A stream may never end. One that says how long it is may have that many rows."""
+    is_stream = isinstance(data, datasets.IterableDataset)
+    stated = sum(split.num_examples for split in (data.info.splits or {}).values()) if is_stream else len(data)
+    yield from islice(rows := iter(data), limit := max(stated, _MOST_STREAMED))
+    if next(rows, None) is not None:
+        raise DataError(
+            f"The stream has over {limit:,} rows, and may never end. Give it to the trainer as it is, or make a "
+            "Dataset of it with Dataset.from_generator."
+        )
 
 
 def load_from_hub(path: str, name: str | None, split: str) -> datasets.Dataset:

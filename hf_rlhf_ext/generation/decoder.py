@@ -7,12 +7,20 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedTokenizerBase
+from transformers import (
+    DynamicCache,
+    LogitsProcessor,
+    NoBadWordsLogitsProcessor,
+    NoRepeatNGramLogitsProcessor,
+    PreTrainedTokenizerBase,
+    RepetitionPenaltyLogitsProcessor,
+    SuppressTokensLogitsProcessor,
+)
 
 from ..data.encoding import Encoder
 from ..models.layers import swapped_attributes
 from ..models.lm_head import working_weight
-from ..models.policy import Policy, Prediction
+from ..models.policy import Policy, Prediction, entropy_of
 from ..records import Model
 from ..rewards.protocol import decode
 from ..rollout import Episodes, Prompts
@@ -50,6 +58,8 @@ class Decoder:
     top_k: int = 0
     top_p: float = 1.0
     batch_size: int = 64
+    min_p: float = 0.0
+    processors: Sequence[LogitsProcessor] = ()
     cache: Any = field(default=None, init=False)
     head_weight: Tensor | None = field(default=None, init=False)
     frozen_hidden_states: Tensor | None = field(default=None, init=False)
@@ -158,8 +168,16 @@ class Decoder:
 
     def _choose(self, prediction: Prediction, uniforms: Tensor) -> Step:
         self.num_generated += 1
-        logprobs = self.policy.distribution(prediction, self.head_weight)
-        tokens, entropy = sample_tokens(logprobs, uniforms, self.top_k, self.top_p)
+        logits = self.policy.logits(prediction, self.head_weight)
+        logprobs, cuts = logits.log_softmax(-1), (self.top_k, self.top_p, self.min_p)
+        if self.processors:  # the padding must not count as a token that was seen
+            mask = self.attention_mask.bool()
+            seen = self.input_ids.where(mask, self.input_ids.gather(1, (~mask).sum(1, keepdim=True)))
+            for processor in self.processors:
+                logits = processor(seen, logits)
+            tokens, entropy = sample_tokens(logits.log_softmax(-1), uniforms, *cuts)[0], entropy_of(logprobs)
+        else:
+            tokens, entropy = sample_tokens(logprobs, uniforms, *cuts)
         return Step(tokens, logprobs.gather(1, tokens[:, None])[:, 0], prediction.values, entropy)
 
     def _record(self, step: Step, episodes: Episodes, rows: Tensor, index: int) -> None:
@@ -174,7 +192,18 @@ class Decoder:
             episodes.frozen_hidden_states[rows, column - hidden.shape[1] : column] = hidden
 
 
-def sample_tokens(logprobs: Tensor, uniforms: Tensor, top_k: int, top_p: float) -> tuple[Tensor, Tensor]:
+def logits_processors(settings: dict[str, Any]) -> list[LogitsProcessor]:
+    """None of these depends on the logits' scale, so they may follow the temperature."""
+    kinds = {"no_repeat_ngram_size": NoRepeatNGramLogitsProcessor, "bad_words_ids": NoBadWordsLogitsProcessor}
+    kinds |= {"suppress_tokens": SuppressTokensLogitsProcessor}
+    penalty = float(settings["repetition_penalty"])
+    first = [RepetitionPenaltyLogitsProcessor(penalty)] if penalty != 1 else []
+    return first + [kind(settings[name]) for name, kind in kinds.items() if settings.get(name)]
+
+
+def sample_tokens(
+    logprobs: Tensor, uniforms: Tensor, top_k: int, top_p: float, min_p: float = 0.0
+) -> tuple[Tensor, Tensor]:
     """A token for each row of `logprobs` (batch, vocabulary), and the row's entropy before any cut.
 
     `uniforms` (batch) in [0, 1) are the only randomness, so a row's token does not depend on the rest of the batch.
@@ -188,10 +217,13 @@ def sample_tokens(logprobs: Tensor, uniforms: Tensor, top_k: int, top_p: float) 
         probs, candidates = probs.topk(top_k)
     elif top_p < 1:
         probs, candidates = probs.sort(descending=True)
+    whole = None
+    if min_p:  # as in transformers, top_p is a share of what there was before this cut
+        whole, probs = probs.sum(-1, keepdim=True), probs.where(probs >= min_p * probs.amax(-1, keepdim=True), 0)
     cumulative = probs.cumsum_(-1)
     mass = cumulative[:, -1:]
     if top_p < 1:
-        last_kept = torch.searchsorted(cumulative, top_p * mass)
+        last_kept = torch.searchsorted(cumulative, (top_p * (mass if whole is None else whole)).minimum(mass))
         mass = cumulative.gather(1, last_kept)
 
     # Strictly below the mass even after rounding, or a token that was cut could be drawn.

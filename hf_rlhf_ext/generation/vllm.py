@@ -76,11 +76,11 @@ class VLLMSampler:
         return episodes_of(prompts, completions, self.stopping, self.policy.device)
 
 
-def sampling_settings(stopping: Stopping, temperature: float, top_k: int, top_p: float) -> dict[str, Any]:
+def sampling_settings(stopping: Stopping, temperature: float, given: dict[str, Any]) -> dict[str, Any]:
     """Whatever is left unsaid, a server takes from the model's generation config."""
-    neutral = {"min_p": 0.0, "repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+    own = {name: given[name] for name in ("top_k", "top_p", "repetition_penalty")} | {"min_p": given["min_p"] or 0.0}
     stops = {"stop_token_ids": sorted(stopping.eos_ids), "stop": stopping.stop_strings}
-    return neutral | stops | {"temperature": temperature, "top_k": top_k, "top_p": top_p, "logprobs": 0}
+    return own | stops | {"presence_penalty": 0.0, "frequency_penalty": 0.0, "temperature": temperature, "logprobs": 0}
 
 
 def settings_of_rows(prompts: Prompts) -> list[dict[str, int]]:
@@ -204,7 +204,7 @@ def importance_correction(episodes: Episodes, args: Any) -> Tensor | float:
     log_ratio, mask = episodes.logprobs - episodes.sampler_logprobs, episodes.loss_mask
     episodes.metrics["sampling/sampling_logp_difference/mean"] = log_ratio[mask].abs().tolist()
     gap = float(moments(log_ratio[mask].abs(), all_reduce_sum)[0])
-    if gap > _LARGEST_GAP and not args.top_k and args.top_p == 1:  # cutting the distribution makes a gap too
+    if gap > _LARGEST_GAP and not args.changes_distribution():  # cutting the distribution makes a gap too
         raise ServerError(
             f"vLLM's log-probs are {gap:.1f} a token from the policy's, so it holds another model or another "
             "run's weights, or lacks --logprobs-mode processed_logprobs. Start it again."

@@ -46,7 +46,7 @@ _TASKS: dict[Task, tuple[Any, str]] = {
 }
 NEW_HEADS = ("score", "classifier", "pre_classifier")
 BASE_FOLDER, _QUANTISATION_FILE, _QUANTISATION_FORMAT = "base", "base_quantization.json", 1
-_HUB_SETTINGS = ("revision", "token", "subfolder", "cache_dir", "local_files_only", "trust_remote_code")
+HUB_SETTINGS = ("revision", "token", "subfolder", "cache_dir", "local_files_only", "trust_remote_code")
 QUANTISED_WITHOUT_ADAPTER = (
     "8-bit and 4-bit weights cannot be trained themselves. Add an adapter with --use_peft "
     "(use_peft=True or peft_config= in Python), or load the model whole."
@@ -176,7 +176,7 @@ def train_in_float32(model: Model) -> bool:
 def _pretrained(task: Task, name: str, **kwargs: Any) -> Any:
     """A language model that is loaded as a classifier gets a new head on purpose, so that alone is not reported."""
     kwargs = {key: value for key, value in kwargs.items() if key != "quantization_config" or value is not None}
-    hub = {key: kwargs[key] for key in _HUB_SETTINGS if key in kwargs}
+    hub = {key: kwargs[key] for key in HUB_SETTINGS if key in kwargs}
     saved = None if task == "causal_lm" else AutoConfig.from_pretrained(name, **hub)
     if saved is None or task_of((saved.architectures or [""])[0]) is not None:
         model = _TASKS[task][0].from_pretrained(name, **kwargs)

@@ -60,6 +60,8 @@ class Prediction:
     cache: Any
     head_weights: tuple[Tensor, ...] = ()
     """Copies of the LM head's, where they exist only during the forward pass."""
+    aux_loss: Tensor | None = None
+    """The balancing loss of a mixture of experts, if it was asked for."""
 
 
 class Policy:
@@ -84,6 +86,9 @@ class Policy:
         self.model, self.temperature, self.max_new_tokens = model, temperature, max_new_tokens
         self.batch_size, self.value_head, self.sharded, self.detach_critic = batch_size, value_head, sharded, True
         self.head = causal_lm(model).get_output_embeddings()
+        self._default_inputs = {"use_cache": False}
+        if getattr(model.config.get_text_config(), "output_router_logits", False):  # its loss does not fit a cache
+            self._default_inputs["output_router_logits"] = False
         self.takes_positions = takes_positions(causal_lm(model))
         self.chunked_head = type(self.head) is nn.Linear and not hasattr(self.head, "_hf_hook")
         self.scale_and_cap: tuple[float, float | None] = (1.0, None)
@@ -101,9 +106,17 @@ class Policy:
     def device(self) -> torch.device:
         return self.model.get_input_embeddings().weight.device
 
-    def forward(self, episodes: Episodes, engine: nn.Module | None = None) -> Prediction:
+    def forward(
+        self, episodes: Episodes, engine: nn.Module | None = None, *, with_aux_loss: bool = False
+    ) -> Prediction:
         """The prediction for each of `episodes.targets`. `engine` is the model as DDP, DeepSpeed or FSDP wrapped it."""
         (ids, mask), (positions, columns) = episodes.model_inputs(), episodes.logit_positions()
+        if with_aux_loss:  # it is over every token of every row, in every layer
+            whole, positions = (
+                self.inputs(episodes.input_ids, episodes.attention_mask),
+                positions + positions // ids.shape[1],
+            )
+            return self.predict(positions, columns, engine=engine, output_router_logits=True, **whole)
         inputs, hidden = self.inputs(ids, mask), episodes.frozen_hidden_states
         if packing := self.packing(ids, mask * episodes.attention_mask[:, 1:]):  # a row's last token predicts nothing
             inputs, positions = packing.inputs(), packing.token_indices.flatten()[positions]
@@ -190,14 +203,18 @@ class Policy:
             nullcontext() if self.sharded or self._is_sampling else faster_linear_layers(self.model),
             self.head.register_forward_pre_hook(before_head, prepend=True),
         ):
-            output = (self.model if engine is None else engine)(**{"use_cache": False} | inputs)
-        return Prediction(chosen[0], output.logits[0], chosen[1], output.get("cache"), tuple(copies))
+            output = (self.model if engine is None else engine)(**self._default_inputs | inputs)
+        aux_loss = output.get("aux_loss")
+        return Prediction(chosen[0], output.logits[0], chosen[1], output.get("cache"), tuple(copies), aux_loss)
 
-    def distribution(self, prediction: Prediction, weight: Tensor | None = None) -> Tensor:
-        """Log-probs (tokens, vocabulary), after temperature. `weight` is the head's `working_weight`, if at hand."""
+    def logits(self, prediction: Prediction, weight: Tensor | None = None) -> Tensor:
+        """(tokens, vocabulary), after temperature. `weight` is the head's `working_weight`, if at hand."""
         if not self.chunked_head:
-            return (prediction.logits.float() / self.temperature).log_softmax(-1)
-        return logits_of(prediction.hidden, self._head(prediction), self.temperature, weight).log_softmax(-1)
+            return prediction.logits.float() / self.temperature
+        return logits_of(prediction.hidden, self._head(prediction), self.temperature, weight)
+
+    def distribution(self, prediction: Prediction) -> Tensor:
+        return self.logits(prediction).log_softmax(-1)
 
     def target_logprobs(self, prediction: Prediction, targets: Tensor) -> Tensor:
         if not self.chunked_head:

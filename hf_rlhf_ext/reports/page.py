@@ -68,7 +68,8 @@ def _recent(history: History, name: str) -> float:
 def page_of(name: str, history: History, samples: Mapping[str, Evaluation]) -> str:
     history = [entry for entry in history if "episodes" in entry]
     last = history[-1] if history else {"episodes": 0, "step": 0}
-    body = [f"<p>{last['episodes']:,} episodes in {last['step']:,} steps. KL is in nats a completion.</p>"]
+    unit = "token" if any("num_tokens" in entry for entry in history) else "completion"  # GRPOTrainer's is TRL's
+    body = [f"<p>{last['episodes']:,} episodes in {last['step']:,} steps. KL is in nats a {unit}.</p>"]
     body += [f'<p class="warning">{escape(text)}</p>' for text in warnings_of(history).values()]
     body += [_figures(samples["Before"], samples["After"])] if samples.keys() >= {"Before", "After"} else []
     body += [_charts("While training", [[history]], "episodes"), _samples(samples)]

@@ -90,10 +90,11 @@ def write_report(trainer: Trainer, *, before: Evaluation, after: Evaluation) -> 
     return report
 
 
-def as_lines(episodes: Sequence[Episode]) -> str:
+def as_lines(episodes: Sequence[Episode], count: int = 4) -> str:
     """The first few. By repr, as a completion may hold newlines, or codes that a terminal would obey."""
     return "\n".join(
-        f"  {sum(one.rewards):+6.2f}  {prompt_text(one.prompt)[-80:]!r} -> {one.completion!r}" for one in episodes[:4]
+        f"  {sum(one.rewards):+6.2f}  {prompt_text(one.prompt)[-80:]!r} -> {one.completion!r}"
+        for one in episodes[:count]
     )
 
 

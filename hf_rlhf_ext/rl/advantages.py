@@ -33,11 +33,13 @@ class AdvantageEstimator:
                 group = torch.zeros_like(group)  # with no groups, the rollout is one
 
         grpo = rloo = torch.zeros_like(kl)
+        by_function = torch.zeros_like(credit)
         for rows, compare in ((_where(rewards, "span"), span_advantages), (~_where(rewards, "span"), group_advantages)):
             for index in all_reduce_sum((rows & own_baseline).sum(1)).nonzero()[:, 0].tolist():
                 own = mask & (rows & own_baseline)[index, :, None]
                 parts = compare(credit[index], rewards.reward_mask[index], own, group, all_reduce_sum)
                 grpo, rloo = grpo + parts[0], rloo + parts[1]
+                by_function[index] += parts[0]
         # Where a function gave None, its group's mean stands in, so that it neither helps nor harms that completion.
         stand_ins = mean_where_missing(scores.sum(2), rewards.applies, group, all_reduce_sum)
         totals = scores.sum((0, 2)) + stand_ins.sum(0)
@@ -54,7 +56,11 @@ class AdvantageEstimator:
             kl_returns = rewards_to_go(-penalty, mask, args.gamma, (stops & _where(rewards, None)[..., None]).any(0))
             kl_grpo, kl_rloo = group_advantages(kl_returns, mask, mask, group, all_reduce_sum)
             own, own_kl = (rloo, kl_rloo) if args.advantage_estimator == "rloo" else (grpo, kl_grpo)
-            advantages, returns = own / self._scale(totals, grpo, mask, group) + own_kl, credit.sum(0) + kl_returns
+            if args.multi_objective_aggregation == "normalize_then_sum":
+                own = self._normalised_apart(by_function, scores.sum(2), rewards.applies, mask, group)
+            else:
+                own = own / self._scale(totals, grpo, mask, group)
+            advantages, returns = own + own_kl, credit.sum(0) + kl_returns
         mask = self.loss_mask(episodes, rewards)
         return whiten(advantages, mask, all_reduce_sum) if args.whiten_advantages else advantages, returns
 
@@ -111,6 +117,16 @@ class AdvantageEstimator:
             return 1.0
         group = group if self.args.scale_rewards == "group" else torch.zeros_like(group)
         return group_scale(totals, advantages, mask, group, all_reduce_sum)
+
+    def _normalised_apart(self, each: Tensor, totals: Tensor, applies: Tensor, mask: Tensor, group: Tensor) -> Tensor:
+        """GDPO (Liu et al., 2026), from each function's advantages and `totals`, which hold its weight."""
+        advantages, sums = torch.zeros_like(each[0]), torch.zeros_like(totals[0])
+        for index, weight in enumerate([*(self.args.reward_weights or ()), *[1.0] * len(each)][: len(each)]):
+            own, size = mask & applies[index, :, None], abs(weight) or 1.0
+            scale = group_scale(totals[index] / size, each[index] / size, own, group, all_reduce_sum)
+            centred = totals[index, :, None] - group_means(totals[index, :, None], group, own.any(1), all_reduce_sum)[0]
+            advantages, sums = advantages + each[index] / scale, sums + (centred / scale)[:, 0] * own.any(1)
+        return advantages / group_scale(sums, advantages, mask, torch.zeros_like(group), all_reduce_sum)
 
     def _clipped(self, rewards: Rewards) -> Tensor:
         limit = self.args.cliprange_reward

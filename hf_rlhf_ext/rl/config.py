@@ -1,5 +1,6 @@
 """PPO's settings."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import Field, dataclass, field, fields
@@ -70,6 +71,23 @@ _NO_EFFECT = {
     "the loss is always averaged over the tokens of all processes": ("average_tokens_across_devices",),
     "evaluation runs in the precision of training": ("bf16_full_eval", "fp16_full_eval"),
 }
+_READ_AT_EACH_USE = {
+    *("total_episodes", "num_generations_eval", "refill_groups", "log_completions", "num_completions_to_print"),
+    *("cliprange", "epsilon", "epsilon_high", "loss_type", "importance_sampling_level", "entropy_coef", "vf_coef"),
+    *("gamma", "lam", "whiten_advantages", "cliprange_reward", "center_rewards", "mask_truncated_completions"),
+}
+_SAMPLING = (
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "stop_strings",
+    "eos_token_id",
+    "suppress_tokens",
+    "bad_words_ids",
+    "no_repeat_ngram_size",
+)
+_VLLM_NAMES = {"stop": "stop_strings", "stop_token_ids": "eos_token_id", "max_tokens": "max_new_tokens"}
 _CRITICS_OWN = ("lam", "cliprange_value", "vf_coef", "critic_learning_rate", "detach_critic")
 
 
@@ -81,13 +99,25 @@ class PPOConfig(TrainingArguments):
     episodes. `max_steps` wins over `total_episodes`, and that over `num_train_epochs` passes through the prompts.
     """
 
-    _VALID_DICT_FIELDS = [*TrainingArguments._VALID_DICT_FIELDS, "chat_template_kwargs"]
+    _VALID_DICT_FIELDS = [
+        *TrainingArguments._VALID_DICT_FIELDS,
+        "chat_template_kwargs",
+        "model_init_kwargs",
+        "generation_kwargs",
+    ]
+    takes_short_steps = False
+    """A recipe sets this where its own defaults, over many processes, make a minibatch larger than a rollout."""
+    chose_num_rollouts = False
 
     total_episodes: int | None = _count(None, "Completions to train on, over all processes.")
-    num_rollouts: int = _count(32, "Completions sampled at a time, over all processes.")
+    num_rollouts: int = _count(None, "Completions sampled at a time by all processes. By default 32, or a minibatch.")
     num_generations: int = _count(1, "Completions for each prompt: a group. It must divide num_rollouts.")
     num_generations_eval: int | None = _count(None, "The same for evaluation. By default, num_generations.")
     num_ppo_epochs: int = _count(4, "Passes over each rollout.")
+    refill_groups: int = _whole(0, "Sample up to this many more rollouts, to replace the groups that teach nothing.")
+    shuffle_dataset: bool = _setting(True, "False takes the prompts in their order.")
+    model_init_kwargs: dict[str, Any] | str | None = _setting(None, "For from_pretrained, if the model is a name.")
+    trust_remote_code: bool = _setting(False, "Let such a model and its tokenizer run their own code.")
     num_layers_unfrozen: int | None = _layers(None, "Train only this many top blocks. None or -1 trains everything.")
     train_attention_only: bool = _setting(False, "Of the blocks that are trained, train only the attention.")
 
@@ -96,6 +126,9 @@ class PPOConfig(TrainingArguments):
     temperature: float = _positive(1.0, "Divides the logits, in sampling and in the loss alike.")
     top_k: int = _whole(0, "Sample among this many likeliest tokens. 0 is all.")
     top_p: float = _share(1.0, "Sample among the likeliest tokens that make up this much probability.")
+    min_p: float | None = _discount(None, "Sample among the tokens with at least this share of the top probability.")
+    repetition_penalty: float = _positive(1.0, "Above 1, sampling avoids the tokens of the prompt and the text so far.")
+    generation_kwargs: dict[str, Any] | str | None = _setting(None, "More sampling settings: see docs/ppo.md.")
     stop_strings: list[str] | None = _setting(None, "A completion ends with the token that completes one of these.")
     chat_template_kwargs: dict[str, Any] | str | None = _setting(None, "For the chat template. A row's own win.")
     local_rollout_forward_batch_size: int = _count(64, "Most completions that a process samples together.")
@@ -143,6 +176,11 @@ class PPOConfig(TrainingArguments):
         "this rollout. By default group under grpo, and else none.",
         choices=["none", "running", "first", "group", "batch"],
     )
+    multi_objective_aggregation: str = _setting(
+        "sum_then_normalize",
+        "The second scales each function within its group, and their sum over the rollout.",
+        choices=["sum_then_normalize", "normalize_then_sum"],
+    )
     stop_credit_at_spans: bool = _setting(False, "For a function with no reach: no credit for its later spans.")
     kl_coef: float = _not_negative(0.05, "Each token pays this times its log-prob less the reference's.")
     kl_target: float | None = _positive(None, "Steer kl_coef towards this many nats a completion. None keeps it fixed.")
@@ -158,9 +196,14 @@ class PPOConfig(TrainingArguments):
     )
     loss_type: str = _setting(
         "dapo",
-        "Average the policy loss over tokens, over each completion first, or over max_completion_length.",
-        choices=["dapo", "grpo", "dr_grpo"],
+        "Average the policy loss over tokens, over each completion first, over max_completion_length, or over each "
+        "micro-batch first. cispo is the first, with the ratio as a weight of at most epsilon_high.",
+        choices=["dapo", "grpo", "dr_grpo", "bnpo", "cispo"],
     )
+    importance_sampling_level: str = _setting(
+        "token", "With sequence, a completion has one ratio, as in GSPO.", choices=["token", "sequence"]
+    )
+    router_aux_loss_coef: float | None = _not_negative(None, "Of the experts' balancing loss. By default, the model's.")
     cliprange: float = _positive(0.2, "How far from 1 the ratio of probabilities may move for a gain.")
     epsilon_high: float | None = _positive(None, "The same for a ratio above 1. By default, cliprange.")
     entropy_coef: float = _not_negative(0.0, "The loss is lowered by this times the mean entropy of a token.")
@@ -182,7 +225,6 @@ class PPOConfig(TrainingArguments):
         self.top_k = self.top_k or 0
         self._fill_in_defaults()
         self._check_values()
-        self._check_groups()
         if isinstance(self.stop_strings, str):
             self.stop_strings = [self.stop_strings]
         if self.reward_reach is not None:
@@ -199,6 +241,11 @@ class PPOConfig(TrainingArguments):
         # Trainer would wrap several visible GPUs in DataParallel, whose replicas do not see our hooks' results.
         self._n_gpu: int = min(self.n_gpu, 1)
         check_launch(self)
+        if self.num_rollouts is None:
+            minibatch = self.per_device_train_batch_size * self.gradient_accumulation_steps * self.world_size
+            unit, self.chose_num_rollouts = math.lcm(self.num_generations, self.world_size), True
+            self.num_rollouts = -(-max(minibatch, 32) // unit) * unit
+        self._check_groups()
         if self.num_rollouts % self.world_size:
             raise ValueError(f"num_rollouts is {self.num_rollouts}, which {self.world_size} processes cannot share.")
         if self.critic_warmup_steps and self.weight_decay and self.deepspeed_plugin is not None:
@@ -206,6 +253,50 @@ class PPOConfig(TrainingArguments):
         if self.use_vllm and self.vllm_mode == "colocate" and will_shard(self):
             raise ValueError("A colocated vLLM does not work with ZeRO-3 or FSDP. Use vllm_mode='server'.")
         self._warn_of_what_has_no_effect()
+
+    @classmethod
+    def refused_settings(cls) -> dict[str, Any]:
+        """Those that can only be left at their defaults, which are given."""
+        return {setting.name: setting.default for setting in fields(cls) if setting.name in _UNSUPPORTED}
+
+    def loading_kwargs(self) -> dict[str, Any]:
+        given = cast(dict[str, Any], self.model_init_kwargs or {})
+        own = {name.removeprefix("torch_"): value for name, value in given.items() if value is not None}
+        return ({"trust_remote_code": True} if self.trust_remote_code else {}) | own
+
+    def built_in(self) -> dict[str, Any]:
+        """The settings that a trainer reads once, as it is made."""
+        inherited = {setting.name for setting in fields(TrainingArguments)} - _INHERITED.keys()
+        names = {setting.name for setting in fields(self)} - inherited - _READ_AT_EACH_USE
+        return {name: copy.copy(getattr(self, name)) for name in names - {"model_init_kwargs"}}
+
+    def sampling(self) -> dict[str, Any]:
+        """The settings that choose a token or end a completion, under `generation_kwargs`, by transformers' names."""
+        given = cast(dict[str, Any], self.generation_kwargs or {})
+        own = {name: getattr(self, name) for name in _SAMPLING[:5]} | {"do_sample": True}
+        return own | {_VLLM_NAMES.get(name, name): value for name, value in given.items() if value is not None}
+
+    def check_sampling(self) -> None:
+        settings, known = self.sampling(), _SAMPLING[:6] if self.use_vllm else _SAMPLING
+        same = {"do_sample": True, "temperature": self.temperature, "max_new_tokens": self.max_completion_length}
+        for name, value in settings.items():
+            if name not in known and same.get(name) != value:
+                raise ValueError(f"generation_kwargs has {name}={value!r}, and may set only {', '.join(known)}.")
+        if not (self.use_vllm and self.vllm_importance_sampling_correction):
+            return
+        if settings["repetition_penalty"] != 1:
+            raise ValueError("With vLLM, repetition_penalty needs vllm_importance_sampling_correction=False.")
+        if "sequence" in self.vllm_importance_sampling_mode and self.changes_distribution():
+            raise ValueError(
+                "With top_k, top_p or min_p, vLLM's probabilities are above the policy's at every token, so a long "
+                "completion's importance weight would be near 0. Set vllm_importance_sampling_mode='token_truncate'."
+            )
+
+    def changes_distribution(self) -> bool:
+        settings = self.sampling()
+        return bool(
+            settings["top_k"] or settings["min_p"] or (settings["top_p"], settings["repetition_penalty"]) != (1, 1)
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """Trackers write this down."""
@@ -233,6 +324,10 @@ class PPOConfig(TrainingArguments):
                     f"{name}={getattr(self, name)!r} compares the completions of a prompt, so it needs "
                     "num_generations of 2 or more. 8 is usual."
                 )
+        if self.refill_groups and (self.advantage_estimator == "gae" or self.whiten_advantages):
+            raise ValueError("refill_groups needs grpo or rloo, unwhitened: otherwise no group's advantages are all 0.")
+        if self.multi_objective_aggregation == "normalize_then_sum" and self.advantage_estimator != "grpo":
+            raise ValueError("multi_objective_aggregation='normalize_then_sum' needs advantage_estimator='grpo'.")
         if self.critic_warmup_steps and self.advantage_estimator != "gae":
             raise ValueError(f"critic_warmup_steps is set, but {self.advantage_estimator} has no critic. Use gae.")
 
@@ -247,7 +342,9 @@ class PPOConfig(TrainingArguments):
 
     def _check_values(self) -> None:
         for setting in fields(PPOConfig):
-            name, value, choices = setting.name, getattr(self, setting.name), setting.metadata.get("choices")
+            if (name := setting.name) == "num_rollouts" and name not in vars(self):  # a subclass derives it, later
+                continue
+            value, choices = getattr(self, name), setting.metadata.get("choices")
             kind = None if value is None and setting.default is None else _KINDS.get(setting) or _INHERITED.get(name)
             if kind and not (isinstance(value, int | float) and kind.holds(value)):
                 raise ValueError(f"{name} is {value!r}; it must be {kind.expected}.")
@@ -258,7 +355,7 @@ class PPOConfig(TrainingArguments):
             raise ValueError(f"reward_weights is {self.reward_weights!r}; each must be a finite number.")
         if self.stop_strings is not None and not all(isinstance(text, str) and text for text in self.stop_strings):
             raise ValueError(f"stop_strings is {self.stop_strings!r}; expected a list of strings, none of them empty.")
-        if self.kl_target is not None and (self.kl_coef == 0 or 0.2 * self.num_rollouts >= self.kl_horizon):
+        if self.kl_target is not None and (self.kl_coef == 0 or 0.2 * (self.num_rollouts or 32) >= self.kl_horizon):
             raise ValueError(
                 "kl_target needs a kl_coef above 0, and a kl_horizon above a fifth of num_rollouts. "
                 "For a fixed kl_coef, set kl_target to None."

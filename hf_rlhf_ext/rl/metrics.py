@@ -4,22 +4,24 @@ import json
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from importlib import import_module
 from itertools import islice, pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import pandas as pd
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..records import Rows
+from ..records import Rows, each_row
 from ..reports.page import LATEST, SAMPLES, warnings_of
 from ..reports.runs import Report, as_lines
-from ..rewards.protocol import blamed_on, call_by_keyword, token_ends
+from ..rewards.protocol import blamed_on, call_by_keyword, prompt_text, token_ends
 from ..rollout import Episode, Evaluation, Rollout
 from ..runtime.processes import all_reduce_sum, failing_together, means
 from ..statistics import group_std, masked_sum, moments, no_reduce
@@ -55,6 +57,7 @@ def rollout_metrics(rollout: Rollout, *, grouped: bool, shared: bool = True) -> 
 
 def evaluation_of(
     rollout: Rollout,
+    metrics: dict[str, float],
     manager: RewardManager,
     estimator: AdvantageEstimator,
     order: list[int],
@@ -64,7 +67,6 @@ def evaluation_of(
 ) -> Evaluation:
     """The same on every process. `order` numbers this process's episodes, among the `generations` of each row."""
     shared, kwargs = len(order) < len(dataset) * generations, manager.reward_kwargs(*rollout.origin[:2])
-    metrics = rollout_metrics(rollout, grouped=generations > 1, shared=shared)
     kwargs.pop("environments", None)  # they may not travel between processes
     entries = list(zip(order, readable(rollout, manager, estimator), zip(*kwargs.values(), strict=True), strict=True))
     _, episodes, values = zip(*sorted(gather_object(entries) if shared else entries), strict=True)
@@ -72,7 +74,8 @@ def evaluation_of(
         kwargs = dict(zip(kwargs, map(list, zip(*values, strict=True)), strict=True))
         with failing_together(), blamed_on("compute_metrics"):
             found = call_by_keyword(
-                compute_metrics, manager.with_columns([row for row in dataset for _ in range(generations)], kwargs)
+                compute_metrics,
+                manager.with_columns([row for row in each_row(dataset) for _ in range(generations)], kwargs),
             )
             metrics |= {name: float(value) for name, value in found.items()}
     return Evaluation(metrics, list(episodes))
@@ -113,6 +116,9 @@ class Logs:
     def add_rollout(self, metrics: dict[str, float]) -> None:
         self.latest = metrics
         self._rollouts.append(metrics)
+
+    def add_to_rollout(self, metrics: dict[str, float]) -> None:
+        self.latest |= metrics
 
     def add_sums(self, **sums: Tensor | None) -> None:
         """Sums over this process's tokens, and `tokens`, their number. They stay on the device until logged."""
@@ -181,4 +187,16 @@ class ReportCallback(TrainerCallback):
         if args.should_save:
             (folder := Path(args.output_dir, "completions")).mkdir(exist_ok=True)
             (folder / f"step_{step:06}.jsonl").write_text("".join(f"{line}\n" for line in lines))
-            tqdm.write(as_lines(episodes))
+            tqdm.write(as_lines(episodes, getattr(args, "num_completions_to_print", None) or 4))
+            for tracker in map(import_module, {"wandb", "trackio"}.intersection(args.report_to)):
+                tracker.log({"completions": tracker.Table(dataframe=_table(step, map(json.loads, lines)))})
+
+
+def _table(step: int, rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
+    """With a column for each function, and for each note."""
+    return pd.DataFrame(
+        {"step": step, "prompt": prompt_text(row["prompt"]), "completion": row["completion"], "reward": row["reward"]}
+        | row["rewards"]
+        | {name: str(note) for name, note in row["extra"].items() if name != "env_mask"}
+        for row in rows
+    )

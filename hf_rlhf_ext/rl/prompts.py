@@ -1,6 +1,7 @@
 """Which prompts, random numbers and rows belong to each step, and a dataset's rows as prompts to sample."""
 
 import hashlib
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from transformers import PreTrainedTokenizerBase
 from ..data.encoding import Encoder
 from ..data.errors import RowError, count_and_warn
 from ..data.messages import as_content
-from ..records import Row, Rows
+from ..records import Row, Rows, each_row
 from ..rollout import Prompts
 from ..terminal import get_logger
 
@@ -27,7 +28,7 @@ _PROMPTS, _TOKENS, _MINIBATCHES, _EVALUATION, _GLOBAL = range(5)
 
 @dataclass(frozen=True)
 class Schedule:
-    """Everything follows from the seed and the step alone.
+    """Everything follows from the seed, the step and the count of rollouts drawn.
 
     So resuming needs no saved generator, and any number of processes makes the same updates: row i of a rollout is
     the same episode everywhere, and lies with process i % processes. It belongs to group i // num_generations.
@@ -41,6 +42,9 @@ class Schedule:
     rank: int = 0
     processes: int = 1
     num_generations: int = 1
+    shuffles_prompts: bool = True
+    reshuffles: bool = True
+    """Whether each pass over a rollout has other minibatches. Under TRL's GRPO they stay."""
 
     @property
     def minibatches(self) -> int:
@@ -53,11 +57,13 @@ class Schedule:
     def steps_for(self, episodes: float) -> int:
         return int(-(-episodes // self.num_rollouts)) * self.steps_per_rollout
 
-    def prompt_rows(self, rollout: int, num_prompts: int) -> list[int]:
-        """The prompt of each of this process's rows. Every prompt is used once before any is used again."""
+    def prompt_rows(self, rollout: int, num_prompts: int | None) -> list[int]:
+        """The prompt of each of this process's rows. Each is used once before any is again. A stream has no number."""
         episodes = range(rollout * self.num_rollouts + self.rank, (rollout + 1) * self.num_rollouts, self.processes)
-        positions = (divmod(episode // self.num_generations, num_prompts) for episode in episodes)
-        return [int(_shuffled(self.data_seed, epoch, num_prompts)[index]) for epoch, index in positions]
+        numbers = [episode // self.num_generations for episode in episodes]
+        if num_prompts is None or not self.shuffles_prompts:
+            return [number % num_prompts for number in numbers] if num_prompts else numbers
+        return [int(_shuffled(self.data_seed, x // num_prompts, num_prompts)[x % num_prompts]) for x in numbers]
 
     def groups(self) -> Tensor:
         """The group of each of this process's rows."""
@@ -86,6 +92,7 @@ class Schedule:
         rows to every minibatch. For that they stand in a table, a minibatch to a line, and each column is shuffled.
         """
         epoch, line = divmod(step, self.minibatches)
+        epoch = epoch if self.reshuffles else epoch // self.num_ppo_epochs
         keys = np.random.default_rng([self.seed, _MINIBATCHES, epoch]).random(self.minibatches * self.minibatch_size)
         keys[self.num_rollouts :] = 2  # the gaps in a short last line stay there
         lines = keys.reshape(self.minibatches, -1).argsort(0)[line]
@@ -113,17 +120,18 @@ class PromptEncoder:
     ) -> None:
         self.tokenizer, self.max_length, self.template_kwargs = tokenizer, max_length, dict(template_kwargs or {})
         self.encoder = Encoder(tokenizer)
+        self.keeps_frame = True
         self._checked: set[str] = set()
         self._counts: Counter[str] = Counter()
 
     def check(self, dataset: Rows, name: str) -> str:
         """Encodes every prompt, so that a bad one is found before any training. Returns a hash of them all."""
         check_has_prompts(dataset, name)
-        digest, cut, rows = hashlib.sha256(), 0, enumerate(dataset)
+        digest, cut, rows = hashlib.sha256(), 0, enumerate(each_row(dataset))
         while batch := dict(islice(rows, 1024)):
-            for ids in self._encode(batch, name):
-                cut += len(fitted := self._fit(ids)) < len(ids)
-                digest.update(np.array(fitted, dtype="<i4").tobytes() + b"\xff" * 4)
+            for ids, was_cut in self._fitted(batch, name):
+                cut += was_cut
+                digest.update(np.array(ids, dtype="<i4").tobytes() + b"\xff" * 4)
         if cut and digest.hexdigest() not in self._checked:
             logger.warning(
                 f"{name}: {cut} of {len(dataset)} prompts lost their start, to fit in {self.max_length} tokens."
@@ -132,18 +140,18 @@ class PromptEncoder:
         return digest.hexdigest()
 
     def prompts(self, dataset: Rows, name: str, indices: list[int], group: Tensor, uniforms: Tensor) -> Prompts:
+        """`dataset` is a dict for the rows of a stream, which `check` has not seen."""
         rows = {index: dataset[index] for index in dict.fromkeys(indices)}
-        ids = dict(zip(rows, map(self._fit, self._encode(rows, name)), strict=True))
+        own = self.fitted(rows, name) if isinstance(dataset, dict) else [ids for ids, _ in self._fitted(rows, name)]
+        ids = dict(zip(rows, own, strict=True))
         return Prompts(indices, [rows[index] for index in indices], [ids[index] for index in indices], group, uniforms)
 
-    def fitted(self, rows: Mapping[int, Row]) -> list[list[int]]:
-        """For prompts that are known only as they are sampled, by their indices in the dataset."""
-        whole = self._encode(rows, "With its tools, the dataset")
-        cut = sum(len(self._fit(ids)) < len(ids) for ids in whole)
-        count_and_warn(
-            "Prompts with tools", self._counts, +Counter({f"cut at the start, to {self.max_length} tokens": cut})
-        )
-        return list(map(self._fit, whole))
+    def fitted(self, rows: Mapping[int, Row], name: str = "With its tools, the dataset") -> list[list[int]]:
+        """For prompts that are known only as they are sampled, by their indices in the dataset. Counts the cuts."""
+        found = self._fitted(rows, name)
+        cuts = Counter({f"cut at the start, to {self.max_length} tokens": sum(was_cut for _, was_cut in found)})
+        count_and_warn(name, self._counts, +cuts)
+        return [ids for ids, _ in found]
 
     def options_of(self, row: Row) -> dict[str, Any]:
         own = row.get("chat_template_kwargs") or {}
@@ -167,11 +175,36 @@ class PromptEncoder:
         start = self.tokenizer.eos_token_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
         return [tokens.ids or [start] for tokens in self.encoder.tokenize(texts)]
 
-    def _fit(self, ids: list[int]) -> list[int]:
-        if self.max_length is None or len(ids) <= self.max_length:
-            return ids
-        start = ids[:1] if ids[0] == self.tokenizer.bos_token_id and self.max_length > 1 else []
-        return start + ids[len(start) - self.max_length :]
+    def _fitted(self, rows: Mapping[int, Row], name: str) -> list[tuple[list[int], bool]]:
+        limit, found = self.max_length, []
+        for (index, row), ids in zip(rows.items(), self._encode(rows, name), strict=True):
+            if limit is None or len(ids) <= limit:
+                found.append((ids, False))
+            elif self.keeps_frame and not isinstance(row["prompt"], str):
+                found.append((self._cut_chat(index, row, name, limit), True))
+            else:
+                start = ids[:1] if ids[0] == self.tokenizer.bos_token_id and limit > 1 else []
+                found.append((start + ids[len(start) - limit :], True))
+        return found
+
+    def _cut_chat(self, index: int, row: Row, name: str, limit: int) -> list[int]:
+        """Keeps the system message, tools and headers. The oldest exchanges go, and then the last question's start."""
+        chat: Any = as_content(row["prompt"], "prompt")
+        asked = [place for place, message in enumerate(chat) if message["role"] == "user"]
+        question = chat[asked[-1]]["content"] if asked else ""
+
+        def encoded(cut: int) -> list[int]:
+            place, start = asked[min(cut, len(asked) - 1)], max(cut - len(asked) + 1, 0)
+            first = chat[place] | {"content": chat[place]["content"][start:]}
+            return self._encode({index: {**row, "prompt": [*chat[: asked[0]], first, *chat[place + 1 :]]}}, name)[0]
+
+        cuts = range(len(asked) + max(len(question) - 1, 0))
+        if (cut := bisect_left(cuts, True, key=lambda cut: len(encoded(cut)) <= limit)) == len(cuts):
+            raise ValueError(
+                f"{name}, row {index}: even with the user's text cut, the prompt is over {limit} tokens. Shorten its "
+                "system message or tools, or raise max_prompt_length."
+            )
+        return encoded(cut)
 
 
 def columns_of(rows: Sequence[Row]) -> dict[str, list[Any]]:
@@ -184,7 +217,8 @@ def check_has_prompts(dataset: Rows, name: str) -> None:
     """The checks that need no tokenizer."""
     if not hasattr(dataset, "__len__") or isinstance(dataset, str | Mapping):
         raise ValueError(
-            f'{name} is a {type(dataset).__name__}; expected a Dataset or a list of rows, each with a "prompt". '
+            f'{name} is a {type(dataset).__name__}; expected a Dataset, a list of rows with a "prompt", or for '
+            "training a datasets.IterableDataset. "
             'load_rows(source, kind="prompt") makes one.'
         )
     if len(dataset) == 0:

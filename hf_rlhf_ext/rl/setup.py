@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from accelerate.utils import set_seed
+from datasets import IterableDataset
 from peft import PeftConfig
 from torch import nn
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
-from ..generation.decoder import Decoder, Sampler, Stopping, eos_ids_of, stop_strings_of
+from ..data.errors import counted
+from ..generation.decoder import Decoder, Sampler, Stopping, eos_ids_of, logits_processors, stop_strings_of
 from ..generation.graphs import GraphDecoder
 from ..generation.tools import Toolbox
 from ..generation.vllm import Server, VLLMSampler, VLLMServerSampler, sampling_settings
@@ -28,6 +30,7 @@ from ..models.layers import (
     train_top_layers,
 )
 from ..models.loading import (
+    HUB_SETTINGS,
     QUANTISED_WITHOUT_ADAPTER,
     check_vocabulary,
     keep_4bit_trainable,
@@ -41,7 +44,7 @@ from ..models.loading import (
     with_adapter,
 )
 from ..models.policy import Policy, Reference
-from ..records import Model, Rows, as_reach
+from ..records import Model, Rows, as_reach, each_row
 from ..rewards.dense import Dense
 from ..rewards.protocol import RewardFunction, Run, call_if_present, check_arguments, is_reward_model
 from ..rewards.reward_model import RewardModel
@@ -59,9 +62,13 @@ def model_and_tokenizer(
 ) -> tuple[Any, Any]:
     """The model with its adapter and frozen layers."""
     set_seed(args.seed)  # an adapter starts from random numbers
-    tokenizer = tokenizer or tokenizer_of(model)
+    kwargs = args.loading_kwargs()
+    if args.model_init_kwargs and not isinstance(model, str | Path):
+        raise ValueError(f"The model is already loaded, so {', '.join(args.model_init_kwargs)} can't be applied.")
+    tokenizer = tokenizer or tokenizer_of(model, **{name: kwargs[name] for name in HUB_SETTINGS if name in kwargs})
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor's
     if isinstance(model, str | Path):
-        model = load_model(model, peft_config=peft_config)
+        model = load_model(model, peft_config=peft_config, **kwargs)
     elif peft_config is not None:
         if model is not causal_lm(model):
             raise ValueError("The model already has an adapter; leave out peft_config, or merge that adapter first.")
@@ -91,17 +98,47 @@ def model_and_tokenizer(
 
 def generation_config_of(model: Model, tokenizer: PreTrainedTokenizerBase, args: PPOConfig) -> GenerationConfig:
     """The run's sampling settings, to save with the model."""
+    settings, (eos_ids, stop_strings) = args.sampling(), _ends(model, tokenizer, args)
+    defaults = {"min_p": None, "repetition_penalty": 1}
+    more = (*defaults, "suppress_tokens", "bad_words_ids", "no_repeat_ngram_size")
     return GenerationConfig(
         do_sample=True,
         temperature=float(args.temperature),
-        top_k=args.top_k,
-        top_p=float(args.top_p),
+        top_k=settings["top_k"],
+        top_p=float(settings["top_p"]),
+        **{name: settings[name] for name in more if settings.get(name) != defaults.get(name)},
         max_new_tokens=args.max_completion_length,
-        stop_strings=stop_strings_of(tokenizer, args.stop_strings) or None,
+        stop_strings=stop_strings or None,
         bos_token_id=tokenizer.bos_token_id,
-        eos_token_id=eos_ids_of(causal_lm(model), tokenizer) or None,
+        eos_token_id=eos_ids or None,
         pad_token_id=tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
         use_cache=True,
+    )
+
+
+def _ends(model: Model, tokenizer: PreTrainedTokenizerBase, args: PPOConfig) -> tuple[list[int], list[str]]:
+    given = map(args.sampling().get, ("eos_token_id", "stop_strings"))
+    ids, strings = (list[Any]([x] if isinstance(x, int | str) else x or ()) for x in given)
+    return list(dict.fromkeys(eos_ids_of(causal_lm(model), tokenizer) + ids)), stop_strings_of(tokenizer, strings)
+
+
+def aux_loss_coef(model: Model, args: PPOConfig) -> float:
+    config, given = model.config.get_text_config(), args.router_aux_loss_coef
+    if not hasattr(config, "output_router_logits"):
+        if given:
+            raise ValueError(f"router_aux_loss_coef is set, but {config.model_type} has no router with such a loss.")
+        return 0.0
+    return getattr(config, "router_aux_loss_coef", 0.0) if given is None else given
+
+
+def description_of_run(args: PPOConfig, manager: RewardManager) -> str:
+    schedule, is_gae = schedule_of(args), args.advantage_estimator == "gae"
+    reaches = (manager.reach_of(index) for index in range(len(manager.names)))
+    rewards = (f"{name} (reach {'all' if x is None else x})" for name, x in zip(manager.names, reaches, strict=True))
+    return (
+        f"{'PPO with a critic' if is_gae else args.advantage_estimator.upper()}: rollouts of {args.num_rollouts} in "
+        f"groups of {args.num_generations}, minibatches of {min(schedule.minibatch_size, args.num_rollouts)}, "
+        f"{counted(args.num_ppo_epochs, 'epoch')} a rollout, {counted(args.max_steps, 'step')}; {', '.join(rewards)}"
     )
 
 
@@ -209,11 +246,12 @@ def sampler_of(
     policy: Policy, tokenizer: PreTrainedTokenizerBase, accelerator: Accelerator, args: PPOConfig
 ) -> Sampler:
     """Of single turns."""
-    stopping = Stopping(tokenizer, eos_ids_of(policy.model, tokenizer), stop_strings_of(tokenizer, args.stop_strings))
+    stopping, given = Stopping(tokenizer, *_ends(policy.model, tokenizer, args)), args.sampling()
     if not args.use_vllm:
-        decoder = GraphDecoder if args.use_cuda_graphs else Decoder
-        return decoder(policy, stopping, args.top_k, args.top_p, args.local_rollout_forward_batch_size)
-    settings = sampling_settings(stopping, args.temperature, args.top_k, args.top_p)
+        processors, cuts = logits_processors(given), (given["top_k"], given["top_p"])
+        decoder = GraphDecoder if args.use_cuda_graphs and not processors else Decoder
+        return decoder(policy, stopping, *cuts, args.local_rollout_forward_batch_size, given["min_p"] or 0, processors)
+    settings = sampling_settings(stopping, args.temperature, given)
     if args.vllm_mode == "server":
         server = Server(args.vllm_server_base_url or "http://127.0.0.1:8000", args.vllm_server_timeout)
         folder = Path(args.output_dir, "for_vllm") if args.process_index == 0 else None
@@ -292,32 +330,37 @@ def reward_functions(
 
 def check_rewards_fit(functions: Sequence[Any], dataset: Rows, toolbox: Toolbox | None, has_own_columns: bool) -> None:
     """`has_own_columns` says that the sampler adds some, which nobody knows beforehand."""
-    rows = [dataset[0]] if hasattr(dataset, "column_names") else dataset  # a list's rows may differ
+    rows = [dataset[0]] if hasattr(dataset, "column_names") else each_row(dataset)  # a list's rows may differ
     columns = dict.fromkeys(name for row in rows for name in row)
     columns |= dict.fromkeys(["environments", "turn_rewards"] if toolbox and toolbox.kinds else [])
     if toolbox is not None:
-        toolbox.check_rows(dataset)
+        toolbox.check_rows(each_row(dataset))
     for function in filterfalse(is_reward_model, functions):
         if not has_own_columns:
             check_arguments(function.func if isinstance(function, Dense) else function, columns)
-        call_if_present(function, "check_dataset", dataset)
+        call_if_present(function, "check_dataset", dataset if hasattr(dataset, "__iter__") else list(each_row(dataset)))
 
 
-def with_prompts(dataset: Rows | None, toolbox: Toolbox | None, args: PPOConfig) -> Any:
+def with_prompts(dataset: Any, toolbox: Toolbox | None, args: PPOConfig) -> Any:
     """An environment's `reset` can supply the whole prompt, and with one environment no dataset is needed."""
     empty = [{"role": "user", "content": ""}]
     if not (toolbox and toolbox.kinds):
         return dataset
     if dataset is None and not toolbox.is_routed and (args.max_steps > 0 or args.total_episodes):
         return [{"prompt": empty}] * (args.num_rollouts // args.num_generations)
-    return [{"prompt": empty, **row} for row in dataset] if dataset and "prompt" not in dataset[0] else dataset
+    if isinstance(dataset, IterableDataset):
+        return dataset.map(lambda row: {"prompt": empty, **row})
+    return (
+        [{"prompt": empty, **row} for row in each_row(dataset)] if dataset and "prompt" not in dataset[0] else dataset
+    )
 
 
 def schedule_of(args: PPOConfig) -> Schedule:
     seeds = args.seed, args.seed if args.data_seed is None else args.data_seed
     minibatch_size = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
     sizes = args.num_rollouts, minibatch_size, args.num_ppo_epochs
-    return Schedule(*seeds, *sizes, args.process_index, args.world_size, args.num_generations)
+    shuffling = args.shuffle_dataset, not hasattr(args, "num_iterations")
+    return Schedule(*seeds, *sizes, args.process_index, args.world_size, args.num_generations, *shuffling)
 
 
 def give_critic_its_rate(

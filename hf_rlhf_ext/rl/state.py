@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
+from transformers.trainer import TRAINER_STATE_NAME
 
 from ..records import check_version
 from ..rollout import Rollout
@@ -16,9 +17,11 @@ from ..runtime.resuming import check_unchanged
 from .advantages import RunningStd
 
 _STATE = "ppo_state.json"
-_FORMAT = 2
+_FORMAT = 3
 _TENSORS = ("input_ids", "attention_mask", "group", "finished", "loss_mask", "logprobs", "values", "entropy")
-_KEYS = {name: name for name in (*_TENSORS, "advantages", "returns")} | {"trunk": "frozen_hidden_states"}
+_KEYS = {name: name for name in (*_TENSORS, "advantages", "returns", "ref_logprobs")} | {
+    "trunk": "frozen_hidden_states"
+}
 """A rollout file's keys, each with its field of `Rollout`."""
 
 
@@ -31,17 +34,21 @@ class SavedState:
     """The last rollout's, for the logs."""
     first_kl_coef: float | None = None
     """The setting that `kl_coef` has been steered from."""
+    draws: int = 0
+    """Rollouts sampled so far, those for refilling included. The next prompts and random numbers follow from it."""
+    stream: dict[str, Any] | None = None
 
     def save(self, folder: Path) -> None:
         (folder / _STATE).write_text(json.dumps({"format_version": _FORMAT, **asdict(self)}, indent=1))
 
     @classmethod
-    def load(cls, folder: Path, fixed: dict[str, Any]) -> "SavedState":
+    def load(cls, folder: Path, fixed: dict[str, Any], steps_per_rollout: int) -> "SavedState":
         if not (folder / _STATE).is_file():
             raise ValueError(f"{folder} is not a PPO checkpoint: it has no {_STATE}.")
         saved = json.loads((folder / _STATE).read_text())
         check_version(version := saved.pop("format_version"), _FORMAT, folder / _STATE)
-        saved = migrated_state(saved, version)
+        step = json.loads((folder / TRAINER_STATE_NAME).read_text())["global_step"]
+        saved = migrated_state(saved, version, -(-step // steps_per_rollout))
         check_unchanged(saved.pop("fixed", {}), fixed, folder)
         return cls(running_std=RunningStd(**saved.pop("running_std")), **saved)
 

@@ -1,6 +1,7 @@
 """The RL loop as a `transformers.Trainer`: first the algorithm, then what `Trainer` needs to run it."""
 
 import copy
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -9,6 +10,7 @@ from typing import Any, cast
 
 import torch
 from accelerate.utils import set_seed
+from datasets import IterableDataset
 from peft import PeftConfig
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -30,19 +32,22 @@ from ..models.layers import (
 )
 from ..records import Model, Rows, each_row
 from ..rollout import Episodes, Evaluation, Prompts, Rewards, Rollout
-from ..runtime.checkpoints import read_marker
-from ..runtime.migrations import began_without_reach, clips_head_with_policy
+from ..runtime.checkpoints import FORMAT, read_marker, starting_point
+from ..runtime.migrations import EARLIER_NUM_ROLLOUTS, began_before_format_3, clips_head_with_policy
 from ..runtime.mixin import SafeTrainerMixin
 from ..runtime.processes import all_reduce_sum, failing_together, without_cudnn_attention
 from ..runtime.resuming import description_of_model, description_of_trained, hash_of_rows
-from ..statistics import explained_variance
+from ..statistics import explained_variance, masked_sum
+from ..terminal import printable
 from . import setup
 from .advantages import AdvantageEstimator
 from .config import PPOConfig
-from .losses import clipped_loss, token_weights, update_metrics
+from .losses import cispo_loss, clipped_loss, ratio_of, token_weights
 from .metrics import Logs, ReportCallback, evaluation_of, rollout_metrics
 from .prompts import PromptEncoder, check_has_prompts
+from .refill import refilled
 from .state import SavedState, load_rollout, save_rollout
+from .streams import Stream, as_rows
 
 _ROLLOUTS_BETWEEN_KLS = 16
 """With no KL penalty, the reference runs only for the logs."""
@@ -57,6 +62,7 @@ _FIXED_ON_RESUME = (
     "train_attention_only",
     "max_completion_length",
     "temperature",
+    "shuffle_dataset",
 )
 
 
@@ -66,7 +72,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
     Args:
         model: A Hub id, a folder, or a model.
         reward_funcs: One or a list: functions as in docs/rewards.md, or reward models or their names.
-        train_dataset: Rows with a `prompt`, as text or messages. The other columns go to the reward functions.
+        train_dataset: Rows with a `prompt`, as text or messages, or a stream of them. Other columns go to the rewards.
         compute_metrics: Called like a reward function on all of an evaluation's completions; returns a dict.
         peft_config: Train this adapter in place of the weights.
         value_model: A critic in place of a head on `model`: a reward model or a language model, or its name.
@@ -104,7 +110,10 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
 
     def policy_loss(self, logprobs: Tensor, batch: Rollout) -> Tensor:
         """A loss for each token, (batch, tokens) like `logprobs`. Only those in `batch.loss_mask` count."""
-        return clipped_loss(logprobs, batch.logprobs, batch.advantages, *self._clip_range())
+        ratio, (low, high) = ratio_of(logprobs, batch, self.args.importance_sampling_level), self._clip_range()
+        if self.args.loss_type == "cispo":
+            return cispo_loss(logprobs, ratio, batch.advantages, 1 + high)
+        return clipped_loss(ratio, batch.advantages, low, high)
 
     def get_batch_samples(self, _ticks: Any, num_batches: int, device: torch.device) -> tuple[list[Any], Any]:
         """This step's micro-batches and their count of tokens. Collects a rollout when the last is used up."""
@@ -112,22 +121,21 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
             return [], None
         step, schedule = self.state.global_step, self._schedule
         self._logs.start_step(time.perf_counter(), self.args.num_rollouts / schedule.steps_per_rollout)
+        self._check_settings()
         self._check_models()
         self._before_step = step, self._saved_state()
         if step % schedule.steps_per_rollout == 0:
             self.rollout = self._report.rollout = None  # frees the frozen blocks' output first
-            self.rollout = self._report.rollout = self._next_rollout(step // schedule.steps_per_rollout)
+            self.rollout = self._next_rollout()
         assert self.rollout is not None
         self._steps_taken += 1
 
-        rows = schedule.minibatch_rows(step).to(device)
-        # A group shares its prompt only within a micro-batch, so its rows are kept side by side.
-        batches = self.rollout.micro_batches(rows.sort().values if schedule.num_generations > 1 else rows, num_batches)
-        own_tokens = self.rollout.loss_mask[rows].sum()
-        tokens = all_reduce_sum(own_tokens).clamp(min=1)
+        rollout, rows = self.rollout, schedule.minibatch_rows(step).to(device)
+        tokens, size = self._tokens_of(rollout, rows), len(rows) * self.args.world_size
+        self._logs.add_sums(tokens=rollout.loss_mask[rows].sum())
+        batches = self._micro_batches(rollout, rows, num_batches)
         self._minibatch = batches, tokens
-        self._logs.add_sums(tokens=own_tokens)
-        return [{"rollout": batch, "rows": len(rows) * self.args.world_size} for batch in batches], tokens
+        return [{"rollout": batch, "rows": size} for batch in batches], tokens
 
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
@@ -137,48 +145,115 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         self.policy.detach_critic = args.detach_critic or is_warmup
         switch_dropout_off(self.policy.model)
         weights = token_weights(args.loss_type, batch.loss_mask, tokens, inputs["rows"], args.max_completion_length)
+        weights = weights * self._even_weight(batch, tokens) if args.loss_type == "bnpo" else weights
 
         def weighted_loss(logprobs: Tensor) -> Tensor:
             return weights * batch.by_token(self.policy_loss(logprobs, batch), "policy_loss")
 
+        by_token = not self._overrides("policy_loss") and args.importance_sampling_level == "token"
         with self.accelerator.autocast():
-            output, by_token = self.policy.forward(batch, model), not self._overrides("policy_loss")
-            loss, logprobs = self.policy.loss(output, batch, weighted_loss, args.entropy_coef, by_token=by_token)
+            output = self.policy.forward(batch, model, with_aux_loss=self._aux_loss_coef > 0)
+            entropy_coef = self._entropy_coef(batch, tokens)
+            loss, logprobs = self.policy.loss(output, batch, weighted_loss, entropy_coef, by_token=by_token)
             value_loss = self.critic.loss(output, batch)
-        metrics = update_metrics(logprobs, weighted_loss(logprobs), batch, *self._clip_range())
-        self._logs.add_sums(**metrics, value_loss=value_loss)
+        self._logs.add_sums(**self._update_metrics(logprobs, weighted_loss(logprobs), batch), value_loss=value_loss)
+        if output.aux_loss is not None:
+            aux_loss = output.aux_loss * batch.loss_mask.sum() * self._even_weight(batch, tokens)
+            self._logs.add_sums(aux_loss=aux_loss)
+            loss = loss + self._aux_loss_coef * aux_loss
         # The engines average over processes, and expect a gradient for every trained weight, be it 0.
         loss = (loss * 0 if is_warmup else loss) + (0 if value_loss is None else args.vf_coef * value_loss)
         return loss * args.world_size / tokens
 
-    def _next_rollout(self, index: int) -> Rollout:
-        args, schedule = self.args, self._schedule
+    def _next_rollout(self) -> Rollout:
+        rollout = self._report.rollout = self._draw()
+        kl = rollout.origin[3]
+        if self.args.refill_groups:
+            rollout, metrics = refilled(rollout, self._draw, self._without_kl, self.args.refill_groups, self._schedule)
+            self._logs.add_to_rollout(metrics)
+        if self.state.global_step >= self.args.critic_warmup_steps:  # until then the KL is 0, whatever its price
+            self.estimator.update_kl_coef(kl)
+        return rollout
+
+    def _draw(self) -> Rollout:
+        """Collect a rollout from the next prompts, and log it."""
+        args, schedule, index = self.args, self._schedule, self._draws
         set_seed(schedule.global_seed(index))
-        indices = schedule.prompt_rows(index, len(self.train_dataset))
-        uniforms = schedule.uniforms(index, args.max_completion_length)
-        prompts = self._encoder.prompts(self.train_dataset, "train_dataset", indices, schedule.groups(), uniforms)
+        with failing_together():  # a stream runs the user's code
+            rows: Any = self.train_dataset if self._stream is None else self._stream.take()
+            indices = schedule.prompt_rows(index, len(rows) if self._stream is None else None)
+            uniforms = schedule.uniforms(index, args.max_completion_length)
+            prompts = self._encoder.prompts(rows, "train_dataset", indices, schedule.groups(), uniforms)
+        self._draws += 1
         with self._inference():
             rollout = self.collect_rollout(prompts)
-            _, episodes, _, kl = rollout.origin
-            self.critic.calibrate(episodes, all_reduce_sum)
+            self.critic.calibrate(rollout.origin[1], all_reduce_sum)
 
-        metrics = rollout_metrics(rollout, grouped=args.num_generations > 1) | {"kl_coef": self.estimator.kl_coef}
+        metrics = self._rollout_metrics(rollout, grouped=args.num_generations > 1)
+        metrics["kl_coef"] = self.estimator.kl_coef
         if not self._needs_kl():
             metrics["kl"] = self._logs.latest.get("kl", 0.0)
         if args.advantage_estimator == "gae":
             values, returns = rollout.values[rollout.loss_mask], rollout.returns[rollout.loss_mask]
             metrics["explained_variance"] = explained_variance(values, returns, all_reduce_sum)
         self._logs.add_rollout(metrics)
-        if self.state.global_step >= args.critic_warmup_steps:  # until then the KL is 0, whatever its price
-            self.estimator.update_kl_coef(kl)
         return rollout
+
+    def _micro_batches(self, rollout: Rollout, rows: Tensor, count: int) -> list[Rollout]:
+        args = self.args
+        if args.num_generations > 1:  # a group shares its prompt only within a micro-batch, so it is kept side by side
+            rows = rows.sort().values
+        if count > 1 and (args.loss_type == "bnpo" or args.entropy_coef or self._aux_loss_coef):
+            # These may be means over a micro-batch, and TRL makes its own from rows of like length.
+            rows = rows[(rollout.completion_mask.sum(1) * rollout.loss_mask.any(1))[rows].argsort(stable=True)]
+        if self._may_skip_rows() and len(useful := rows[rollout.advantages[rows].any(1)]) < len(rows):
+            return rollout.micro_batches(useful, count, -(-len(useful) // args.per_device_train_batch_size))
+        return rollout.micro_batches(rows, count)
+
+    def _may_skip_rows(self) -> bool:
+        """Whether a row whose advantages are all 0 adds nothing to the gradient."""
+        args = self.args
+        has_other_terms = args.advantage_estimator == "gae" or args.entropy_coef or self._aux_loss_coef
+        return not (has_other_terms or args.loss_type == "bnpo" or self._overrides("policy_loss"))
+
+    def _tokens_of(self, rollout: Rollout, rows: Tensor) -> Tensor:
+        """What the step's loss is divided by."""
+        return all_reduce_sum(rollout.loss_mask[rows].sum()).clamp(min=1)
+
+    def _even_weight(self, batch: Rollout, tokens: Tensor) -> Tensor:
+        """The weight of `batch`'s tokens at which all micro-batches of all processes count alike."""
+        return tokens / (
+            self.args.gradient_accumulation_steps * self.args.world_size * batch.loss_mask.sum().clamp(min=1)
+        )
+
+    def _entropy_coef(self, batch: Rollout, tokens: Tensor) -> float:
+        return self.args.entropy_coef
+
+    def _without_kl(self, rollout: Rollout) -> Tensor:
+        """The advantages that the rewards alone give."""
+        _, episodes, rewards, kl = rollout.origin
+        return self.compute_advantages(episodes, rewards, 0 * kl)[0] if self.estimator.kl_coef else rollout.advantages
+
+    def _rollout_metrics(self, rollout: Rollout, *, grouped: bool, shared: bool = True) -> dict[str, float]:
+        return rollout_metrics(rollout, grouped=grouped, shared=shared)
+
+    def _update_metrics(self, logprobs: Tensor, losses: Tensor, batch: Rollout) -> dict[str, Tensor]:
+        """Sums over the trained tokens."""
+        (low, high), change = self._clipped(logprobs, batch), logprobs - batch.logprobs
+        by_token = {"policy_loss": losses, "clip_fraction": low | high, "approx_kl": 0.5 * change.square()}
+        return {name: masked_sum(values, batch.loss_mask).sum() for name, values in by_token.items()}
+
+    def _clipped(self, logprobs: Tensor, batch: Rollout) -> tuple[Tensor, Tensor]:
+        """The tokens on which the lower clip acts, and those on which the upper one does."""
+        ratio, (low, high) = ratio_of(logprobs, batch, self.args.importance_sampling_level), self._clip_range()
+        return (batch.advantages < 0) & (ratio < 1 - low), (batch.advantages > 0) & (ratio > 1 + high)
 
     def __init__(
         self,
         model: str | Model,
         reward_funcs: Any = None,
         args: PPOConfig | None = None,
-        train_dataset: Rows | None = None,
+        train_dataset: Rows | IterableDataset | None = None,
         eval_dataset: Rows | dict[str, Rows] | None = None,
         processing_class: PreTrainedTokenizerBase | None = None,
         *,
@@ -199,17 +274,14 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         toolbox = Toolbox(tools or (), environment_factory, args.tool_timeout) if tools or environment_factory else None
         if rollout_func and (toolbox or args.use_vllm):
             raise ValueError("rollout_func samples by itself, so it takes the place of tools, environments and vLLM.")
-        by_sequence = args.vllm_importance_sampling_correction and "sequence" in args.vllm_importance_sampling_mode
-        if args.use_vllm and by_sequence and (args.top_k or args.top_p < 1):
-            raise ValueError(
-                "With top_k or top_p, vLLM's probabilities are above the policy's at every token, so a long "
-                "completion's importance weight would be near 0. Set vllm_importance_sampling_mode='token_truncate'."
-            )
+        args.check_sampling()
         self._sources = toolbox, rollout_func is not None
-        train_dataset = setup.with_prompts(train_dataset, toolbox, args)
+        self.args: Any = args
+        self._schedule, self._stream, self._draws = setup.schedule_of(args), cast(Stream | None, None), 0
+        train_dataset, eval_dataset = setup.with_prompts(train_dataset, toolbox, args), as_rows(eval_dataset)
         if eval_dataset is not None and not isinstance(eval_dataset, dict):
             eval_dataset = setup.with_prompts(eval_dataset, toolbox, args)
-        datasets = {"train_dataset": train_dataset, **_named(eval_dataset, "eval_dataset")}
+        datasets = {"train_dataset": self._known_rows(train_dataset), **_named(eval_dataset, "eval_dataset")}
         for name, dataset in datasets.items():
             check_has_prompts(dataset, name)
         if optimizers[0] is not None and peft_config is not None:
@@ -230,10 +302,9 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         self._encoder = PromptEncoder(tokenizer, prompt_limit, cast(Any, args.chat_template_kwargs))
         for name, dataset in datasets.items():
             self._encoder.check(dataset, name)
-        self._schedule = setup.schedule_of(args)
         self._derived_steps = None
         if args.max_steps <= 0:
-            args.max_steps = self._derived_steps = self._steps_through(train_dataset, args)
+            args.max_steps = self._derived_steps = self._steps_through(train_dataset)
 
         super().__init__(
             model,
@@ -268,7 +339,8 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         self.rollout = None
         self._resumed: SavedState | None = None
         self._signature: list[float] = []
-        self._steps_taken, self._clips_head_apart = 0, args.detach_critic
+        self._steps_taken, self._clips_head_apart, self._is_evaluating = 0, args.detach_critic, False
+        self._aux_loss_coef, self._settings = setup.aux_loss_coef(model, args), args.built_in()
 
     def _sampler(self, toolbox: Toolbox | None, rollout_func: Callable[..., Any] | None) -> Sampler:
         tokenizer, args = self.processing_class, self.args
@@ -284,37 +356,86 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         return TurnSampler(sampler, toolbox, ToolFormat(tokenizer), encode, options, most, with_values)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        self._steps_taken, self.rollout, self._resumed = 0, None, None
-        self._clips_head_apart, self._report.rollout = self.args.detach_critic, None
-        self.estimator.shares_stops, self.reward_manager.uses_own_reach = False, True
+        self._check_settings()
+        self._steps_taken, self._draws, self.rollout, self._resumed, self._report.rollout = 0, 0, None, None, None
+        self._take_defaults(resume_from_checkpoint or self.args.resume_from_checkpoint)
         self._take_dataset()
+        if self.args.should_log:
+            print(printable(setup.description_of_run(self.args, self.reward_manager)), file=sys.stderr, flush=True)
         with dropout_restored(self.policy.model), self._sampling_settings(), without_cudnn_attention():
             output = super().train(resume_from_checkpoint, *args, **kwargs)
         if self.args.load_best_model_at_end and self.state.best_model_checkpoint and not is_sharded(self.accelerator):
             self.critic.load(Path(self.state.best_model_checkpoint))
         return output
 
+    def _check_settings(self) -> None:
+        for name, value in self._settings.items():
+            if getattr(self.args, name) != value:
+                raise ValueError(
+                    f"{name} was changed from {value!r} to {getattr(self.args, name)!r}, but the trainer is built on "
+                    "it. Set it before the trainer is made."
+                )
+
+    def _take_defaults(self, resume: str | bool | None) -> None:
+        """A run goes on under the defaults with which it began."""
+        args, checkpoint = self.args, resume and starting_point(self.args.output_dir, resume)
+        marker = read_marker(checkpoint) if checkpoint else {"began_in_format": FORMAT}
+        is_early = began_before_format_3(marker)
+        self._clips_head_apart = args.detach_critic and not clips_head_with_policy(marker)
+        self.estimator.shares_stops = is_early
+        self.reward_manager.uses_own_reach = self._encoder.keeps_frame = not is_early
+        self._aux_loss_coef = setup.aux_loss_coef(self.policy.model, args) * (not is_early)
+        if is_early and args.chose_num_rollouts:
+            args.num_rollouts = self._settings["num_rollouts"] = EARLIER_NUM_ROLLOUTS
+            self._schedule = setup.schedule_of(args)
+        if args.num_rollouts < self._schedule.minibatch_size and not (is_early or args.takes_short_steps):
+            raise ValueError(
+                f"num_rollouts is {args.num_rollouts}, less than a minibatch of {self._schedule.minibatch_size}: "
+                "per_device_train_batch_size × gradient_accumulation_steps × processes. Raise it, or lower those."
+            )
+
+    def _known_rows(self, dataset: Any) -> Rows:
+        """All of a dataset's rows. A stream is opened, and gives its first block."""
+        args = self.args
+        if not isinstance(dataset, IterableDataset):
+            self._stream = None
+            return dataset
+        if args.max_steps <= 0 and not args.total_episodes:
+            raise ValueError("train_dataset is a stream, which has no length. Set max_steps or total_episodes.")
+        if self._stream is None or self._stream.taken or self._stream.dataset is not dataset:
+            seed = self._schedule.data_seed if args.shuffle_dataset else None
+            self._stream = Stream(dataset, args.num_rollouts // args.num_generations, seed)
+        return self._stream.block
+
     def _take_dataset(self) -> None:
         """`train_dataset` may have been changed or replaced since the trainer was made."""
-        dataset, args = self.train_dataset, self.args
+        dataset, args = self._known_rows(self.train_dataset), self.args
         fingerprint = self._encoder.check(dataset, "train_dataset")
         setup.check_rewards_fit(self.reward_manager.functions, dataset, *self._sources)
         if args.max_steps == self._derived_steps:
-            args.max_steps = self._derived_steps = self._steps_through(dataset, args)
+            args.max_steps = self._derived_steps = self._steps_through(dataset)
         self._fixed |= {
             **{name: getattr(args, name) for name in _FIXED_ON_RESUME},
             "the minibatch size": self._schedule.minibatch_size,
             "what is trained": description_of_trained(self.policy.model, self.reference.weights),
             "train_dataset": f"{len(dataset)} prompts with hash {fingerprint[:12]}",
             "the hash of train_dataset's rows": hash_of_rows(each_row(dataset)),
+            "whether beta is set": bool(getattr(args, "beta", 0)),  # a saved rollout holds the reference's log-probs
         }
+        if self._stream is not None:
+            self._fixed |= dict.fromkeys(["train_dataset", "the hash of train_dataset's rows"], "a stream")
 
     def _fixed_on_resume(self) -> dict[str, Any]:
         return self._fixed
 
-    def _steps_through(self, dataset: Rows, args: PPOConfig) -> int:
-        episodes = args.total_episodes or args.num_train_epochs * len(dataset) * args.num_generations
-        return self._schedule.steps_for(episodes)
+    def _steps_through(self, dataset: Rows) -> int:
+        args = self.args
+        return self._schedule.steps_for(
+            args.total_episodes or args.num_train_epochs * len(dataset) * args.num_generations
+        )
+
+    def _steps_an_epoch(self, prompts: int) -> int:
+        return self._schedule.steps_for(prompts * self.args.num_generations)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         is_new = self.optimizer is None
@@ -325,7 +446,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
 
     def get_train_dataloader(self) -> DataLoader:
         """A dummy, whose length lets `Trainer` count epochs. The real batches come from `get_batch_samples`."""
-        steps = self._schedule.steps_for(len(self.train_dataset) * self.args.num_generations)
+        steps = self.args.max_steps if self._stream else self._steps_an_epoch(len(self.train_dataset))
         ticks: Any = range(steps * self.args.gradient_accumulation_steps)
         return DataLoader(ticks)
 
@@ -350,7 +471,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         for prefix, dataset in _named(self._eval_rows(eval_dataset), metric_key_prefix).items():
             started = time.time()
             metrics |= {f"{prefix}_{name}": value for name, value in self.sample(dataset).metrics.items()}
-            metrics |= speed_metrics(prefix, started, num_samples=len(dataset))
+            metrics |= speed_metrics(prefix, started, num_samples=len(dataset), num_steps=1)
         self.log(metrics)
         self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
@@ -358,20 +479,25 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
     def sample(self, dataset: Rows | None = None, *, reference: bool = False) -> Evaluation:
         """`evaluate`'s metrics and the episodes behind them, unlogged. `reference` samples the model as it began."""
         dataset, generations = self._eval_rows(dataset), self.args.num_generations_eval or self.args.num_generations
+        self._check_settings()
         self._encoder.check(dataset, "eval_dataset")
         own = self._schedule.evaluation_rows(count := len(dataset) * generations)
         uniforms, group = self._schedule.evaluation_uniforms(count, self.policy.max_new_tokens)[own], own // generations
         prompts = self._encoder.prompts(dataset, "eval_dataset", group.tolist(), group, uniforms)
         with self._inference(), self.reference.reference_weights() if reference else nullcontext():
             rollout = self.collect_rollout(prompts, training=False)
-            parts = rollout, self.reward_manager, self.estimator
+            with swapped_attributes(self, _is_evaluating=True):
+                metrics = self._rollout_metrics(rollout, grouped=generations > 1, shared=len(own) < count)
+            parts = rollout, metrics, self.reward_manager, self.estimator
             return evaluation_of(*parts, own.tolist(), dataset, generations, self.compute_metrics)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
-            logs |= self._logs.flush()
-        rollouts = -(-self.state.global_step // self._schedule.steps_per_rollout)
-        super().log(logs | {"episodes": rollouts * self.args.num_rollouts}, start_time)
+            logs |= self._flush_logs()
+        super().log(logs | {"episodes": self._draws * self.args.num_rollouts}, start_time)
+
+    def _flush_logs(self) -> dict[str, float]:
+        return self._logs.flush()
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Saves a plain model or adapter, with its sampling settings and, apart from it, the critic."""
@@ -392,16 +518,15 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
             super().save_model(output_dir, _internal_call)
 
     def _saved_state(self) -> SavedState:
-        estimator = self.estimator
-        return SavedState(
-            self._signature, estimator.kl_coef, estimator.running_std, self._logs.latest, self.args.kl_coef
-        )
+        estimator, stream = self.estimator, self._stream.state_dict() if self._stream else None
+        carried = estimator.kl_coef, estimator.running_std, self._logs.latest
+        return SavedState(self._signature, *carried, self.args.kl_coef, self._draws, stream)
 
     def _restore(self, folder: Path) -> None:
-        self._resumed = saved = SavedState.load(folder, self._fixed)
-        self._clips_head_apart &= not clips_head_with_policy(read_marker(folder))
-        self.estimator.shares_stops = began_without_reach(read_marker(folder))
-        self.reward_manager.uses_own_reach = not self.estimator.shares_stops
+        self._resumed = saved = SavedState.load(folder, self._fixed, self._schedule.steps_per_rollout)
+        self._draws = saved.draws
+        if self._stream is not None and saved.stream is not None:
+            self._stream.load_state_dict(saved.stream)
         self.critic.load(folder)
         self.rollout = load_rollout(folder, self.args.process_index, self.args.device)
         self.estimator.running_std, self._logs.latest = saved.running_std, saved.metrics
@@ -428,10 +553,14 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         return self.args.kl_coef > 0 or is_logged or self._overrides("compute_advantages")
 
     def _overrides(self, method: str) -> bool:
-        return getattr(getattr(self, method), "__func__", None) is not getattr(PPOTrainer, method)
+        return not getattr(getattr(self, method), "__module__", "").startswith(f"{__package__}.")
 
     def _clip_range(self) -> tuple[float, float]:
-        return self.args.cliprange, self.args.epsilon_high or self.args.cliprange
+        """How far below and above 1. As in TRL, cispo's `epsilon_high` is the largest ratio itself."""
+        args = self.args
+        if args.loss_type == "cispo":
+            return 1.0, (args.epsilon_high or 5.0) - 1
+        return args.cliprange, args.epsilon_high or args.cliprange
 
     def _rate(self) -> float:
         """The share of its full learning rate that the schedule gives this step."""
@@ -442,7 +571,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
     def _eval_rows(self, given: Any) -> Any:
         if given is None and self.eval_dataset is None:
             raise ValueError("Evaluation needs an eval_dataset.")
-        return self.eval_dataset if given is None else given
+        return self.eval_dataset if given is None else as_rows(given)
 
     def _sampling_settings(self) -> AbstractContextManager[None]:
         """The model is saved with them, and otherwise keeps its own."""

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+EARLIER_NUM_ROLLOUTS = 32
+"""The default before format 3, whatever the minibatch."""
 _FIXED_IN_FORMAT_1 = {"num_generations": 1, "advantage_estimator": "gae", "value_model": None, "ref_model": None}
 _RECIPE_DEFAULTS = {
     ("ppo_imdb", 1): {"warm_up": False, "stop_credit_at_spans": True},
@@ -16,12 +18,12 @@ def migrated_marker(marker: dict[str, Any]) -> dict[str, Any]:
     return {"began_in_format": 1, "fixed": {}, "origin": [], "learning_rate": None} | marker
 
 
-def migrated_state(state: dict[str, Any], version: int) -> dict[str, Any]:
+def migrated_state(state: dict[str, Any], version: int, rollouts: int) -> dict[str, Any]:
     """Of `ppo_state.json`. Format 1 holds what is `fixed` on resuming here, and not in the checkpoint's marker."""
     if version == 1:
         state["running_std"], state["metrics"] = state.pop("spread"), state.pop("figures")
         state["fixed"] |= _FIXED_IN_FORMAT_1
-    return state
+    return state if version >= 3 else state | {"draws": rollouts}  # each of the `rollouts` so far was one draw
 
 
 def migrated_rollout(tensors: dict[str, Tensor], version: int) -> dict[str, Tensor]:
@@ -36,8 +38,11 @@ def clips_head_with_policy(marker: dict[str, Any]) -> bool:
     return marker["began_in_format"] == 1
 
 
-def began_without_reach(marker: dict[str, Any]) -> bool:
-    """No function had a reach of its own then, and under gae any function's span stopped the credit of all."""
+def began_before_format_3(marker: dict[str, Any]) -> bool:
+    """No function had a reach of its own then, and under gae any function's span stopped the credit of all.
+
+    A long chat lost its first tokens, experts had no balancing loss, and a rollout could be less than a minibatch.
+    """
     return marker["began_in_format"] < 3
 
 

@@ -26,11 +26,13 @@ from yaml import YAMLError
 
 from ..compat import trlx
 from ..data.loading import load_rows
-from ..models.loading import QUANTISED_WITHOUT_ADAPTER, Task, load_model, quantization
+from ..models.loading import HUB_SETTINGS, QUANTISED_WITHOUT_ADAPTER, Task, load_model, quantization
+from ..pages import PAGES
 from ..rewards import MathAnswer, from_verl
 from ..rewards import __all__ as BUILT_IN
 from ..rewards.dense import PARTS, Dense
 from ..rewards.protocol import ARGUMENTS, RewardFunction
+from ..rl.config import PPOConfig
 from ..runtime.checkpoints import locked, read_marker, starting_point
 from ..runtime.migrations import earlier_defaults
 from ..runtime.processes import check_launch, failing_together, fill_in_device
@@ -40,6 +42,9 @@ logger = get_logger(__name__)
 
 Script = TypeVar("Script")
 _UNCHOSEN = "runs/*"
+_COUNTERPARTS = {"num_ppo_epochs": "num_iterations", "cliprange": "epsilon", "num_rollouts": "generation_batch_size"}
+_COUNTERPARTS |= {trls: ours for ours, trls in _COUNTERPARTS.items()}
+_COUNTERPARTS |= {"beta": "kl_coef", "steps_per_generation": "num_rollouts", "dataset_name": "dataset"}
 
 
 @dataclass
@@ -65,14 +70,21 @@ class RecipeArguments(ModelConfig):
         if self.lora_task_type != ModelConfig.lora_task_type:
             logger.warning("lora_task_type has no effect here: an adapter's task follows from what the recipe trains.")
 
-    def load_tokenizer(self) -> Any:
-        return AutoTokenizer.from_pretrained(self.model_name_or_path, revision=self.model_revision)
+    def load_tokenizer(self, **from_pretrained_kwargs: Any) -> Any:
+        kwargs = {"revision": self.model_revision} | from_pretrained_kwargs
+        return AutoTokenizer.from_pretrained(self.model_name_or_path, **kwargs)
+
+    def load_for(self, config: PPOConfig) -> tuple[Any, Any]:
+        """The model and its tokenizer. Uses up `config`'s `model_init_kwargs`."""
+        kwargs, config.model_init_kwargs = config.loading_kwargs(), None
+        return self.load_model(**kwargs), self.load_tokenizer(**{x: kwargs[x] for x in HUB_SETTINGS if x in kwargs})
 
     def load_model(self, task: Task = "causal_lm", **from_pretrained_kwargs: Any) -> Any:
         """`hf_rlhf_ext.load_model` with these flags."""
         dtype = self.dtype or "auto"
         in_4bit = get_quantization_config(replace(cast(Any, self), dtype="float32") if dtype == "auto" else self)
         settings = {
+            "dtype": dtype,
             "revision": self.model_revision,
             "attn_implementation": self.attn_implementation,
             "quantization_config": quantization(True, dtype) if self.load_in_8bit else in_4bit,
@@ -81,7 +93,7 @@ class RecipeArguments(ModelConfig):
         adapter, name = get_peft_config(self), self.model_name_or_path
         if adapter == get_peft_config(ModelConfig(use_peft=True)) and find_adapter_config_file(name):
             adapter = None  # --use_peft alone goes on with a saved adapter, whatever its rank
-        return load_model(name, task=task, peft_config=adapter, dtype=dtype, **given)
+        return load_model(name, task=task, peft_config=adapter, **given)
 
 
 @dataclass
@@ -148,6 +160,10 @@ def parse_arguments(
     runs/`name`-2, and so on.
     """
     argv = list(sys.argv[1:] if argv is None else argv)
+    if name in PAGES and {"-h", "--help"} & set(argv):
+        print(PAGES[name])
+        sys.exit()
+    argv = ["--help" if word == "--help-all" else word for word in argv]
     if not isinstance(config_class, type):
         config_class = config_class(_Parser([script_class], defaults, partial=True).read(argv)[0])
 
@@ -156,7 +172,12 @@ def parse_arguments(
         vars(given).update({key: value for key, value in earlier.items() if getattr(given, key, None) is None})
         return {**(defaults_for(given) if defaults_for else {}), **earlier}
 
-    script, config = _Parser([script_class, config_class], defaults, own_defaults).read(argv)
+    script, config = (parser := _Parser([script_class, config_class], defaults, own_defaults)).read(argv)
+    if isinstance(config, PPOConfig):
+        sizes = ("num_rollouts", "per_device_train_batch_size", "gradient_accumulation_steps")
+        config.takes_short_steps = all(
+            x not in parser.given and getattr(config, x) == parser.get_default(x) for x in sizes
+        )
 
     check_launch(config)
     if "tensorboard" in config.report_to and not is_tensorboard_available():
@@ -183,6 +204,7 @@ class _Parser(TrlParser):
         defaults_for: Callable[[Any], Mapping[str, Any]] | None = None,
         partial: bool = False,
     ) -> None:
+        self.refused = {name for kind in classes if issubclass(kind, PPOConfig) for name in kind.refused_settings()}
         super().__init__(classes, allow_abbrev=False, add_help=not partial)
         self.names = [field.name for kind in classes for field in fields(kind) if field.init]
         self.defaults_for, self.partial = defaults_for, partial
@@ -206,6 +228,8 @@ class _Parser(TrlParser):
     def add_argument(self, *names: str, **options: Any) -> Any:
         """Settings that default to None: a switch needs no value, and a number can be given as None again."""
         kind = options.get("type")
+        if names[0].removeprefix("--").removeprefix("no_") in self.refused:
+            options["help"] = argparse.SUPPRESS
         if getattr(kind, "__name__", None) == "string_to_bool":  # TRL has its own copy of that function
             options |= {"nargs": "?", "const": True}
         elif kind in (int, float) and options.get("default", 0) is None:
@@ -256,7 +280,10 @@ class _Extend(argparse.Action):
 
 
 def _nearest(word: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.3)
+    known, dashes = list(known), "--" * word.startswith("--")
+    if (ours := dashes + _COUNTERPARTS.get(word.removeprefix("--"), "")) in known:
+        return f" Its counterpart here is {ours}."
+    nearest = difflib.get_close_matches(word, known, n=1, cutoff=0.3)
     return f" The nearest is {nearest[0]}." if nearest else " --help lists them."
 
 

@@ -44,13 +44,13 @@ _FIXED = (
     "num_generations",
     "temperature",
     "top_k",
-    "top_p",
+    *("top_p", "min_p", "repetition_penalty", "generation_kwargs"),
     "max_completion_length",
     "stop_strings",
     "reward_weights",
     "missing_eos_penalty",
 )
-_SETTINGS, _FORMAT = "sample_settings.json", 1
+_SETTINGS, _FORMAT = "sample_settings.json", 2
 FILES = ("pairs", "best", "prompts", "steps")
 
 
@@ -76,8 +76,11 @@ def write_samples(
     # The majority's answer will stand in, so the rewards are checked against rows that have one.
     checked = rows if has_gold else rows.select([0]).map(lambda _: {"ground_truth": "0"})
     functions = setup.reward_functions(rewards, None, config, [checked], None, False)
-    model, tokenizer = script.load_model().requires_grad_(False).eval(), script.load_tokenizer()
+    model, tokenizer = script.load_for(config)
+    model.requires_grad_(False).eval()
     encoder = PromptEncoder(tokenizer, setup.prompt_limit([model], config), cast(Any, config.chat_template_kwargs))
+    saved = Path(config.output_dir, _SETTINGS)
+    encoder.keeps_frame = not saved.is_file() or json.loads(saved.read_text())["format_version"] > 1  # as it began
     digest = hashlib.sha256(encoder.check(rows, "dataset").encode())
     for row in rows:
         digest.update(json.dumps(row, sort_keys=True, default=str).encode())

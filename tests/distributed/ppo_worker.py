@@ -9,6 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from datasets import IterableDataset
 from peft import LoraConfig
 from safetensors.torch import save_model
 from torch.distributed.fsdp import fully_shard
@@ -21,7 +22,7 @@ from hf_rlhf_ext.scripting import RecipeArguments, train_and_save
 from tests.manual import GSPOTrainer, RankTrainer, plain_gspo_loss
 from tests.plain import plain_logprobs
 from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import PROMPTS, AtStep, letters, logged, make_trainer, weights
+from tests.tiny_ppo import PROMPTS, AtStep, letters, logged, make_trainer, numbered, one_in_three, weights
 
 RANK, PROCESSES = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 ON_GPU = torch.cuda.is_available() and "ACCELERATE_MIXED_PRECISION" in os.environ
@@ -110,6 +111,21 @@ def groups(folder):
     settings = {"num_rollouts": 18, "num_generations": 3, "scale_rewards": "group", "center_rewards": False}
     settings |= {"loss_type": "grpo", "entropy_coef": 0.01, "max_completion_length": 6, "missing_eos_penalty": 1.0}
     return trained_and_resumed(folder, reward=some, advantage_estimator="grpo", **settings)
+
+
+def refilled_stream(folder, **settings):
+    settings = {"advantage_estimator": "grpo", "num_generations": 2, "refill_groups": 1, "kl_coef": 0} | settings
+    settings |= {"prompts": IterableDataset.from_generator(numbered), "kl_target": None, "center_rewards": False}
+
+    def reward(completion_ids, number=None):  # the evaluation's rows have no number
+        return one_in_three(number or [0] * len(completion_ids), completion_ids)
+
+    return trained_and_resumed(folder, reward=reward, **settings)
+
+
+def refilled_unevenly(folder):
+    """A group of three can take only every other place, so one process would choose otherwise."""
+    return refilled_stream(folder, num_generations=3, num_rollouts=18)
 
 
 def with_every_reach(folder, **settings):

@@ -14,7 +14,7 @@ from tests.launching import launch
 from tests.tiny_ppo import assert_same_weights
 
 PPO = ["whole", "top", "lora", "groups", "value_model", "own_advantages"]
-PPO += ["reach_under_gae", "reach_under_grpo", "reach_under_rloo"]
+PPO += ["reach_under_gae", "reach_under_grpo", "reach_under_rloo", "refilled_stream"]
 needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="DeepSpeed is not installed")
 
 
@@ -36,6 +36,7 @@ def ddp(tmp_path_factory):
         folder,
         *PPO,
         "in_bf16",
+        "refilled_unevenly",
         "reward_raises_on_one",
         "signal_reaches_one",
         "sft",
@@ -63,7 +64,7 @@ def test_two_processes_make_the_updates_logs_and_evaluations_of_one(ddp, alone, 
         assert_like_one_process(found, alone(scenario))
 
 
-@pytest.mark.parametrize("scenario", [*PPO, "in_bf16"])
+@pytest.mark.parametrize("scenario", [*PPO, "in_bf16", "refilled_unevenly"])
 def test_two_processes_resume_bit_for_bit(ddp, scenario):
     assert_same_weights(*(found["weights"] for found in results(ddp, scenario)))
     for found in results(ddp, scenario):

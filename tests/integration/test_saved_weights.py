@@ -120,7 +120,12 @@ def test_any_model_is_saved_as_it_was_trained_and_loads_from_a_moved_folder(tmp_
     run, moved, is_quantised = tmp_path / "run", tmp_path / "far" / "away", way["start"].endswith("-bit")
     try:
         model, tokenizer = model_for(way, tmp_path / "start", run)
-    except (ValueError, TypeError, RuntimeError, AttributeError):  # peft has no such initialisation for these layers, or there is no adapter
+    except (
+        ValueError,
+        TypeError,
+        RuntimeError,
+        AttributeError,
+    ):  # peft has no such initialisation for these layers, or there is no adapter
         assert is_quantised or way["init"] not in (True, False, "gaussian")
         return
     if way["trainer"] == "dpo" and (way["modules"] in ("head", "both") or way["modules"] == "tokens" and way["tied"]):

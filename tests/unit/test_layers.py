@@ -10,7 +10,9 @@ import pytest
 from tests.tiny_ppo import AtStep, make_trainer
 
 ROOT = Path(__file__).parents[2]
-ORDER = "records terminal background statistics rollout data models rewards collators runtime generation reports rl"
+ORDER = (
+    "pages records terminal background statistics rollout data models rewards collators runtime generation reports rl"
+)
 ORDER = [*ORDER.split(), "trainers", "compat", "scripting", "cli"]
 PUBLIC = ("hf_rlhf_ext", "hf_rlhf_ext.rewards", "hf_rlhf_ext.scripting", "hf_rlhf_ext.compat.trlx")
 

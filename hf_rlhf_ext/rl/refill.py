@@ -1,0 +1,57 @@
+"""Putting groups that teach something in the place of those that do not, as DAPO does (Yu et al., 2025)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..rollout import Rollout
+from ..runtime.processes import all_reduce_sum
+from .prompts import Schedule
+
+_LEAST_ADVANTAGE = 1e-6
+
+
+def refilled(
+    first: Rollout,
+    draw: Callable[[], Rollout],
+    advantages: Callable[[Rollout], Tensor],
+    rounds: int,
+    schedule: Schedule,
+) -> tuple[Rollout, dict[str, float]]:
+    """`first`, with its idle groups replaced from up to `rounds` more rollouts, and the metrics of that.
+
+    No row moves between processes, so a group takes only a place whose rows lie with the same processes as its own.
+    """
+    size, count = schedule.num_generations, schedule.num_rollouts // schedule.num_generations
+
+    def useful(rollout: Rollout) -> list[int]:
+        rows = (advantages(rollout).where(rollout.loss_mask, 0).abs() > _LEAST_ADVANTAGE).any(1)
+        return all_reduce_sum(torch.bincount(rollout.group[rows], minlength=count)).nonzero()[:, 0].tolist()
+
+    rollout, idle, drawn, unused = first, sorted(set(range(count)) - set(useful(first))), 0, 0
+    while idle and drawn < rounds:
+        more, drawn, rows = draw(), drawn + 1, torch.arange(len(first), device=first.group.device)
+        for group in useful(more):
+            if (place := next((x for x in idle if (x - group) * size % schedule.processes == 0), None)) is None:
+                unused += 1
+                continue
+            idle.remove(place)
+            rows[first.group == place] = len(first) + (more.group == group).nonzero()[:, 0]
+        rollout = _chosen_from(rollout, more, rows)
+    return rollout, {"refill/rounds": drawn, "refill/idle_groups": len(idle), "refill/unused_groups": unused}
+
+
+def _chosen_from(first: Rollout, second: Rollout, rows: Tensor) -> Rollout:
+    """`rows` of the two, one after the other."""
+    width, fields = max(first.input_ids.shape[1], second.input_ids.shape[1]), dict[str, Any]()
+    for name in first.tensors().keys() & second.tensors().keys():
+        parts = [getattr(rollout, name) for rollout in (first, second)]
+        if name in ("input_ids", "attention_mask", "frozen_hidden_states"):
+            gaps = (width - rollout.input_ids.shape[1] for rollout in (first, second))
+            parts = [pad(x, (0, 0) * (x.ndim - 2) + (gap, 0)) for x, gap in zip(parts, gaps, strict=True)]
+        fields[name] = torch.cat(parts)[rows]
+    fields["group"] = first.group
+    return Rollout(**fields)
