@@ -37,6 +37,7 @@ _SETTINGS = {
     "logging_strategy": "no",
     "save_strategy": "no",
     "disable_tqdm": True,
+    "log_level": "error",
 }
 _FIRST_RATE, _TUNING_SEED, _HELD_OUT = 4e-4, 100, 96
 _SIDES = {"one number": None, "Dense, all": "all", "Dense, part": "part"}

@@ -55,38 +55,43 @@ class _UntilLearned(TrainerCallback):
 
 
 def main(laps: int, only: list[str]) -> None:
-    """`laps` is the number of seeds, and `only` may name estimators. Each cell's rate is tuned on three others."""
+    """`laps` is the number of seeds. Each cell's rate is tuned on three others.
+
+    `only` may name estimators, tasks by their number, and one rate for all cells: `reach:6,0.3`.
+    """
     logging.getLogger("hf_rlhf_ext.rl.metrics").setLevel(logging.ERROR)  # here every completion is meant to be cut off
-    for estimator in only or ["grpo"]:
+    rates = [float(word) for word in only if "." in word] or _RATES
+    tasks = [list(TASKS)[int(word) - 1] for word in only if word.isdigit()] or TASKS
+    for estimator in filter(str.isalpha, only) if any(map(str.isalpha, only)) else ["grpo"]:
         print(f"\n{estimator}: median episodes until {_TARGET:.0%} of the gain; inf is over {_MOST_EPISODES:,}")
         print(f"{'':52}{''.join(f'{reach:>8}' for reach in REACHES)}")
-        for task in TASKS:
-            cells = (episodes_needed(task, reach, laps, advantage_estimator=estimator) for reach in REACHES)
+        for task in tasks:
+            cells = (episodes_needed(task, reach, laps, rates, advantage_estimator=estimator) for reach in REACHES)
             print(f"  {task:50}{''.join(f'{cell:8.0f}' for cell in cells)}", flush=True)
 
 
-def episodes_needed(task: str, reach: Any, seeds: int, kind: type = PPOTrainer, **settings: Any) -> float:
+def episodes_needed(task: str, reach: Any, seeds: int, rates: list[float], **settings: Any) -> float:
     def worst(rate: float) -> float:
         """A high rate is quickest on some seeds, and on others fixes a wrong token for good."""
         most = 0.0
         for seed in _TUNING_SEEDS:
-            most = most if most == float("inf") else max(most, _run(task, reach, seed, rate, kind, settings))
+            most = most if most == float("inf") else max(most, _run(task, reach, seed, rate, settings))
         return most
 
-    rate = min(_RATES, key=worst)
-    return statistics.median(_run(task, reach, seed, rate, kind, settings) for seed in range(seeds))
+    rate = min(rates, key=worst) if rates[1:] else rates[0]
+    return statistics.median(_run(task, reach, seed, rate, settings) for seed in range(seeds))
 
 
-def _run(task: str, reach: Any, seed: int, rate: float, kind: type, settings: dict[str, Any]) -> float:
+def _run(task: str, reach: Any, seed: int, rate: float, settings: dict[str, Any]) -> float:
     functions, stop = TASKS[task][0], _UntilLearned(TASKS[task][1])
     rewards = [lambda completion_texts, own=own: list(map(own, completion_texts)) for own in functions]
     sizes = {"total_episodes": _MOST_EPISODES, "num_rollouts": _ROLLOUT, "per_device_train_batch_size": _ROLLOUT}
     sizes |= {"num_generations": 8, "num_ppo_epochs": 1, "max_completion_length": _TOKENS}
-    quiet = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
+    quiet = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True, "log_level": "error"}
     own = {"seed": seed, "learning_rate": rate, "lr_scheduler_type": "constant", "kl_coef": 0.0}
     with tempfile.TemporaryDirectory() as folder:
         config = PPOConfig(folder, reward_reach=[reach, "all"][: len(rewards)], **sizes | quiet | own | settings)
-        trainer = kind(_table(), rewards, config, [{"prompt": "a"}], None, _tokenizer(), callbacks=[stop])
+        trainer = PPOTrainer(_table(), rewards, config, [{"prompt": "a"}], None, _tokenizer(), callbacks=[stop])
         trainer.remove_callback(PrinterCallback)
         trainer.train()
     return stop.episodes

@@ -21,7 +21,7 @@ from .sums import answers_of, rows_of
 _TARGET, _HELD_OUT, _MOST_STEPS = 0.3, 64, 12
 _SETTINGS = {"per_device_train_batch_size": 16, "gradient_accumulation_steps": 4, "max_completion_length": 28}
 _SETTINGS |= {"temperature": 0.7, "learning_rate": 1e-4, "lr_scheduler_type": "constant", "num_layers_unfrozen": 8}
-_QUIET = {"save_strategy": "no", "logging_steps": 1, "disable_tqdm": True}
+_QUIET = {"save_strategy": "no", "logging_steps": 1, "disable_tqdm": True, "log_level": "error"}
 
 
 class _TrainsEveryRow(GRPOTrainer):

@@ -198,13 +198,13 @@ class VLLMServerSampler:
         return choice["token_ids"], choice["logprobs"]["token_logprobs"], choice["finish_reason"]
 
 
-def importance_correction(episodes: Episodes, args: Any) -> Tensor | float:
+def importance_correction(episodes: Episodes, args: Any, is_cut: bool) -> Tensor | float:
     """(batch, T), to multiply the advantages by, as vLLM is not quite the policy. All processes call it together."""
     assert episodes.sampler_logprobs is not None
     log_ratio, mask = episodes.logprobs - episodes.sampler_logprobs, episodes.loss_mask
     episodes.metrics["sampling/sampling_logp_difference/mean"] = log_ratio[mask].abs().tolist()
     gap = float(moments(log_ratio[mask].abs(), all_reduce_sum)[0])
-    if gap > _LARGEST_GAP and not args.changes_distribution():  # cutting the distribution makes a gap too
+    if gap > _LARGEST_GAP and not is_cut:  # cutting the distribution makes a gap too
         raise ServerError(
             f"vLLM's log-probs are {gap:.1f} a token from the policy's, so it holds another model or another "
             "run's weights, or lacks --logprobs-mode processed_logprobs. Start it again."

@@ -76,18 +76,6 @@ _READ_AT_EACH_USE = {
     *("cliprange", "epsilon", "epsilon_high", "loss_type", "importance_sampling_level", "entropy_coef", "vf_coef"),
     *("gamma", "lam", "whiten_advantages", "cliprange_reward", "center_rewards", "mask_truncated_completions"),
 }
-_SAMPLING = (
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "stop_strings",
-    "eos_token_id",
-    "suppress_tokens",
-    "bad_words_ids",
-    "no_repeat_ngram_size",
-)
-_VLLM_NAMES = {"stop": "stop_strings", "stop_token_ids": "eos_token_id", "max_tokens": "max_new_tokens"}
 _CRITICS_OWN = ("lam", "cliprange_value", "vf_coef", "critic_learning_rate", "detach_critic")
 
 
@@ -255,48 +243,9 @@ class PPOConfig(TrainingArguments):
         self._warn_of_what_has_no_effect()
 
     @classmethod
-    def refused_settings(cls) -> dict[str, Any]:
+    def _refused_settings(cls) -> dict[str, Any]:
         """Those that can only be left at their defaults, which are given."""
         return {setting.name: setting.default for setting in fields(cls) if setting.name in _UNSUPPORTED}
-
-    def loading_kwargs(self) -> dict[str, Any]:
-        given = cast(dict[str, Any], self.model_init_kwargs or {})
-        own = {name.removeprefix("torch_"): value for name, value in given.items() if value is not None}
-        return ({"trust_remote_code": True} if self.trust_remote_code else {}) | own
-
-    def built_in(self) -> dict[str, Any]:
-        """The settings that a trainer reads once, as it is made."""
-        inherited = {setting.name for setting in fields(TrainingArguments)} - _INHERITED.keys()
-        names = {setting.name for setting in fields(self)} - inherited - _READ_AT_EACH_USE
-        return {name: copy.copy(getattr(self, name)) for name in names - {"model_init_kwargs"}}
-
-    def sampling(self) -> dict[str, Any]:
-        """The settings that choose a token or end a completion, under `generation_kwargs`, by transformers' names."""
-        given = cast(dict[str, Any], self.generation_kwargs or {})
-        own = {name: getattr(self, name) for name in _SAMPLING[:5]} | {"do_sample": True}
-        return own | {_VLLM_NAMES.get(name, name): value for name, value in given.items() if value is not None}
-
-    def check_sampling(self) -> None:
-        settings, known = self.sampling(), _SAMPLING[:6] if self.use_vllm else _SAMPLING
-        same = {"do_sample": True, "temperature": self.temperature, "max_new_tokens": self.max_completion_length}
-        for name, value in settings.items():
-            if name not in known and same.get(name) != value:
-                raise ValueError(f"generation_kwargs has {name}={value!r}, and may set only {', '.join(known)}.")
-        if not (self.use_vllm and self.vllm_importance_sampling_correction):
-            return
-        if settings["repetition_penalty"] != 1:
-            raise ValueError("With vLLM, repetition_penalty needs vllm_importance_sampling_correction=False.")
-        if "sequence" in self.vllm_importance_sampling_mode and self.changes_distribution():
-            raise ValueError(
-                "With top_k, top_p or min_p, vLLM's probabilities are above the policy's at every token, so a long "
-                "completion's importance weight would be near 0. Set vllm_importance_sampling_mode='token_truncate'."
-            )
-
-    def changes_distribution(self) -> bool:
-        settings = self.sampling()
-        return bool(
-            settings["top_k"] or settings["min_p"] or (settings["top_p"], settings["repetition_penalty"]) != (1, 1)
-        )
 
     def to_dict(self) -> dict[str, Any]:
         """Trackers write this down."""
@@ -363,3 +312,16 @@ class PPOConfig(TrainingArguments):
         for name, reason in _UNSUPPORTED.items():
             if getattr(self, name):
                 raise ValueError(f"{name} does not work with PPO: {reason}.")
+
+
+def loading_kwargs(args: PPOConfig) -> dict[str, Any]:
+    given = cast(dict[str, Any], args.model_init_kwargs or {})
+    own = {name.removeprefix("torch_"): value for name, value in given.items() if value is not None}
+    return ({"trust_remote_code": True} if args.trust_remote_code else {}) | own
+
+
+def built_in_settings(args: PPOConfig) -> dict[str, Any]:
+    """The settings that a trainer reads once, as it is made."""
+    inherited = {setting.name for setting in fields(TrainingArguments)} - _INHERITED.keys()
+    names = {setting.name for setting in fields(args)} - inherited - _READ_AT_EACH_USE
+    return {name: copy.copy(getattr(args, name)) for name in names - {"model_init_kwargs"}}

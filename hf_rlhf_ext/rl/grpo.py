@@ -16,6 +16,7 @@ from ..records import Model, Rows
 from ..rollout import Prompts, Rollout
 from ..runtime.processes import all_reduce_sum
 from ..statistics import masked_sum
+from .config import loading_kwargs
 from .grpo_config import GRPOConfig
 from .losses import kl_estimate, ratio_of
 from .trainer import PPOTrainer
@@ -53,9 +54,9 @@ class GRPOTrainer(PPOTrainer):
             raise TypeError(
                 f"args is a {type(args).__module__}.{type(args).__name__}; import GRPOConfig from hf_rlhf_ext."
             )
-        args.check_supported()
+        args._check_supported()
         if quantization_config is not None:
-            if "quantization_config" in (given := args.loading_kwargs()):
+            if "quantization_config" in (given := loading_kwargs(args)):
                 raise ValueError("quantization_config is given twice: leave it out of model_init_kwargs.")
             args.model_init_kwargs = given | {"quantization_config": quantization_config}
         super().__init__(

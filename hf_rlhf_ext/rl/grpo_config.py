@@ -44,7 +44,7 @@ class GRPOConfig(trl.GRPOConfig, PPOConfig):
     )
 
     def __post_init__(self) -> None:
-        self.check_supported()
+        self._check_supported()
         fill_in_device(self)
         if self.activation_checkpointing is None and not getattr(self, "gradient_checkpointing", None):
             self.activation_checkpointing: bool | None = not self.use_cpu
@@ -59,18 +59,18 @@ class GRPOConfig(trl.GRPOConfig, PPOConfig):
                 "on one rollout."
             )
 
-    def check_supported(self) -> None:
+    def _check_supported(self) -> None:
         if self.advantage_estimator == "gae":
             raise ValueError("advantage_estimator is 'gae', which needs a critic. Use PPOConfig and PPOTrainer.")
         if not self.beta >= 0:
             raise ValueError(f"beta is {self.beta!r}; it must be 0 or more.")
-        for name, default in self.refused_settings().items():
+        for name, default in self._refused_settings().items():
             if getattr(self, name) != default:
                 raise ValueError(f"{name}={getattr(self, name)!r} is not supported here. Leave it at {default!r}.")
 
     @classmethod
-    def refused_settings(cls) -> dict[str, Any]:
-        followed = {x.name for x in fields(PPOConfig)} - {"remove_unused_columns", *PPOConfig.refused_settings()}
+    def _refused_settings(cls) -> dict[str, Any]:
+        followed = {x.name for x in fields(PPOConfig)} - {"remove_unused_columns", *PPOConfig._refused_settings()}
         return {
             setting.name: setting.default if setting.default_factory is MISSING else setting.default_factory()
             for setting in fields(cls)

@@ -20,6 +20,11 @@ def clipped_loss(ratio: Tensor, advantages: Tensor, low: float, high: float) -> 
     return torch.maximum(-advantages * ratio, -advantages * ratio.clamp(1 - low, 1 + high))
 
 
+def is_clipped(ratio: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
+    """The tokens on which the lower clip acts, and those on which the upper one does."""
+    return (advantages < 0) & (ratio < 1 - low), (advantages > 0) & (ratio > 1 + high)
+
+
 def cispo_loss(logprobs: Tensor, ratio: Tensor, advantages: Tensor, most: float) -> Tensor:
     """CISPO (MiniMax, 2025) bounds the ratio as a weight, so every token keeps a gradient."""
     return -ratio.clamp(max=most).detach() * advantages * logprobs

@@ -117,8 +117,10 @@ class Logs:
         self.latest = metrics
         self._rollouts.append(metrics)
 
-    def add_to_rollout(self, metrics: dict[str, float]) -> None:
-        self.latest |= metrics
+    def join_rollouts(self, count: int, metrics: dict[str, float]) -> None:
+        """The last `count` were sampled to make one, which has these `metrics` too."""
+        self._rollouts[-1] |= metrics
+        self.latest = _mean_of(self._rollouts[-count:])
 
     def add_sums(self, **sums: Tensor | None) -> None:
         """Sums over this process's tokens, and `tokens`, their number. They stay on the device until logged."""
@@ -128,9 +130,7 @@ class Logs:
 
     def flush(self) -> dict[str, float]:
         """Means since the last call; the last rollout's metrics stand until there is a new one."""
-        rollouts = self._rollouts or [self.latest]
-        keys = dict.fromkeys(key for metrics in rollouts for key in metrics)
-        logs = {key: fmean(metrics[key] for metrics in rollouts if key in metrics) for key in keys}
+        logs = _mean_of(self._rollouts or [self.latest])
         if self._sums and self._since is not None:
             added = all_reduce_sum(torch.stack([torch.stack(parts).sum() for parts in self._sums.values()]))
             sums = dict(zip(self._sums, added.tolist(), strict=True))
@@ -139,6 +139,11 @@ class Logs:
             logs["episodes_per_second"] = self._episodes / (time.perf_counter() - self._since)
         self._rollouts, self._sums, self._since, self._episodes = [], defaultdict(list), None, 0.0
         return logs
+
+
+def _mean_of(rollouts: list[dict[str, float]]) -> dict[str, float]:
+    keys = dict.fromkeys(key for metrics in rollouts for key in metrics)
+    return {key: fmean(metrics[key] for metrics in rollouts if key in metrics) for key in keys}
 
 
 class ReportCallback(TrainerCallback):

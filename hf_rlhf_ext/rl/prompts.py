@@ -121,7 +121,7 @@ class PromptEncoder:
         self.tokenizer, self.max_length, self.template_kwargs = tokenizer, max_length, dict(template_kwargs or {})
         self.encoder = Encoder(tokenizer)
         self.keeps_frame = True
-        self._checked: set[str] = set()
+        self._told: set[tuple[str, int, int]] = set()
         self._counts: Counter[str] = Counter()
 
     def check(self, dataset: Rows, name: str) -> str:
@@ -132,11 +132,11 @@ class PromptEncoder:
             for ids, was_cut in self._fitted(batch, name):
                 cut += was_cut
                 digest.update(np.array(ids, dtype="<i4").tobytes() + b"\xff" * 4)
-        if cut and digest.hexdigest() not in self._checked:
+        if cut and (name, cut, len(dataset)) not in self._told:
             logger.warning(
                 f"{name}: {cut} of {len(dataset)} prompts lost their start, to fit in {self.max_length} tokens."
             )
-        self._checked.add(digest.hexdigest())
+        self._told.add((name, cut, len(dataset)))
         return digest.hexdigest()
 
     def prompts(self, dataset: Rows, name: str, indices: list[int], group: Tensor, uniforms: Tensor) -> Prompts:

@@ -7,18 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 from accelerate.utils import set_seed
 from datasets import IterableDataset
 from peft import PeftConfig
 from torch import nn
-from transformers import GenerationConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from ..data.errors import counted
-from ..generation.decoder import Decoder, Sampler, Stopping, eos_ids_of, logits_processors, stop_strings_of
-from ..generation.graphs import GraphDecoder
 from ..generation.tools import Toolbox
-from ..generation.vllm import Server, VLLMSampler, VLLMServerSampler, sampling_settings
 from ..models import value_head
 from ..models.critic import Critic, HeadCritic, ValueModel
 from ..models.layers import (
@@ -50,7 +46,7 @@ from ..rewards.protocol import RewardFunction, Run, call_if_present, check_argum
 from ..rewards.reward_model import RewardModel
 from ..runtime.processes import uses_fsdp
 from ..terminal import get_logger
-from .config import PPOConfig
+from .config import PPOConfig, loading_kwargs
 from .prompts import Schedule
 from .scoring import RewardManager
 
@@ -62,7 +58,7 @@ def model_and_tokenizer(
 ) -> tuple[Any, Any]:
     """The model with its adapter and frozen layers."""
     set_seed(args.seed)  # an adapter starts from random numbers
-    kwargs = args.loading_kwargs()
+    kwargs = loading_kwargs(args)
     if args.model_init_kwargs and not isinstance(model, str | Path):
         raise ValueError(f"The model is already loaded, so {', '.join(args.model_init_kwargs)} can't be applied.")
     tokenizer = tokenizer or tokenizer_of(model, **{name: kwargs[name] for name in HUB_SETTINGS if name in kwargs})
@@ -94,32 +90,6 @@ def model_and_tokenizer(
     _choose_trained_weights(model, args, has_float32_copy)
     quantise_rows_alike(model)
     return model, tokenizer
-
-
-def generation_config_of(model: Model, tokenizer: PreTrainedTokenizerBase, args: PPOConfig) -> GenerationConfig:
-    """The run's sampling settings, to save with the model."""
-    settings, (eos_ids, stop_strings) = args.sampling(), _ends(model, tokenizer, args)
-    defaults = {"min_p": None, "repetition_penalty": 1}
-    more = (*defaults, "suppress_tokens", "bad_words_ids", "no_repeat_ngram_size")
-    return GenerationConfig(
-        do_sample=True,
-        temperature=float(args.temperature),
-        top_k=settings["top_k"],
-        top_p=float(settings["top_p"]),
-        **{name: settings[name] for name in more if settings.get(name) != defaults.get(name)},
-        max_new_tokens=args.max_completion_length,
-        stop_strings=stop_strings or None,
-        bos_token_id=tokenizer.bos_token_id,
-        eos_token_id=eos_ids or None,
-        pad_token_id=tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
-        use_cache=True,
-    )
-
-
-def _ends(model: Model, tokenizer: PreTrainedTokenizerBase, args: PPOConfig) -> tuple[list[int], list[str]]:
-    given = map(args.sampling().get, ("eos_token_id", "stop_strings"))
-    ids, strings = (list[Any]([x] if isinstance(x, int | str) else x or ()) for x in given)
-    return list(dict.fromkeys(eos_ids_of(causal_lm(model), tokenizer) + ids)), stop_strings_of(tokenizer, strings)
 
 
 def aux_loss_coef(model: Model, args: PPOConfig) -> float:
@@ -240,27 +210,6 @@ def reward_manager_of(
     reach = [*map(as_reach, args.reward_reach or ["none"] * len(functions)), *[None] * len(own)]
     loop = toolbox.loop if toolbox else None
     return RewardManager([*functions, *own], run, weights, reach, args.missing_eos_penalty, loop)
-
-
-def sampler_of(
-    policy: Policy, tokenizer: PreTrainedTokenizerBase, accelerator: Accelerator, args: PPOConfig
-) -> Sampler:
-    """Of single turns."""
-    stopping, given = Stopping(tokenizer, *_ends(policy.model, tokenizer, args)), args.sampling()
-    if not args.use_vllm:
-        processors, cuts = logits_processors(given), (given["top_k"], given["top_p"])
-        decoder = GraphDecoder if args.use_cuda_graphs and not processors else Decoder
-        return decoder(policy, stopping, *cuts, args.local_rollout_forward_batch_size, given["min_p"] or 0, processors)
-    settings = sampling_settings(stopping, args.temperature, given)
-    if args.vllm_mode == "server":
-        server = Server(args.vllm_server_base_url or "http://127.0.0.1:8000", args.vllm_server_timeout)
-        folder = Path(args.output_dir, "for_vllm") if args.process_index == 0 else None
-        return VLLMServerSampler(server, policy, stopping, settings, folder)
-    engine = {
-        "gpu_memory_utilization": args.vllm_gpu_memory_utilization,
-        "max_model_length": args.vllm_max_model_length,
-    }
-    return VLLMSampler(policy, stopping, settings, accelerator, engine)
 
 
 def policy_of(model: Model, args: PPOConfig, *, with_head: bool, sharded: bool) -> Policy:

@@ -41,11 +41,12 @@ from ..statistics import explained_variance, masked_sum
 from ..terminal import printable
 from . import setup
 from .advantages import AdvantageEstimator
-from .config import PPOConfig
-from .losses import cispo_loss, clipped_loss, ratio_of, token_weights
+from .config import PPOConfig, built_in_settings
+from .losses import cispo_loss, clipped_loss, is_clipped, ratio_of, token_weights
 from .metrics import Logs, ReportCallback, evaluation_of, rollout_metrics
 from .prompts import PromptEncoder, check_has_prompts
 from .refill import refilled
+from .sampling import changes_distribution, check_sampling, generation_config_of, sampler_of
 from .state import SavedState, load_rollout, save_rollout
 from .streams import Stream, as_rows
 
@@ -96,7 +97,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
             self.estimator.update_reward_scale(rewards)
         advantages, returns = self.compute_advantages(episodes, rewards, kl)
         if episodes.sampler_logprobs is not None:
-            advantages = advantages * importance_correction(episodes, self.args)
+            advantages = advantages * importance_correction(episodes, self.args, changes_distribution(self.args))
         mask = self.estimator.loss_mask(episodes, rewards)
         return Rollout.of((prompts, episodes, rewards, kl), mask, advantages, returns)
 
@@ -170,7 +171,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         kl = rollout.origin[3]
         if self.args.refill_groups:
             rollout, metrics = refilled(rollout, self._draw, self._without_kl, self.args.refill_groups, self._schedule)
-            self._logs.add_to_rollout(metrics)
+            self._logs.join_rollouts(1 + int(metrics["refill/rounds"]), metrics)
         if self.state.global_step >= self.args.critic_warmup_steps:  # until then the KL is 0, whatever its price
             self.estimator.update_kl_coef(kl)
         return rollout
@@ -244,9 +245,8 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         return {name: masked_sum(values, batch.loss_mask).sum() for name, values in by_token.items()}
 
     def _clipped(self, logprobs: Tensor, batch: Rollout) -> tuple[Tensor, Tensor]:
-        """The tokens on which the lower clip acts, and those on which the upper one does."""
-        ratio, (low, high) = ratio_of(logprobs, batch, self.args.importance_sampling_level), self._clip_range()
-        return (batch.advantages < 0) & (ratio < 1 - low), (batch.advantages > 0) & (ratio > 1 + high)
+        ratio = ratio_of(logprobs, batch, self.args.importance_sampling_level)
+        return is_clipped(ratio, batch.advantages, *self._clip_range())
 
     def __init__(
         self,
@@ -274,7 +274,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         toolbox = Toolbox(tools or (), environment_factory, args.tool_timeout) if tools or environment_factory else None
         if rollout_func and (toolbox or args.use_vllm):
             raise ValueError("rollout_func samples by itself, so it takes the place of tools, environments and vLLM.")
-        args.check_sampling()
+        check_sampling(args)
         self._sources = toolbox, rollout_func is not None
         self.args: Any = args
         self._schedule, self._stream, self._draws = setup.schedule_of(args), cast(Stream | None, None), 0
@@ -300,8 +300,10 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
 
         prompt_limit = setup.prompt_limit([model, value_model, ref_model], args)
         self._encoder = PromptEncoder(tokenizer, prompt_limit, cast(Any, args.chat_template_kwargs))
+        self._encoder.keeps_frame = False  # until `train` knows whether it resumes a run from before that
         for name, dataset in datasets.items():
             self._encoder.check(dataset, name)
+        self._encoder.keeps_frame = True
         self._derived_steps = None
         if args.max_steps <= 0:
             args.max_steps = self._derived_steps = self._steps_through(train_dataset)
@@ -330,7 +332,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         self.reward_manager = setup.reward_manager_of(functions, tokenizer, toolbox, args)
         self.estimator = AdvantageEstimator(args)
         self.add_callback(_CriticCallback(self))
-        self._generation_config = setup.generation_config_of(model, tokenizer, args)
+        self._generation_config = generation_config_of(model, tokenizer, args)
         self._logs, self._report = (
             Logs(),
             ReportCallback(self.reward_manager, self.estimator, model.config.name_or_path),
@@ -340,7 +342,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         self._resumed: SavedState | None = None
         self._signature: list[float] = []
         self._steps_taken, self._clips_head_apart, self._is_evaluating = 0, args.detach_critic, False
-        self._aux_loss_coef, self._settings = setup.aux_loss_coef(model, args), args.built_in()
+        self._aux_loss_coef, self._settings = setup.aux_loss_coef(model, args), built_in_settings(args)
 
     def _sampler(self, toolbox: Toolbox | None, rollout_func: Callable[..., Any] | None) -> Sampler:
         tokenizer, args = self.processing_class, self.args
@@ -348,7 +350,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
             ends = {*eos_ids_of(self.policy.model, tokenizer), tokenizer.pad_token_id}
             vocabulary = self.policy.model.config.get_text_config().vocab_size
             return FunctionSampler(lambda prompts: rollout_func(prompts, self), ends, vocabulary, args.device)
-        sampler = setup.sampler_of(self.policy, tokenizer, self.accelerator, args)
+        sampler = sampler_of(self.policy, tokenizer, self.accelerator, args)
         if toolbox is None:
             return sampler
         encode, options = self._encoder.fitted, self._encoder.template_kwargs
@@ -360,7 +362,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         self._steps_taken, self._draws, self.rollout, self._resumed, self._report.rollout = 0, 0, None, None, None
         self._take_defaults(resume_from_checkpoint or self.args.resume_from_checkpoint)
         self._take_dataset()
-        if self.args.should_log:
+        if self.args.should_log and self.args.log_level not in ("error", "critical"):
             print(printable(setup.description_of_run(self.args, self.reward_manager)), file=sys.stderr, flush=True)
         with dropout_restored(self.policy.model), self._sampling_settings(), without_cudnn_attention():
             output = super().train(resume_from_checkpoint, *args, **kwargs)
@@ -411,6 +413,8 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         """`train_dataset` may have been changed or replaced since the trainer was made."""
         dataset, args = self._known_rows(self.train_dataset), self.args
         fingerprint = self._encoder.check(dataset, "train_dataset")
+        for name, rows in _named(self.eval_dataset, "eval_dataset").items():
+            self._encoder.check(as_rows(rows), name)
         setup.check_rewards_fit(self.reward_manager.functions, dataset, *self._sources)
         if args.max_steps == self._derived_steps:
             args.max_steps = self._derived_steps = self._steps_through(dataset)

@@ -32,7 +32,7 @@ from ..rewards import MathAnswer, from_verl
 from ..rewards import __all__ as BUILT_IN
 from ..rewards.dense import PARTS, Dense
 from ..rewards.protocol import ARGUMENTS, RewardFunction
-from ..rl.config import PPOConfig
+from ..rl.config import PPOConfig, loading_kwargs
 from ..runtime.checkpoints import locked, read_marker, starting_point
 from ..runtime.migrations import earlier_defaults
 from ..runtime.processes import check_launch, failing_together, fill_in_device
@@ -76,7 +76,7 @@ class RecipeArguments(ModelConfig):
 
     def load_for(self, config: PPOConfig) -> tuple[Any, Any]:
         """The model and its tokenizer. Uses up `config`'s `model_init_kwargs`."""
-        kwargs, config.model_init_kwargs = config.loading_kwargs(), None
+        kwargs, config.model_init_kwargs = loading_kwargs(config), None
         return self.load_model(**kwargs), self.load_tokenizer(**{x: kwargs[x] for x in HUB_SETTINGS if x in kwargs})
 
     def load_model(self, task: Task = "causal_lm", **from_pretrained_kwargs: Any) -> Any:
@@ -204,7 +204,7 @@ class _Parser(TrlParser):
         defaults_for: Callable[[Any], Mapping[str, Any]] | None = None,
         partial: bool = False,
     ) -> None:
-        self.refused = {name for kind in classes if issubclass(kind, PPOConfig) for name in kind.refused_settings()}
+        self.refused = {name for kind in classes if issubclass(kind, PPOConfig) for name in kind._refused_settings()}
         super().__init__(classes, allow_abbrev=False, add_help=not partial)
         self.names = [field.name for kind in classes for field in fields(kind) if field.init]
         self.defaults_for, self.partial = defaults_for, partial

@@ -33,6 +33,7 @@ from ..rewards.protocol import RewardFunction, decode, name_of, prompt_text, tok
 from ..rl import setup
 from ..rl.config import PPOConfig
 from ..rl.prompts import PromptEncoder
+from ..rl.sampling import sampler_of
 from ..rl.scoring import RewardManager
 from ..rollout import Episodes, Prompts
 from ..runtime.checkpoints import locked
@@ -94,7 +95,7 @@ def write_samples(
     (folder := Path(config.output_dir)).mkdir(parents=True, exist_ok=True)
     with locked(folder), torch.no_grad():
         files = SampleFiles(folder, fixed, str(config.resume_from_checkpoint).lower() == "true")
-        sampler = setup.sampler_of(policy, tokenizer, accelerator, config)
+        sampler = sampler_of(policy, tokenizer, accelerator, config)
         scoring = setup.reward_manager_of(functions, tokenizer, None, config)
         best_of_n = BestOfN(sampler, policy, scoring, encoder, config.seed, config.num_generations, **cast(Any, own))
         sampler.sync_weights()

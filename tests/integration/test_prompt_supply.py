@@ -119,11 +119,11 @@ def test_leaving_out_rows_that_teach_nothing_changes_no_update(tmp_path, loss_ty
 
 @pytest.mark.parametrize("settings", [{}, {"kl_coef": 0.1, "num_layers_unfrozen": 1}, {"advantage_estimator": "rloo"}])
 def test_refilling_trains_whole_groups_that_teach_and_logs_the_reward_of_all_that_was_sampled(tmp_path, settings):
-    settings = GROUPS | {"refill_groups": 9, "max_steps": 1, "learning_rate": 0} | settings
+    settings = GROUPS | {"refill_groups": 9, "max_steps": 2, "learning_rate": 0} | settings
     (trainer := make_trainer(tmp_path, reward=recording(seen := []), prompts=STREAMS["endless"](), **settings)).train()
     rollout, scores = trainer.rollout, [score for _, own in seen for score in own]
     assert logged(trainer, "refill/rounds")[0] == len(seen) - 1 > 0 == logged(trainer, "refill/idle_groups")[0]
-    assert logged(trainer, "reward")[0] == pytest.approx(sum(scores) / len(scores))
+    assert logged(trainer, "reward") == pytest.approx([sum(scores) / len(scores)] * 2)
     assert logged(trainer, "episodes")[0] == len(scores)
     totals = torch.tensor(one_in_three([0] * 8, rollout.ids())).view(4, 2)
     assert (

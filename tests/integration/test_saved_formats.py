@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from datasets import IterableDataset
 from peft import LoraConfig
 from safetensors.torch import load_file
 
-from hf_rlhf_ext import DPOConfig, PPOConfig, cli, load_model
+from hf_rlhf_ext import DPOConfig, GRPOConfig, GRPOTrainer, PPOConfig, cli, load_model
 from hf_rlhf_ext.scripting import RecipeArguments, read_report, warm_up
-from tests.tiny_ppo import assert_same_weights, logged, make_trainer, weights
+from tests.tiny import byte_tokenizer
+from tests.tiny_ppo import assert_same_weights, logged, make_trainer, numbered, one_in_three, weights
 
 SAVED = Path(__file__).parents[1] / "saved" / "format_1"
 
@@ -58,6 +60,36 @@ def test_a_checkpoint_of_format_2_resumes_to_the_weights_that_were_then_reached(
     trainer, saved = trainer_of_format_2(tmp_path, kind), SAVED.with_name("format_2") / kind
     trainer.train(str(saved / "checkpoint-5"))
     assert_same_weights(trained_weights(trainer), load_file(saved / "final.safetensors"), atol=1e-5)
+
+
+def trainer_of_format_3(folder, **settings):
+    """A shuffled stream, refilled groups, a reach, and the reference's log-probs in an unfinished rollout."""
+    fixed = {"max_steps": 12, "num_generations": 2, "per_device_train_batch_size": 4, "generation_batch_size": 8}
+    fixed |= {"num_iterations": 2, "beta": 0.1, "refill_groups": 2, "reward_reach": ["part"], "num_layers_unfrozen": 1}
+    fixed |= {"max_completion_length": 6, "learning_rate": 1e-3, "adam_epsilon": 1e-3, "disable_tqdm": True}
+    config, stream = GRPOConfig(str(folder), use_cpu=True, **fixed | settings), IterableDataset.from_generator(numbered)
+    return GRPOTrainer(load_model(SAVED / "base"), one_in_three, config, stream, None, byte_tokenizer())
+
+
+def test_a_checkpoint_of_format_3_resumes_to_the_weights_that_were_then_reached(tmp_path):
+    trainer, saved = trainer_of_format_3(tmp_path), SAVED.with_name("format_3") / "stream"
+    trainer.train(str(saved / "checkpoint-5"))
+    assert_same_weights(trained_weights(trainer), load_file(saved / "final.safetensors"), atol=1e-5)
+
+
+def test_an_earlier_run_keeps_a_rollout_that_is_less_than_its_minibatch_and_its_cut_of_long_chats(tmp_path):
+    def run(folder, **settings):
+        rows = [{"prompt": [{"role": "system", "content": "Be kind."}, {"role": "user", "content": "so " * 9}]}]
+        sizes = {"per_device_train_batch_size": 40, "max_prompt_length": 12, "max_steps": 3, "prompts": rows}
+        return make_trainer(folder, save_strategy="steps", save_steps=1, **sizes | settings)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("hf_rlhf_ext.rl.trainer.began_before_format_3", lambda marker: True)
+        (first := run(tmp_path / "first", num_rollouts=32)).train()
+    marker = tmp_path / "first/checkpoint-1/checkpoint.json"
+    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"began_in_format": 2}))
+    (second := run(tmp_path / "second", num_rollouts=None)).train(str(marker.parent))
+    assert_same_weights(weights(second), weights(first))
 
 
 @pytest.mark.parametrize("name, kind", [("ppo", PPOConfig), ("dpo", DPOConfig)])

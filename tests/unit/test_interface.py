@@ -19,7 +19,7 @@ from hf_rlhf_ext.scripting import RecipeArguments
 ROOT = Path(__file__).parents[2]
 PINNED = Path(__file__).with_name("interface.txt")
 MODULES = ["", ".rewards", ".scripting", ".compat.pfpo", ".compat.verl", ".compat.bootcamp", ".compat.trlx"]
-RECIPES = ["ppo_imdb", "rl_math", "sft", "dpo", "value_model", "ppo", "reward", "sample"]
+RECIPES = ["ppo_imdb", "rl_math", "sft", "dpo", "value_model", "ppo", "reward", "sample", "grpo"]
 BY_THE_ESTIMATOR = ("scale_rewards", "whiten_advantages")  # pinned as they are filled in for the default one
 
 
@@ -37,15 +37,15 @@ def own_fields(kind):
     return [field for field in dataclasses.fields(kind) if field.name in names]
 
 
-def setting(field):
+def setting(field, kind=PPOConfig):
     choices = field.metadata.get("choices")
-    default = getattr(PPOConfig(), field.name) if field.name in BY_THE_ESTIMATOR else field.default
+    default = getattr(kind(), field.name) if field.name in BY_THE_ESTIMATOR else field.default
     return f"{field.name} = {default!r}" + (f", of {', '.join(choices)}" if choices else "")
 
 
 def lines_for(name, thing):
     if dataclasses.is_dataclass(thing) and not all(map(is_ours, thing.__mro__[:-1])):
-        yield from (f"{name}.{setting(field)}" for field in own_fields(thing))
+        yield from (f"{name}.{setting(field, thing)}" for field in own_fields(thing))
     else:
         yield name + signature(thing)
     if inspect.isclass(thing):

@@ -39,7 +39,9 @@ def test_both_losses_match_a_plain_loop():
     torch.manual_seed(0)
     new, old, advantages, values, old_values, returns = 0.4 * torch.randn(6, 200)
     found = zip(
-        clipped_loss(new, old, advantages, 0.2, 0.28), value_loss(values, old_values, returns, 0.3), strict=True
+        clipped_loss((new - old).exp(), advantages, 0.2, 0.28),
+        value_loss(values, old_values, returns, 0.3),
+        strict=True,
     )
     for i, (policy, critic) in enumerate(found):
         ratio, advantage = math.exp(new[i] - old[i]), advantages[i].item()
@@ -53,8 +55,9 @@ def test_both_losses_match_a_plain_loop():
 def test_a_token_counts_as_clipped_exactly_when_it_has_no_gradient():
     torch.manual_seed(0)
     new, old, advantages = 0.4 * torch.randn(3, 200)
-    (gradient,) = torch.autograd.grad(clipped_loss(new.requires_grad_(), old, advantages, 0.2, 0.28).sum(), new)
-    assert torch.equal(is_clipped(new, old, advantages, 0.2, 0.28), gradient == 0)
+    ratio = (new.requires_grad_() - old).exp()
+    (gradient,) = torch.autograd.grad(clipped_loss(ratio, advantages, 0.2, 0.28).sum(), new)
+    assert torch.equal(torch.logical_or(*is_clipped(ratio, advantages, 0.2, 0.28)), gradient == 0)
 
 
 def test_whitening_ignores_padding_and_survives_a_lone_token():
