@@ -1,6 +1,10 @@
 """What plain `transformers` gives for one row at a time: no padding, cache, packing or hook."""
 
+from collections import defaultdict
+
 import torch
+
+from hf_rlhf_ext.rewards.protocol import to_token_rewards
 
 
 def plain_logprobs(model, episodes, temperature=1.0):
@@ -25,3 +29,11 @@ def plain_completion(model, prompt, uniforms, eos_ids=(), temperature=1.0):
         if ids[-1] in eos_ids:
             break
     return ids
+
+
+def landed(reward, *arguments):
+    """What lands on each token, from `to_token_rewards`."""
+    sums = defaultdict(float)
+    for each in to_token_rewards(reward, *arguments)[0]:
+        sums[each.last] += each.score
+    return dict(sums)

@@ -37,7 +37,6 @@ def make_trainer(
     defaults = {
         "max_steps": 8,
         "num_rollouts": 8,
-        "per_device_train_batch_size": 4,
         "num_ppo_epochs": 2,
         "max_completion_length": 6,
         "learning_rate": 1e-3,
@@ -47,6 +46,7 @@ def make_trainer(
         "use_cpu": True,
     }
     model = tiny_model(model, tokenizer) if isinstance(model, str) and "/" not in model else model
+    defaults["per_device_train_batch_size"] = min(settings.get("num_rollouts") or 4, 4)
     config = PPOConfig(output_dir=str(folder), **defaults | settings)
     return kind(model, reward, config, prompts, processing_class=tokenizer, **trainer or {})
 

@@ -360,7 +360,9 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         self._check_settings()
         self._steps_taken, self._draws, self.rollout, self._resumed, self._report.rollout = 0, 0, None, None, None
-        self._take_defaults(resume_from_checkpoint or self.args.resume_from_checkpoint)
+        self._take_defaults(
+            self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        )
         self._take_dataset()
         if self.args.should_log and self.args.log_level not in ("error", "critical"):
             print(printable(setup.description_of_run(self.args, self.reward_manager)), file=sys.stderr, flush=True)
@@ -557,7 +559,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         return self.args.kl_coef > 0 or is_logged or self._overrides("compute_advantages")
 
     def _overrides(self, method: str) -> bool:
-        return not getattr(getattr(self, method), "__module__", "").startswith(f"{__package__}.")
+        return not str(getattr(getattr(self, method), "__module__", "")).startswith(f"{__package__}.")
 
     def _clip_range(self) -> tuple[float, float]:
         """How far below and above 1. As in TRL, cispo's `epsilon_high` is the largest ratio itself."""

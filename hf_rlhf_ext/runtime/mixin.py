@@ -21,8 +21,17 @@ from ..models.layers import gather_weights, swapped_attributes
 from ..models.loading import keep_4bit_trainable, save_quantisation, train_in_float32
 from ..terminal import HIDDEN, get_logger, without_secrets
 from . import checkpoints
-from .processes import Signals, Stopped, all_reduce_sum, check_engine, check_launch, failing_together, pass_on
-from .resuming import NewSettings, fixed_on_resume, local_shard, record_of_run
+from .processes import (
+    Signals,
+    Stopped,
+    all_reduce_sum,
+    check_engine,
+    check_launch,
+    failing_together,
+    local_shard,
+    pass_on,
+)
+from .resuming import NewSettings, fixed_on_resume, record_of_run
 
 logger = get_logger(__name__)
 

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import torch
 from accelerate.utils import gather_object, reduce
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from transformers import Trainer, TrainingArguments
 
 from ..models.layers import is_sharded
@@ -202,3 +203,8 @@ def sealed(batch: Mapping[str, Any]) -> dict[str, Any]:
 def unsealed(batch: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
     """The batch as it was before `sealed`, on `device`."""
     return {key: value.tensor.to(device) if isinstance(value, _Sealed) else value for key, value in batch.items()}
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    """What this process holds of a tensor that ZeRO-3 or FSDP2 may have split."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else getattr(tensor, "ds_tensor", tensor)

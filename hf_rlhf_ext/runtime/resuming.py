@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from datasets import Dataset
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..models.layers import causal_lm
 from ..records import Rows
 from .checkpoints import FORMAT, read_marker
+from .processes import local_shard
 
 _WAY_OUT = "start a new run with this checkpoint as its model"
 _MOST_ROWS_HASHED = 10_000
@@ -148,8 +148,3 @@ def hash_of_rows(rows: Iterable[Any]) -> str:
         text = json.dumps(row, skipkeys=True, default=lambda x: x.tolist() if hasattr(x, "tolist") else None)
         digest.update(text.encode())
     return digest.hexdigest()[:12]
-
-
-def local_shard(tensor: Tensor) -> Tensor:
-    """What this process holds of a tensor that ZeRO-3 or FSDP2 may have split."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else getattr(tensor, "ds_tensor", tensor)

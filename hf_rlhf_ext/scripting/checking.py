@@ -28,7 +28,7 @@ def check_rewards(trainer: PPOTrainer) -> None:
 def _lines(trainer: PPOTrainer) -> Iterator[str]:
     args, rows, manager, size = (
         trainer.args,
-        trainer.train_dataset,
+        trainer._known_rows(trainer.train_dataset),
         trainer.reward_manager,
         trainer.args.num_generations,
     )
@@ -112,4 +112,4 @@ def _shortcuts(trainer: PPOTrainer, prompts: Prompts, real: Episodes, rewards: R
         example = tokenizer.decode(ids[0], skip_special_tokens=True)[:40]
         yield f"  {name:24}{found.totals[found.scored].mean():8.3g}  {verdict}: {example!r}"
     if winners:
-        yield f"Expect a policy to learn {' or '.join(winners)}. Add a reward that those lose, or raise kl_coef."
+        yield "A policy may settle on any that beats them. Add a reward that those lose, or raise kl_coef."

@@ -82,6 +82,10 @@ class DPOTrainer(SafeTrainerMixin, trl.DPOTrainer):
             peft_config=peft_config,
             **options,
         )
+        if not hasattr(self.model.get_output_embeddings(), "bias"):  # TRL's loss reads that layer's weights directly
+            raise ValueError(
+                "DPO can't train tokens of a tied lm_head. Use modules_to_save, not trainable_token_indices."
+            )
         if getattr(self.model, "is_quantized", False):
             _undo_bfloat16(self.model, adapter)
         if train_dataset is not None and has_images(train_dataset):

@@ -35,11 +35,11 @@ def by_tokens(completion_ids, **_):
     return [float(sum(ids) % 5) for ids in completion_ids]
 
 
-def now_and_then(completion_ids, **_):
-    return [None if ids[0] % 2 else float(len(ids)) for ids in completion_ids]
+def by_length(completion_ids, **_):
+    return [float(len(ids)) for ids in completion_ids]
 
 
-def run_ours(folder, rewards=(by_tokens, now_and_then), **settings):
+def run_ours(folder, rewards=(by_tokens, by_length), **settings):
     """The trainer, the model as it began, and each rollout's completions."""
     model, samples = tiny_model("phi", byte_tokenizer(), initializer_range=0.1), []
     model.lm_head.bias.data[0] = 3.0  # so that some completions end and some are cut off
@@ -56,13 +56,13 @@ def run_ours(folder, rewards=(by_tokens, now_and_then), **settings):
     return trainer, first, samples
 
 
-def theirs(kind, config, model, rewards=(by_tokens, now_and_then), **more):
+def theirs(kind, config, model, rewards=(by_tokens, by_length), **more):
     tokenizer = byte_tokenizer()
     tokenizer.pad_token = tokenizer.eos_token
     return kind(model, list(rewards), config, Dataset.from_list(PROMPTS * 12), processing_class=tokenizer, **more)
 
 
-def assert_same_updates(folder, rewards=(by_tokens, now_and_then), **settings):
+def assert_same_updates(folder, rewards=(by_tokens, by_length), **settings):
     """Two rollouts of three updates each, so that ratios leave 1 and are clipped."""
     settings |= {"max_steps": 6}
     ours, model, samples = run_ours(

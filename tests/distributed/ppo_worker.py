@@ -234,7 +234,7 @@ def sequence_loss(folder):
     plain, found = copy.deepcopy(trainer.model), []
     shard(trainer)
     rollout, optimizers = (
-        trainer._next_rollout(0),
+        trainer._next_rollout(),
         [torch.optim.SGD(x.parameters(), 0.003) for x in (plain, trainer.model)],
     )
     for _ in range(3):
@@ -262,9 +262,9 @@ def fsdp2(folder):
         if sharded:
             shard(trainer)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-        for index in range(2):
+        for _ in range(2):
             with torch.profiler.profile() as profile:
-                rollout = trainer._next_rollout(index)
+                rollout = trainer._next_rollout()
             gathers.append(
                 sum(
                     event.name == "FSDP::all_gather" or event.name.startswith("FSDP::all_gather (")

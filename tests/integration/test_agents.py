@@ -101,7 +101,7 @@ def test_an_environments_tokens_get_nothing_and_are_set_apart_in_the_report(agen
         return [[1.0] * len(ids) for ids in completion_ids]
 
     trainer = trainer_of(agent, tmp_path, on_every_token, [{"prompt": [user("")]}], top_k=1)
-    rollout = trainer._next_rollout(0)
+    rollout = trainer._next_rollout()
     theirs = rollout.completion_mask & ~rollout.loss_mask
     assert theirs.any() and not any(x[theirs].any() for x in (rollout.advantages, rollout.logprobs, rollout.values))
     assert [message["role"] for message in seen["completions"][0]] == ["assistant", "tool"] * 2 + ["assistant"]

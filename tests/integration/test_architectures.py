@@ -73,7 +73,7 @@ def test_a_model_samples_updates_saves_loads_and_resumes(tmp_path, caplog, name,
         return make_trainer(tmp_path / folder, str(base), trainer=adapter, max_steps=4, **settings)
 
     first = trainer_in("first", save_strategy="steps", save_steps=3)
-    rollout = first._next_rollout(0)
+    rollout = first._next_rollout()
     expected = plain_logprobs(AutoModelForCausalLM.from_pretrained(base), rollout)
     torch.testing.assert_close(rollout.logprobs[rollout.loss_mask], expected, atol=2e-4, rtol=0)
 

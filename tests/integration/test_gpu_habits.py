@@ -55,7 +55,7 @@ def test_the_reference_is_kept_in_16_bits_and_is_still_the_first_policy(tmp_path
         return list(range(len(prompts)))
 
     trainer = make_trainer(tmp_path, "llama", reward, bf16=True)
-    rollout, reference = trainer._next_rollout(0), trainer.reference
+    rollout, reference = trainer._next_rollout(), trainer.reference
     with trainer._inference():
         expected = trainer.policy.logprobs(rollout)
     trainer.train()

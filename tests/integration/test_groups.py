@@ -142,11 +142,11 @@ def test_rows_with_no_reward_teach_nothing_and_enter_no_mean(tmp_path, caplog, e
 @pytest.mark.parametrize(
     "settings, named",
     [
-        ({"num_generations": 3}, "no multiple of num_generations=3"),
+        ({"num_generations": 3, "num_rollouts": 32}, "no multiple of num_generations=3"),
         ({"advantage_estimator": "grpo"}, "needs num_generations of 2 or more"),
         ({"scale_rewards": "group"}, "needs num_generations of 2 or more"),
         ({"advantage_estimator": "rloo", "num_generations": 2, "critic_warmup_steps": 1}, "rloo has no critic"),
-        ({"loss_type": "bnpo"}, "expected one of dapo, grpo, dr_grpo"),
+        ({"loss_type": "sapo"}, "expected one of dapo, grpo, dr_grpo"),
         ({"reward_weights": [float("nan")]}, "reward_weights is .nan."),
     ],
 )

@@ -27,7 +27,7 @@ class Roles:
     def __call__(self, prompts):
         return [float(prompt[0] == {"role": "system", "content": "Be brief."}) for prompt in prompts]
 """
-SHORT = ["--max_steps", 2, "--num_rollouts", 4, "--max_completion_length", 4]
+SHORT = ["--max_steps", 2, "--num_rollouts", 4, "--per_device_train_batch_size", 4, "--max_completion_length", 4]
 
 
 @pytest.fixture

@@ -238,10 +238,11 @@ def test_wrong_arguments_are_refused_before_the_model_is_looked_for(given, messa
 
 
 def test_weights_that_would_not_train_as_asked_are_refused_or_named(tmp_path, caplog):
+    tiny_model("gpt2", byte_tokenizer()).save_pretrained(start := str(tmp_path / "start"))
     with pytest.raises(ValueError, match="float16"):
-        make_trainer(tmp_path, tiny_model("gpt2", byte_tokenizer()).half())
+        make_trainer(tmp_path, start, model_init_kwargs={"dtype": "float16"})
     model = make_trainer(tmp_path, tiny_model("gpt2", byte_tokenizer()).bfloat16(), num_layers_unfrozen=1).model
-    assert "bfloat16" in caplog.text and "frozen before" not in caplog.text
+    assert model.dtype == torch.float32 and "frozen before" not in caplog.text
     make_trainer(tmp_path, model, num_layers_unfrozen=3)
     assert "2 of the 3 blocks to train were frozen before" in caplog.text
 

@@ -85,7 +85,11 @@ def test_a_full_disk_during_a_save_leaves_the_last_whole_checkpoint(tmp_path, un
     with pytest.raises(OSError, match="checkpoint-6: the disk is full"):
         run(tmp_path, save_steps=3, save_total_limit=1, trainer={"callbacks": [fill]})
     monkeypatch.undo()
-    assert whole(tmp_path) == sorted({path.name for path in tmp_path.iterdir()} - {"report.html"}) == ["checkpoint-3"]
+    assert (
+        whole(tmp_path)
+        == sorted({path.name for path in tmp_path.iterdir()} - {"report.html", "report.json"})
+        == ["checkpoint-3"]
+    )
     with pytest.raises(ValueError, match="not a whole checkpoint"):
         run(tmp_path, str(tmp_path / "checkpoint-6"))
 

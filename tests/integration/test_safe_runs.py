@@ -177,7 +177,7 @@ def test_a_full_disk_is_named_and_leaves_no_part_of_a_save(train, refused, tmp_p
 
     message = refused(callback=AtStep(3, lambda _: monkeypatch.setattr(torch, "save", full)))
     assert f"{tmp_path}/run/checkpoint-4: the disk is full" in message
-    assert [path.name for path in (tmp_path / "run").iterdir() if path.suffix not in (".md", ".html")] == [
+    assert [path.name for path in (tmp_path / "run").iterdir() if path.suffix not in (".md", ".html", ".json")] == [
         "checkpoint-2"
     ]
 

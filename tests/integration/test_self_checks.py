@@ -37,7 +37,7 @@ def test_llama_4_is_exact_where_a_packed_batch_would_pass_the_index_at_which_its
     model = tiny_model("llama4_text", byte_tokenizer(), initializer_range=0.2, floor_scale=64, attn_scale=1.0, **sizes)
     prompts = [{"prompt": letter * 50} for letter in "abcd"]
     trainer = make_trainer(tmp_path, model, prompts=prompts, **GROUPS | {"num_generations": 2})
-    rollout = trainer._next_rollout(0)
+    rollout = trainer._next_rollout()
     for found in (rollout.logprobs, trainer.policy.logprobs(rollout)):
         torch.testing.assert_close(found[rollout.loss_mask], plain_logprobs(model, rollout), atol=1e-4, rtol=0)
     assert trainer.policy.packs and "switched off" not in caplog.text

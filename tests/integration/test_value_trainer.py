@@ -182,8 +182,8 @@ def test_a_later_format_is_refused(tmp_path, base):
     ValueTrainer(base, arguments(tmp_path), train_dataset=step_rows(4)).save_model()
     config = json.loads((tmp_path / "config.json").read_text())
     assert config["value_model"] == {"format_version": 1, "step_separator": "\n\n"}
-    (tmp_path / "config.json").write_text(json.dumps(config | {"value_model": {"format_version": 2}}))
-    with pytest.raises(ValueError, match="format 2; upgrade"):
+    (tmp_path / "config.json").write_text(json.dumps(config | {"value_model": {"format_version": 3}}))
+    with pytest.raises(ValueError, match="format 3; upgrade"):
         StepModel(tmp_path)
 
 

@@ -33,7 +33,7 @@ def test_the_page_is_rewritten_at_each_save_and_can_be_made_again(tmp_path):
     trainer.train()
     assert "in 2 steps" in pages[0] and "in 6 steps" in pages[1] and "<script>" not in pages[1]
     for name in ("kl", "entropy", "clip_fraction", "value_loss", "explained_variance", "grad_norm", "mean_length"):
-        assert f"{name} <b>" in pages[1]
+        assert f"{name} <b " in pages[1]
     assert "of the completions are cut off" in pages[1] and "&lt;script&gt;" in pages[1]
     cli.main(["report", str(tmp_path / "checkpoint-6")])
     assert (tmp_path / "checkpoint-6/report.html").read_text() == pages[1]

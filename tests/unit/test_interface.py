@@ -73,7 +73,7 @@ def interface():
 
 def help_of(capsys, *command):
     with pytest.raises(SystemExit):
-        cli.main([*command, "--help"])
+        cli.main([*command, "--help-all" if command and command[0] in RECIPES else "--help"])
     return capsys.readouterr().out
 
 

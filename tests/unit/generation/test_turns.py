@@ -12,9 +12,10 @@ from hf_rlhf_ext.data.encoding import Encoder
 from hf_rlhf_ext.generation.tools import Toolbox, ToolFormat
 from hf_rlhf_ext.generation.turns import TurnSampler
 from hf_rlhf_ext.rewards import Span
-from hf_rlhf_ext.rewards.protocol import decode, to_token_rewards, turns_of
+from hf_rlhf_ext.rewards.protocol import decode, turns_of
 from hf_rlhf_ext.rl.prompts import PromptEncoder
 from hf_rlhf_ext.rollout import Episodes, Prompts
+from tests.plain import landed
 from tests.rows import assistant, user
 from tests.tiny import byte_tokenizer
 from tests.unit.collators.test_every_template import NAMES, with_template
@@ -166,7 +167,7 @@ def test_no_score_lands_on_an_environments_token_and_a_turns_lands_on_its_last()
     assert [text[slice(*turn.characters)] for turn in turns] == ["ab", "", "cd"]
 
     def scores(reward):
-        return to_token_rewards(reward, ids, text, tokenizer, turns).scores
+        return landed(reward, ids, text, tokenizer, turns)
 
     assert scores([Span(*turn.characters, number) for number, turn in enumerate(turns)]) == {2: 0, 5: 1, 10: 2}
     assert scores([Span(0, 1, 1.0), Span(2, 3, 2.0), Span(6, 7, 3.0)]) == {0: 1, 2: 2, 8: 3}

@@ -7,9 +7,10 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from hf_rlhf_ext.compat.trlx import imdb_reward
 from hf_rlhf_ext.models.loading import record_settings
 from hf_rlhf_ext.rewards import Sentiment, SentimentArc
-from hf_rlhf_ext.rewards.protocol import Run, to_token_rewards
+from hf_rlhf_ext.rewards.protocol import Run
 from hf_rlhf_ext.rewards.reward_model import RewardModel
 from hf_rlhf_ext.rewards.sentiment import DEFAULT_JUDGE, cut_into_parts
+from tests.plain import landed
 from tests.tiny import byte_tokenizer, tiny_model
 
 ARC = " It was a dull, awful mess. Then it became a wonderful film."
@@ -76,9 +77,7 @@ def test_very_short_completions_keep_both_scores(arc, gpt2_tokenizer, ids):
     text = gpt2_tokenizer.decode(ids, skip_special_tokens=True)
     (spans,) = arc(completion_texts=[text])
     assert len(spans) == 2
-    assert sum(to_token_rewards(spans, ids, text, gpt2_tokenizer).scores.values()) == pytest.approx(
-        sum(s.score for s in spans)
-    )
+    assert sum(landed(spans, ids, text, gpt2_tokenizer).values()) == pytest.approx(sum(s.score for s in spans))
 
 
 def test_the_prompt_earns_nothing(arc):
@@ -91,7 +90,7 @@ def test_the_prompt_earns_nothing(arc):
 def test_each_score_lands_on_the_last_token_of_its_part(arc, gpt2_tokenizer):
     ids = gpt2_tokenizer(" Dull. Then great.")["input_ids"]
     spans, backwards = arc(completions=[" Dull. Then great.", " Great. Then dull."])
-    assert list(to_token_rewards(spans, ids, " Dull. Then great.", gpt2_tokenizer).scores) == [
+    assert list(landed(spans, ids, " Dull. Then great.", gpt2_tokenizer)) == [
         ids.index(13),
         len(ids) - 1,
     ]
@@ -125,7 +124,7 @@ def test_labels_are_found_by_name_or_listed():
 
 def test_text_past_the_judges_length_is_cut_and_counted(arc, caplog):
     assert Sentiment()(completions=["a truly wonderful film " * 400])[0] > 0
-    assert "1 of 1 texts were cut" in caplog.text
+    assert "1 row cut to its 512 tokens" in caplog.text
 
 
 def test_the_scalar_form_takes_trls_arguments_and_adds_up_the_parts(arc):

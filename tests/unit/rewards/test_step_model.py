@@ -7,7 +7,7 @@ from transformers import AutoModelForSequenceClassification, AutoModelForTokenCl
 
 from hf_rlhf_ext.models.loading import record_settings
 from hf_rlhf_ext.rewards import StepModel
-from hf_rlhf_ext.rewards.protocol import to_token_rewards
+from tests.plain import landed
 from tests.tiny import byte_tokenizer, tiny_model
 
 
@@ -45,7 +45,7 @@ def test_scores_land_on_each_steps_last_token_of_another_tokenizer(gpt2_tokenize
     ids = [*smol_tokenizer(text).input_ids, smol_tokenizer.eos_token_id]
     reward = StepModel(judge(gpt2_tokenizer), tokenizer=gpt2_tokenizer, reduce="product")
     [spans] = reward(prompts=["Q"], completions=[text])
-    placed = to_token_rewards(spans, ids, text, smol_tokenizer).scores
+    placed = landed(spans, ids, text, smol_tokenizer)
     assert [smol_tokenizer.decode(ids[: token + 1]) for token in placed] == [text[:12], text[:28], text]
     assert list(placed.values()) == [span.score for span in spans]
 
