@@ -1,5 +1,7 @@
 import json
 import shutil
+import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -70,3 +72,12 @@ def test_each_waste_gets_its_warning_and_a_sound_run_none(name, values):
     for entry, value in zip(history, values, strict=False):
         entry[name] = value
     assert list(warnings_of(history)) == ([name] if name else [])
+
+
+def test_logged_completions_go_to_a_trackers_table(tmp_path, monkeypatch):
+    tables = []
+    monkeypatch.setitem(sys.modules, "trackio", SimpleNamespace(Table=lambda dataframe: dataframe, log=tables.append))
+    (trainer := make_trainer(tmp_path, max_steps=1, log_completions=True)).args.report_to = ["trackio"]
+    trainer.train()
+    table = tables[0]["completions"]
+    assert list(table["letters"]) == letters(table["completion"]) and len(table) == 8 and set(table["step"]) == {1}
