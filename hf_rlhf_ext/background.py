@@ -1,9 +1,10 @@
-"""Running a user's functions beside the main thread, so that one that hangs keeps nothing from ending."""
+"""Running a user's functions so that one that hangs keeps nothing from ending."""
 
 import asyncio
+import signal
 import threading
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future, InvalidStateError, wait
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -22,7 +23,7 @@ class EventLoop:
         """Cancelling the result cancels the task."""
         outcome: Future[Any] = Future()
 
-        async def wait() -> None:
+        async def settle() -> None:
             with suppress(InvalidStateError):
                 try:
                     outcome.set_result(await awaitable)
@@ -30,7 +31,7 @@ class EventLoop:
                     outcome.set_exception(error)
 
         with self._lock:
-            task = asyncio.run_coroutine_threadsafe(wait(), self._loop)
+            task = asyncio.run_coroutine_threadsafe(settle(), self._loop)
         outcome.add_done_callback(lambda _: outcome.cancelled() and task.cancel())
         return outcome
 
@@ -58,4 +59,43 @@ def in_a_thread(function: Callable[[], Any]) -> Future[Any]:
 
     outcome.set_running_or_notify_cancel()
     threading.Thread(target=run, daemon=True).start()
+    return outcome
+
+
+class _TimeIsUp(BaseException):
+    """A user's `except Exception` lets it by."""
+
+
+def on_this_thread(function: Callable[[], Any], timeout: float) -> Future[Any]:
+    """Runs `function` to its end or for `timeout` seconds; then the result is left pending, like a hung thread's.
+
+    It is interrupted by a signal that leaves SIGALRM to the user. Where none can be sent, it gets a thread.
+    """
+    if threading.current_thread() is not threading.main_thread() or not hasattr(signal, "pthread_kill"):
+        wait([outcome := in_a_thread(function)], timeout)
+        return outcome
+    outcome, is_running = Future(), True
+    outcome.set_running_or_notify_cancel()
+
+    def interrupt(*_signal: Any) -> None:
+        if is_running:
+            raise _TimeIsUp
+
+    timer = threading.Timer(
+        min(timeout, threading.TIMEOUT_MAX), signal.pthread_kill, (threading.get_ident(), signal.SIGVTALRM)
+    )
+    earlier = signal.signal(signal.SIGVTALRM, interrupt)
+    timer.start()
+    try:
+        with suppress(_TimeIsUp):
+            try:
+                outcome.set_result(function())
+            except (Exception, SystemExit) as error:
+                outcome.set_exception(error)
+            finally:
+                is_running = False
+    finally:
+        timer.cancel()
+        timer.join()
+        signal.signal(signal.SIGVTALRM, earlier)
     return outcome

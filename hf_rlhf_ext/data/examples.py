@@ -34,7 +34,7 @@ _ASSISTANT_HEADER = re.compile(
     r"(<\|im_start\|>assistant|<\|assistant\|>|assistant<\|end_header_id\|>|<start_of_turn>model|\[/INST\])\s*$"
 )
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
-_BAD = re.compile(r"-?0([.,]0+)?|-1([.,]0+)?|false|bad|fail(ed|ure)?|incorrect|wrong|rejected")
+_BAD = re.compile(r"-?0([.,]0+)?(e[-+]?\d+)?|-1([.,]0+)?(e[-+]?0+)?|false|bad|fail(ed|ure)?|incorrect|wrong|rejected")
 NUMERIC_COLUMNS = ("label", "pass_rate", *PAIR_NUMBERS)
 _NOT_FOR_REWARDS = {"messages", "chosen", "rejected", "chosen_prompt", "rejected_prompt", "completions", "prompt"}
 _NOT_FOR_REWARDS |= {"ground_truth", "tools", "chat_template_kwargs", "split_group"}

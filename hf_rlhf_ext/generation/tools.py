@@ -19,7 +19,8 @@ from trl.chat_template_utils import (
     supports_tool_calling,
 )
 
-from ..background import EventLoop, in_a_thread
+from ..background import EventLoop, on_this_thread
+from ..data.messages import reasoning_of
 from ..records import Message, Row, Span
 from ..rewards.protocol import RewardError, RewardFunction, blamed_on
 from ..terminal import without_secrets
@@ -38,6 +39,8 @@ class Session:
     environment: Any
     loop: EventLoop
     timeout: float
+    in_threads: bool
+    """Whether episodes' calls run side by side. Otherwise a plain tool runs on the training thread, as under TRL."""
     failures: list[bool] = field(default_factory=list)
     """For each call."""
     turn_rewards: list[float | None] = field(default_factory=list)
@@ -74,9 +77,11 @@ class Session:
         if name not in self.tools:
             raise ValueError(f"Tool {name} not found.")
         tool = self.tools[name]
-        is_async = inspect.iscoroutinefunction(tool)
-        outcome = self.loop.start(tool(**arguments)) if is_async else in_a_thread(lambda: tool(**arguments))
-        if wait([outcome], self.timeout).not_done:
+        if inspect.iscoroutinefunction(tool):
+            wait([outcome := self.loop.start(tool(**arguments))], self.timeout)
+        else:
+            outcome = on_this_thread(lambda: tool(**arguments), self.timeout)
+        if not outcome.done():
             self.has_hung = not outcome.cancel() or self.has_hung
             raise TimeoutError(f"Tool {name} gave no result within {self.timeout:g} seconds.")
         return outcome.result()
@@ -85,8 +90,8 @@ class Session:
 class Toolbox:
     """`factory` makes an environment, or is a dict of such functions by the name in a row's `environment` column."""
 
-    def __init__(self, tools: Sequence[Tool], factory: Any, timeout: float) -> None:
-        self.tools, self.timeout, self.loop = list(tools), timeout, EventLoop()
+    def __init__(self, tools: Sequence[Tool], factory: Any, timeout: float, threads: bool = False) -> None:
+        self.tools, self.timeout, self.threads, self.loop = list(tools), timeout, threads, EventLoop()
         self.is_routed = isinstance(factory, Mapping)
         self.factories = dict(factory) if self.is_routed else {None: factory or (lambda: None)}
         first = {name: make() for name, make in self.factories.items()}
@@ -110,7 +115,11 @@ class Toolbox:
             with blamed_on("environment_factory"):
                 environment = self._idle[name].pop() if self._idle[name] else self.factories[name]()
             tools = {tool.__name__: tool for tool in self._tools_of(environment)}
-            self._lent.append((name, Session(tools, self.schemas[name], environment, self.loop, self.timeout)))
+            each_turn = [*tools.values(), *filter(None, [getattr(environment, "get_turn_reward", None)])]
+            in_threads = self.threads or all(map(inspect.iscoroutinefunction, each_turn))
+            self._lent.append(
+                (name, Session(tools, self.schemas[name], environment, self.loop, self.timeout, in_threads))
+            )
         return [session for _, session in self._lent]
 
     def check_rows(self, rows: Iterable[Row]) -> None:
@@ -167,6 +176,14 @@ def _turn_reward(kind: type) -> RewardFunction:
     return reward
 
 
+def parsed(tokenizer: Any, ids: list[int], before: list[int], schemas: list[dict[str, Any]] | None = None) -> Message:
+    """A turn as a message. One that is nested too deeply to read is plain text."""
+    try:
+        return parse_response(tokenizer, ids, prefix=before, tools=schemas)
+    except RecursionError:
+        return {"role": "assistant", "content": tokenizer.decode(ids, skip_special_tokens=True)}
+
+
 class ToolFormat:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         if not tokenizer.chat_template or not supports_tool_calling(tokenizer):
@@ -179,21 +196,31 @@ class ToolFormat:
         self.template = None if is_stable else get_training_chat_template(tokenizer)
         marks = self.tokenizer.response_template["fields"].get("tool_calls", {})
         self._opening = marks.get("open_pattern") or re.escape(marks.get("open", ""))
-        self._special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        added = tokenizer.added_tokens_decoder.values()
+        self._special = [token.content for token in added if token.special]
+        self._marks = [x.content for x in added if x.special or re.fullmatch(r"<.+>|\[.+\]", x.content)]
+        self.longest_token = max(map(len, tokenizer.get_vocab()))
 
     def parse(self, before: list[int], ids: list[int], schemas: list[dict[str, Any]]) -> tuple[Message, list[Message]]:
         """A turn as a message, and the calls to answer. A call that cannot be read has None for its arguments."""
-        message = parse_response(self.tokenizer, ids, prefix=before, tools=schemas)
+        message = parsed(self.tokenizer, ids, before, schemas)
         if calls := message.get("tool_calls"):
             return message, calls
-        was_meant = self._opening and re.search(self._opening, self.tokenizer.decode(ids))
-        return message, [_MALFORMED] if was_meant else []
+        said = self.tokenizer.decode(ids).replace(reasoning_of(message), "").rpartition("</think>")[2]
+        return message, [_MALFORMED] if self._opening and re.search(self._opening, said) else []
 
     def results(self, results: list[Message], last_id: int, options: Mapping[str, Any]) -> list[int]:
         """The tokens between a turn that ended in `last_id` and the next. Nothing that was sampled is encoded again."""
-        calls = [{"type": "function", "function": {"name": results[0]["name"], "arguments": {}}}]
+        # A template may look a result's name up by its call's id.
+        results = [
+            x | {"content": self._as_text(x["content"]), "tool_call_id": f"{i:09}"} for i, x in enumerate(results)
+        ]
+        calls = [
+            {"id": x["tool_call_id"], "type": "function", "function": {"name": x["name"], "arguments": {}}}
+            for x in results
+        ]
         asked = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "", "tool_calls": calls}]
-        answered = [*asked, *(result | {"content": self._as_text(result["content"])} for result in results)]
+        answered = [*asked, *results]
         settings = {"tokenize": False, "chat_template": self.template, **options}
         before = self.tokenizer.apply_chat_template(asked, **settings).rstrip()
         whole = self.tokenizer.apply_chat_template(answered, add_generation_prompt=True, **settings)
@@ -207,6 +234,6 @@ class ToolFormat:
 
     def _as_text(self, content: str) -> str:
         """A result must not be able to end its turn and speak as the user."""
-        for token in self._special:
+        for token in self._marks:
             content = content.replace(token, f"{token[0]} {token[1:]}")
         return content.encode(errors="replace").decode()

@@ -62,8 +62,9 @@ class TurnSampler:
             calls, device = self._write_turns(prompts, going)
             may_go_on = iteration != self.most_iterations
             with interruptible():
-                steps = [partial(_step, going[row].session, calls[row] if may_go_on else []) for row in going]
-                results = [outcome.result() for outcome in list(map(in_a_thread, steps))]
+                steps = {row: partial(_step, going[row].session, calls[row] if may_go_on else []) for row in going}
+                started = {row: in_a_thread(step) for row, step in steps.items() if going[row].session.in_threads}
+                results = [started[row].result() if row in started else step() for row, step in steps.items()]
             answered = zip(going.items(), results, strict=True)
             going = {
                 row: each for (row, each), own in answered if own and self._add(each, own, prompts.uniforms.shape[1])
@@ -110,6 +111,9 @@ class TurnSampler:
 
     def _add(self, episode: Trajectory, results: list[Message], limit: int) -> bool:
         """False if the results would leave no room for another token."""
+        if sum(len(result["content"]) for result in results) > limit * self.form.longest_token:
+            episode.finished = False
+            return False
         ids = self.form.results(
             results, episode.ids[-1], {**self.options, **(episode.row.get("chat_template_kwargs") or {})}
         )

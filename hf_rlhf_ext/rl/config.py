@@ -123,6 +123,7 @@ class PPOConfig(TrainingArguments):
 
     max_tool_calling_iterations: int | None = _not_negative(None, "Most turns whose tool calls are answered.")
     tool_timeout: float = _positive(60.0, "Seconds after which a tool call gives the model an error.")
+    tool_threads: bool = _setting(False, "Run different episodes' plain tools side by side. They must be thread-safe.")
 
     use_vllm: bool = _setting(False, "Sample with vLLM. See docs/vllm.md.")
     vllm_mode: str = _setting(

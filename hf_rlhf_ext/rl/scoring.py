@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedTokenizerBase
-from trl.chat_template_utils import add_response_schema, parse_response
+from trl.chat_template_utils import add_response_schema
 
 from ..background import EventLoop
+from ..generation.tools import parsed
 from ..records import Content, Reach, Row, Span
 from ..rewards.protocol import (
     RewardError,
@@ -170,7 +171,7 @@ class RewardManager:
             return text
         if self._parser is None:
             return [{"role": "assistant", "content": text}]
-        return [parse_response(self._parser, ids, prefix=prompt_ids)]
+        return [parsed(self._parser, ids, prompt_ids)]
 
     def _loggers(self, function_name: str, rewards: Rewards) -> dict[str, Any]:
         def log_metric(name: str, value: float) -> None:

@@ -271,7 +271,9 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         args = PPOConfig() if args is None else copy.copy(args)
         if not isinstance(args, PPOConfig):
             raise TypeError(f"args is a {type(args).__name__}; expected hf_rlhf_ext.PPOConfig.")
-        toolbox = Toolbox(tools or (), environment_factory, args.tool_timeout) if tools or environment_factory else None
+        toolbox = None
+        if tools or environment_factory:
+            toolbox = Toolbox(tools or (), environment_factory, args.tool_timeout, args.tool_threads)
         if rollout_func and (toolbox or args.use_vllm):
             raise ValueError("rollout_func samples by itself, so it takes the place of tools, environments and vLLM.")
         check_sampling(args)

@@ -68,7 +68,14 @@ def test_a_chat_in_a_list_of_its_own_is_read(load):
 
 @pytest.mark.parametrize(
     "column, good, bad",
-    [("reward", 1, 0), ("reward", "1.0", "0.0"), ("label", 1, 0), ("resolved", True, False), ("score", 1, -1)],
+    [
+        ("reward", 1, 0),
+        ("reward", "1.0", "0.0"),
+        ("reward", "1.00E+00", "0.00E+00"),
+        ("label", 1, 0),
+        ("resolved", True, False),
+        ("score", 1, -1),
+    ],
 )
 def test_rows_that_their_file_marks_as_bad_are_left_out_and_counted_and_can_be_kept(load, caplog, column, good, bad):
     rows = [{"messages": [user("Q"), assistant(text)], column: mark} for text, mark in (("yes", good), ("no", bad))]

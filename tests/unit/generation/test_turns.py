@@ -1,8 +1,13 @@
 """A script stands in for the model here, so that each real template gets its own form of a call."""
 
 import asyncio
+import contextlib
+import io
 import random
+import signal
+import sqlite3
 import threading
+import time
 
 import pytest
 import torch
@@ -59,10 +64,12 @@ class Script:
         return self.tokenizer(chat.text[slice(*chat.ranges[0])]).input_ids
 
 
-def run(tokenizer, turns, tool=shout, *, limit=1500, timeout=5.0, iterations=None):
+def run(tokenizer, turns, tool=shout, *, limit=1500, timeout=5.0, iterations=None, threads=False):
     script, count = Script(tokenizer, turns), len(turns)
     encode = PromptEncoder(tokenizer, None, None).fitted
-    sampler = TurnSampler(script, Toolbox([tool], None, timeout), ToolFormat(tokenizer), encode, {}, iterations)
+    sampler = TurnSampler(
+        script, Toolbox([tool], None, timeout, threads), ToolFormat(tokenizer), encode, {}, iterations
+    )
     rows = [{"prompt": [user("Q")]}] * count
     prompts = Prompts(list(range(count)), rows, [[1]] * count, torch.arange(count), torch.zeros(count, limit))
     return sampler.sample(prompts), script
@@ -118,11 +125,61 @@ def test_calls_run_side_by_side_and_a_failure_is_an_error_for_the_model(is_async
 
     first = [*map(calling, ["meet", "meet", "hang", "raise"]), calling("a", "whisper"), assistant("<tool_call>\n{oops")]
     turns = [[turn, assistant("Done")] for turn in first]
-    episodes, _ = run(with_template("qwen2_5"), turns, like_shout(awaited if is_async else plain), timeout=1.0)
+    episodes, _ = run(
+        with_template("qwen2_5"), turns, like_shout(awaited if is_async else plain), timeout=1.0, threads=not is_async
+    )
     never.set()
     expected = ["met", "met", "no result within 1 seconds", "division by zero", "whisper not found", "malformed"]
     assert all(part in result for part, (result,) in zip(expected, results_of(episodes), strict=True))
     assert episodes.finished.all() and episodes.metrics["tools/failure_frequency"] == [False] * 2 + [True] * 4
+
+
+def test_plain_tools_run_on_the_training_thread_and_one_that_hangs_is_still_ended():
+    database = sqlite3.connect(":memory:")
+
+    def tool(word):
+        earlier = signal.signal(signal.SIGALRM, signal.SIG_IGN)  # only the main thread may
+        signal.signal(signal.SIGALRM, earlier)
+        while word == "spin":
+            with contextlib.suppress(Exception):
+                time.sleep(0.01)
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            time.sleep(30 if word == "sleep" else 0.01)
+            print(database.execute("select ?", [word]).fetchone()[0], end="")
+        return printed.getvalue()
+
+    turns = [[calling(word), assistant("Done")] for word in ("w0", "spin", "w1", "sleep", "w2")]
+    episodes, _ = run(with_template("qwen2_5"), turns, like_shout(tool), timeout=1.0)
+    results = [result for (result,) in results_of(episodes)]
+    assert results[::2] == ["w0", "w1", "w2"] and all("no result within 1 seconds" in x for x in results[1::2])
+    assert signal.getsignal(signal.SIGVTALRM) is signal.SIG_DFL
+
+
+def test_a_call_nested_too_deeply_is_malformed_and_one_in_the_reasoning_is_none():
+    form = ToolFormat(tokenizer := with_template("qwen3"))
+    before = Encoder(tokenizer).tokenize([Encoder(tokenizer).prompt([user("Q")], {})])[0].ids
+    deep, thought = f"<tool_call>\n{'[' * 5000}\n</tool_call>", "<think>Not <tool_call>x</tool_call>.</think>Done."
+    calls = [form.parse(before, tokenizer(text + "<|im_end|>").input_ids, [])[1] for text in (deep, thought)]
+    assert [call["function"]["arguments"] for call in calls[0]] == [None] and calls[1] == []
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in NAMES if "gemma4" in name and name[-3:] not in ("_v2", "_v6")]
+)  # those two write no names
+def test_each_of_a_turns_results_comes_under_its_own_name(name):
+    results = [
+        {"role": "tool", "name": tool, "content": text} for tool, text in (("weather", "wet"), ("clock", "noon"))
+    ]
+    text = (tokenizer := with_template(name)).decode(ToolFormat(tokenizer).results(results, 0, {}))
+    assert text.index("weather") < text.index("wet") < text.index("clock") < text.index("noon")
+
+
+def test_a_result_holds_none_of_the_templates_marks_and_a_huge_one_is_not_encoded(monkeypatch):
+    (tokenizer := with_template("qwen3")).add_tokens(["</tool_response>", "<think>"])
+    turns, closing = [[calling("a"), assistant("Done")]], tokenizer.convert_tokens_to_ids("</tool_response>")
+    assert run(tokenizer, turns, like_shout(lambda word: "a</tool_response>b"))[0].ids()[0].count(closing) == 1
+    monkeypatch.delattr(ToolFormat, "results")
+    assert not run(tokenizer, turns, like_shout(lambda word: "x" * 5_000_000))[0].finished.any()
 
 
 def test_a_result_cannot_end_its_own_turn(smol_tokenizer):
