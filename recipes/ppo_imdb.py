@@ -167,7 +167,7 @@ def warmed_up(script: Arguments, config: PPOConfig, reviews: list[str], held_out
     return warm_up(script, config, random.Random(config.seed).sample(rows, min(len(rows), 800)))
 
 
-@reach("span")
+@reach(0.9)  # a stock phrase is chosen at its start
 def variety(completion_ids: list[list[int]], **_columns: Any) -> list[list[float]]:
     """Each token pays the share of the rollout in which it follows the same token as here, so stock phrases cost.
 
