@@ -119,7 +119,7 @@ class AdvantageEstimator:
         return group_scale(totals, advantages, mask, group, all_reduce_sum)
 
     def _normalised_apart(self, each: Tensor, totals: Tensor, applies: Tensor, mask: Tensor, group: Tensor) -> Tensor:
-        """GDPO (Liu et al., 2026), from each function's advantages and `totals`, which hold its weight."""
+        """TRL's normalize_then_sum, from each function's advantages and `totals`, which hold its weight."""
         advantages, sums = torch.zeros_like(each[0]), torch.zeros_like(totals[0])
         for index, weight in enumerate([*(self.args.reward_weights or ()), *[1.0] * len(each)][: len(each)]):
             own, size = mask & applies[index, :, None], abs(weight) or 1.0

@@ -26,7 +26,7 @@ def is_clipped(ratio: Tensor, advantages: Tensor, low: float, high: float) -> tu
 
 
 def cispo_loss(logprobs: Tensor, ratio: Tensor, advantages: Tensor, most: float) -> Tensor:
-    """CISPO (MiniMax, 2025) bounds the ratio as a weight, so every token keeps a gradient."""
+    """CISPO bounds the ratio as a weight, so every token keeps a gradient."""
     return -ratio.clamp(max=most).detach() * advantages * logprobs
 
 
