@@ -114,13 +114,15 @@ class GRPOTrainer(PPOTrainer):
             return super()._steps_through(dataset)
         return math.ceil(self.args.num_train_epochs * self._steps_an_epoch(len(dataset)))
 
-    def _rollout_metrics(self, rollout: Rollout, *, grouped: bool, shared: bool = True) -> dict[str, float]:
+    def _rollout_metrics(
+        self, rollout: Rollout, *, grouped: bool, shared: bool = True, training: bool = True
+    ) -> dict[str, float]:
         """`kl` and `entropy` are means over tokens."""
         _, episodes, rewards, kl = rollout.origin
         mask, metrics = episodes.loss_mask, super()._rollout_metrics(rollout, grouped=grouped, shared=shared)
-        is_eval = self._is_evaluating
         by_token = {"kl": kl_estimate(kl), "entropy": episodes.entropy}
-        by_token |= {"loss": self.policy_loss(rollout.logprobs, rollout).where(rollout.loss_mask, 0)} if is_eval else {}
+        if not training:
+            by_token["loss"] = self.policy_loss(rollout.logprobs, rollout).where(rollout.loss_mask, 0)
         columns = {name: masked_sum(values, mask) for name, values in by_token.items()}
         columns |= {"length": mask.sum(1), "finished": episodes.finished}
         columns["prompt"] = episodes.attention_mask.sum(1) - episodes.completion_mask.sum(1)
@@ -138,7 +140,7 @@ class GRPOTrainer(PPOTrainer):
                 metrics[f"rewards/{name}/std"] = stdev(totals) if len(totals) > 1 else 0.0
         if "tools/call_frequency" in metrics:
             metrics.setdefault("tools/failure_frequency", 0.0)
-        if is_eval:  # the policy is the one that sampled, so nothing is clipped
+        if not training:  # the policy is the one that sampled, so nothing is clipped
             metrics |= dict.fromkeys(self._clip_metrics(rollout.logprobs, rollout), 0.0)
             return metrics | {
                 "num_tokens": self.state.num_input_tokens_seen,

@@ -235,7 +235,9 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         _, episodes, rewards, kl = rollout.origin
         return self.compute_advantages(episodes, rewards, 0 * kl)[0] if self.estimator.kl_coef else rollout.advantages
 
-    def _rollout_metrics(self, rollout: Rollout, *, grouped: bool, shared: bool = True) -> dict[str, float]:
+    def _rollout_metrics(
+        self, rollout: Rollout, *, grouped: bool, shared: bool = True, training: bool = True
+    ) -> dict[str, float]:
         return rollout_metrics(rollout, grouped=grouped, shared=shared)
 
     def _update_metrics(self, logprobs: Tensor, losses: Tensor, batch: Rollout) -> dict[str, Tensor]:
@@ -343,7 +345,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         self.rollout = None
         self._resumed: SavedState | None = None
         self._signature: list[float] = []
-        self._steps_taken, self._clips_head_apart, self._is_evaluating = 0, args.detach_critic, False
+        self._steps_taken, self._clips_head_apart = 0, args.detach_critic
         self._aux_loss_coef, self._settings = setup.aux_loss_coef(model, args), built_in_settings(args)
 
     def _sampler(self, toolbox: Toolbox | None, rollout_func: Callable[..., Any] | None) -> Sampler:
@@ -494,8 +496,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         prompts = self._encoder.prompts(dataset, "eval_dataset", group.tolist(), group, uniforms)
         with self._inference(), self.reference.reference_weights() if reference else nullcontext():
             rollout = self.collect_rollout(prompts, training=False)
-            with swapped_attributes(self, _is_evaluating=True):
-                metrics = self._rollout_metrics(rollout, grouped=generations > 1, shared=len(own) < count)
+            metrics = self._rollout_metrics(rollout, grouped=generations > 1, shared=len(own) < count, training=False)
             parts = rollout, metrics, self.reward_manager, self.estimator
             return evaluation_of(*parts, own.tolist(), dataset, generations, self.compute_metrics)
 
