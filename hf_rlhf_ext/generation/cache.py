@@ -81,12 +81,12 @@ class PackedCache:
         return AttentionMask.calling(self._attend, tokens)
 
     def reorder_cache(self, rows: Tensor) -> None:
-        """Keep only `rows`."""
-        self.mask = self.mask[rows]
+        """Keep only `rows`. Only those that change their place are copied."""
+        self.mask, moved = self.mask[rows], (rows != torch.arange(len(rows), device=rows.device)).nonzero()[:, 0]
         for layer in self.layers:
             for index, (held, buffer) in enumerate(layer):
-                kept = buffer[rows]
-                layer[index] = kept[:, :, : held.shape[2]], kept
+                held[moved] = held[rows[moved]]
+                layer[index] = held[: len(rows)], buffer[: len(rows)]
 
     def _read_prompts(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         packed = (self.packing.unrepeated(x)[0].to(value.dtype) for x in (key, value))

@@ -106,7 +106,7 @@ class Decoder:
             if not going:
                 break
             if len(going) < len(rows):
-                staying = self.keep(rows.new_tensor(going))
+                staying = self.keep(rows.new_tensor(_with_fewest_moves(going)))
                 rows, uniforms = rows[staying], uniforms[staying]
         self.cache = self.head_weight = self.frozen_hidden_states = None
 
@@ -190,6 +190,12 @@ class Decoder:
             if episodes.frozen_hidden_states is None:
                 episodes.frozen_hidden_states = hidden.new_zeros(len(episodes), width - 1, hidden.shape[-1])
             episodes.frozen_hidden_states[rows, column - hidden.shape[1] : column] = hidden
+
+
+def _with_fewest_moves(rows: list[int]) -> list[int]:
+    """`rows`, which are sorted, with the last ones in the gaps among the first, so that the others stay in place."""
+    staying, last = set(rows), reversed(rows)
+    return [place if place in staying else next(last) for place in range(len(rows))]
 
 
 def logits_processors(settings: dict[str, Any]) -> list[LogitsProcessor]:

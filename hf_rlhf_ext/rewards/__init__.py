@@ -3,6 +3,7 @@
 from ..records import Span
 from .adapters import Router, from_trlx, from_verl
 from .dense import Dense
+from .instructions import InstructionRules
 from .judge import Judge
 from .math_answer import MathAnswer
 from .protocol import reach
@@ -13,6 +14,7 @@ from .teacher import Teacher
 
 __all__ = [
     "Dense",
+    "InstructionRules",
     "Judge",
     "MathAnswer",
     "Router",

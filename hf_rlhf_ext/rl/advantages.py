@@ -32,6 +32,9 @@ class AdvantageEstimator:
             if group_means(kl[:, :1], group, torch.ones_like(rewards.scored), all_reduce_sum)[1].max() == 1:
                 group = torch.zeros_like(group)  # with no groups, the rollout is one
 
+        # Where no score reaches back, nor does the KL penalty: ending early would dodge it, and lose nothing.
+        is_local = mask & (_where(rewards, "span") | ~rewards.applies).all(0)[:, None]
+        local_kl, penalty = span_advantages(-penalty, mask, is_local, group, all_reduce_sum), penalty * ~is_local
         grpo = rloo = torch.zeros_like(kl)
         by_function = torch.zeros_like(credit)
         for rows, compare in ((_where(rewards, "span"), span_advantages), (~_where(rewards, "span"), group_advantages)):
@@ -50,11 +53,13 @@ class AdvantageEstimator:
             advantages, returns = generalized_advantages(
                 learned - penalty, episodes.values, episodes.loss_mask, args.gamma, args.lam, stops
             )
-            advantages = (advantages + rloo) / self._scale(totals, advantages + rloo, mask, episodes.group)
+            advantages = advantages + rloo + local_kl[1]
+            advantages = advantages / self._scale(totals, advantages, mask, episodes.group)
         else:
             # The KL penalty is a score on every token. It is not scaled: a group of equal rewards has a scale near 0.
             kl_returns = rewards_to_go(-penalty, mask, args.gamma, (stops & _where(rewards, None)[..., None]).any(0))
-            kl_grpo, kl_rloo = group_advantages(kl_returns, mask, mask, group, all_reduce_sum)
+            reaching = group_advantages(kl_returns, mask, mask & ~is_local, group, all_reduce_sum)
+            kl_grpo, kl_rloo = (one + other for one, other in zip(reaching, local_kl, strict=True))
             own, own_kl = (rloo, kl_rloo) if args.advantage_estimator == "rloo" else (grpo, kl_grpo)
             if args.multi_objective_aggregation == "normalize_then_sum":
                 own = self._normalised_apart(by_function, scores.sum(2), rewards.applies, mask, group)
