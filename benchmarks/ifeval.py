@@ -70,5 +70,7 @@ def answered(name: str, rows: list[dict[str, Any]], tokens: int) -> list[dict[st
     prompts = Prompts(list(numbers), rows, ids, torch.tensor(numbers), torch.zeros(len(rows), tokens), greedy=True)
     stopping = Stopping(tokenizer, eos_ids_of(model, tokenizer))
     episodes = Decoder(Policy(model, 1.0, tokens, batch_size=2), stopping, batch_size=_ROWS_AT_A_TIME).sample(prompts)
-    answers = zip(rows, tokenizer.batch_decode(episodes.ids(), skip_special_tokens=True), episodes.finished, strict=True)
+    answers = zip(
+        rows, tokenizer.batch_decode(episodes.ids(), skip_special_tokens=True), episodes.finished, strict=True
+    )
     return [row | {"answer": text, "finished": bool(finished)} for row, text, finished in answers]

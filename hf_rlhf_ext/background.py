@@ -3,9 +3,10 @@
 import asyncio
 import signal
 import threading
-from collections.abc import Awaitable, Callable
+import types
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, InvalidStateError, wait
-from contextlib import suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -17,7 +18,16 @@ class EventLoop:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock, self.running = threading.Lock(), ""
+
+    @contextmanager
+    def busy_with(self, name: str) -> Iterator[None]:
+        """Around a stretch of a task between two awaits, so that one that blocks the loop can be named."""
+        self.running = name
+        try:
+            yield
+        finally:
+            self.running = ""
 
     def start(self, awaitable: Awaitable[Any]) -> Future[Any]:
         """Cancelling the result cancels the task."""
@@ -45,6 +55,24 @@ class EventLoop:
         loop = asyncio.new_event_loop()
         threading.Thread(target=run_forever, daemon=True).start()
         return loop
+
+
+@types.coroutine
+def resumed_within(awaitable: Awaitable[Any], context: Callable[[], AbstractContextManager[Any]]) -> Any:
+    """`awaitable`, with each stretch between its awaits run in a new `context`."""
+    steps = awaitable.__await__()
+    resume: Callable[[Any], Any] = steps.send
+    value = None
+    while True:
+        with context():
+            try:
+                waiting_for = resume(value)
+            except StopIteration as end:
+                return end.value
+        try:
+            resume, value = steps.send, (yield waiting_for)
+        except BaseException as error:  # such as its cancelling
+            resume, value = steps.throw, error
 
 
 def in_a_thread(function: Callable[[], Any]) -> Future[Any]:

@@ -12,6 +12,7 @@ _RECIPES = {
     "ppo": "RL on your prompts, with your rewards",
     "grpo": "GRPO, with the flags of `trl grpo`",
     "ppo_imdb": "PPO: reviews that start negative and end positive",
+    "instructions": "RL with dense credit on IFEval's kinds of rule",
     "rl_math": "PPO or GRPO with a checked answer",
     "sft": "supervised fine-tuning on any mix of files",
     "dpo": "DPO on preference pairs",

@@ -5,7 +5,8 @@ _REWARDS = """\
   --reward_model_name_or_path ...   reward models
   --reward_weights W ...            one for each reward
   --reward_reach R ...              which tokens get its credit: all, part, span, total or a discount
-  --dense_by BY ...                 make it dense by word, sentence, line, paragraph or turn"""
+  --dense_by BY ...                 make it dense by word, sentence, line, paragraph or turn
+  --text_environment NAME           answers and scores each turn: file.py:name, gem:ID or textarena:ID"""
 _RUN = """\
 Memory and speed
   --use_peft, --load_in_8bit, --load_in_4bit    LoRA, also on quantised weights

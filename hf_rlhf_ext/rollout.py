@@ -1,18 +1,21 @@
 """The records that pass through an iteration of RL: prompts, the episodes sampled for them, and a rollout."""
 
+import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, chain
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .records import Reach, Row, Span
 
 METRICS = (
     *("reward", "reward_std", "frac_reward_zero_std", "kl", "kl_coef", "entropy", "explained_variance"),
-    *("completions/mean_length", "completions/clipped_ratio", "completions/unscored_ratio"),
+    *("completions/mean_length", "completions/clipped_ratio", "completions/unscored_ratio", "completions/mean_turns"),
     *("tools/call_frequency", "tools/failure_frequency"),
     *("sampling/sampling_logp_difference/mean", "sampling/importance_sampling_ratio/mean"),
     *("policy_loss", "value_loss", "clip_fraction", "approx_kl", "aux_loss", "num_tokens", "step_time"),
@@ -38,13 +41,18 @@ class Prompts:
     """Take the likeliest token each time."""
     max_new_tokens: list[int] = field(default_factory=list)
     """For each row. By default, as many as it has `uniforms`."""
+    seed: tuple[int, ...] = ()
+    """With a row's group, it decides the task that an environment sets."""
 
     def __post_init__(self) -> None:
         self.max_new_tokens = self.max_new_tokens or [self.uniforms.shape[1]] * len(self.ids)
 
     def select(self, rows: Sequence[int]) -> "Prompts":
         lists: list[Any] = [[each[row] for row in rows] for each in (self.indices, self.rows, self.ids)]
-        return Prompts(lists[0], lists[1], lists[2], self.group[list(rows)], self.uniforms[list(rows)])
+        return Prompts(lists[0], lists[1], lists[2], self.group[list(rows)], self.uniforms[list(rows)], seed=self.seed)
+
+    def task_seeds(self) -> list[int]:
+        return [random.Random(f"{self.seed} {group}").getrandbits(31) for group in self.group.tolist()]
 
 
 @dataclass
@@ -99,6 +107,17 @@ class Episodes:
         tensors = input_ids, mask, prompts.group, torch.tensor(finished), loss_mask
         unknown = (torch.zeros(count, length) for _ in range(3))
         return Episodes(*(tensor.to(device) for tensor in (*tensors, *unknown)), has_logprobs=False)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """Their rows, one after the other."""
+        width, fields = max(part.input_ids.shape[1] for part in parts), dict[str, Any]()
+        for name in set.intersection(*(set(part.tensors()) for part in parts)):
+            is_padded = name in ("input_ids", "attention_mask", "frozen_hidden_states")
+            own = ((getattr(part, name), (width - part.input_ids.shape[1]) * is_padded) for part in parts)
+            fields[name] = torch.cat([pad(x, (0, 0) * (x.ndim - 2) + (gap, 0)) for x, gap in own])
+        fields |= {name: _joined([getattr(part, name) for part in parts]) for name in ("columns", "metrics")}
+        return cls(**fields, has_logprobs=parts[0].has_logprobs)
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -185,6 +204,18 @@ class Rewards:
     extra: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
     """Columns passed to `log_extra`."""
 
+    @classmethod
+    def joined(cls, parts: Sequence["Rewards"]) -> "Rewards":
+        """Their rows, one after the other."""
+        names = ("scores", "reward_mask", "span_ends", "applies")
+        fields: dict[str, Any] = {name: torch.cat([getattr(part, name) for part in parts], 1) for name in names}
+        fields |= {name: [row for part in parts for row in getattr(part, name)] for name in ("by_function", "spans")}
+        fields |= {name: _joined([getattr(part, name) for part in parts]) for name in ("logged", "extra")}
+        starts = zip(parts, accumulate((len(part.spans) for part in parts), initial=0), strict=False)
+        covered = {(i, start + row, last): x for part, start in starts for (i, row, last), x in part.covered.items()}
+        reach = [list(chain(*rows)) for rows in zip(*(part.reach for part in parts), strict=True)]
+        return cls(parts[0].names, reach=reach, covered=covered, **fields)
+
     @property
     def scored(self) -> Tensor:
         """(batch), false where every function gave None."""
@@ -199,6 +230,10 @@ class Rewards:
         """For each completion its `reward`, each function's own in `rewards`, and their `spans`."""
         rows = zip(self.totals.tolist(), self.scored.tolist(), self.by_function, self.spans, strict=True)
         return [{"reward": total if ok else None, "rewards": own, "spans": spans} for total, ok, own, spans in rows]
+
+
+def _joined(parts: Sequence[dict[str, list[Any]]]) -> dict[str, list[Any]]:
+    return {name: [x for part in parts for x in part.get(name, ())] for name in dict.fromkeys(chain(*parts))}
 
 
 Origin = tuple[Prompts, Episodes, Rewards, Tensor]

@@ -25,9 +25,10 @@ class Arguments(RewardArguments, ScriptArguments):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.model_name_or_path or not (self.reward_funcs or self.reward_model_name_or_path):
+        has_reward = self.reward_funcs or self.reward_model_name_or_path or self.text_environment
+        if not self.model_name_or_path or not has_reward:
             raise ValueError("Give --model_name_or_path, and --reward_funcs or --reward_model_name_or_path.")
-        if sum(map(bool, (self.dataset_name, self.datasets, self.dataset))) != 1:
+        if sum(map(bool, (self.dataset_name, self.datasets, self.dataset))) not in (1, int(not self.text_environment)):
             raise ValueError("Give one of --dataset_name, --dataset, and datasets in a --config file.")
         if self.ignore_bias_buffers:
             raise ValueError("ignore_bias_buffers is not supported here.")
@@ -47,17 +48,23 @@ class Arguments(RewardArguments, ScriptArguments):
             return {self.dataset_train_split: self.load_prompts(self.dataset, seed)}
         if self.dataset_name:
             return load_dataset(self.dataset_name, name=self.dataset_config, streaming=self.dataset_streaming)
+        if not self.datasets:
+            return dict.fromkeys(
+                [self.dataset_train_split, self.dataset_test_split], self.load_prompts(None, seed, 256)
+            )
         return get_dataset(DatasetMixtureConfig(self.datasets, self.streaming, self.test_split_size))
 
 
 def main(argv: list[str] | None = None) -> None:
     script, config = parse_arguments(Arguments, GRPOConfig, argv, name="grpo")
     rewards, splits = script.load_rewards(), script.load_splits(config.seed)
+    environment = script.load_text_environment()
     names = [script.dataset_train_split, *[script.dataset_test_split] * (config.eval_strategy != "no")]
     if missing := [name for name in names if name not in splits]:
         raise ValueError(f"The data has no split {missing[0]!r}; it has {', '.join(splits)}.")
     model, tokenizer = script.load_for(config)
-    trainer = GRPOTrainer(model, rewards, config, splits[names[0]], splits[names[1]] if names[1:] else None, tokenizer)
+    rows, eval_rows = splits[names[0]], splits[names[1]] if names[1:] else None
+    trainer = GRPOTrainer(model, rewards, config, rows, eval_rows, tokenizer, text_environment=environment)
     train_and_save(trainer, script)
     write_summary(script, config)
 

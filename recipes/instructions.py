@@ -21,8 +21,9 @@ DEFAULTS: dict[str, Any] = {
     "num_ppo_epochs": 1,
     "num_layers_unfrozen": 12,
     "max_completion_length": 64,
-    "kl_coef": 0.05,
-    "learning_rate": 1.5e-4,
+    "scale_rewards": "none",
+    "kl_coef": 0.15,
+    "learning_rate": 1.2e-4,
     "logging_steps": 8,
 }
 HELD_OUT = 128
@@ -36,7 +37,7 @@ def own_row(seed: int, held_out: bool = False, rules: dict[str, Any] = PARTS["ru
     rng = random.Random(seed)
     topic = rng.choice([topic for index, topic in enumerate(PARTS["topics"]) if (index % 8 == 7) == held_out])
     task, words = rng.choice(PARTS["tasks"]).format(topic), rng.sample(PARTS["topics"][topic], 3)
-    stand_ins, chosen, sentences = {"WORD": words[0], "WORDS": words[1:], "TASK": task}, {}, [task]
+    stand_ins, chosen, sentences = {"WORD": words[0], "WORDS": words[1:], "TASK": task}, dict[str, Any](), [task]
     for name in rng.choices(list(rules), [rule["weight"] for rule in rules.values()], k=rng.choice([1, 2, 2, 3])):
         if any(name in conflicts[other] or other in conflicts[name] for other in chosen):
             continue

@@ -3,6 +3,7 @@
 import re
 import tempfile
 from dataclasses import dataclass, field
+from typing import Any
 
 from datasets import Dataset
 
@@ -41,7 +42,7 @@ class Arguments(RewardArguments):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.dataset and not (self.reward_funcs or self.reward_model_name_or_path):
+        if self.dataset and not (self.reward_funcs or self.reward_model_name_or_path or self.text_environment):
             raise ValueError("Name a reward: --reward_funcs file.py:name, or --reward_model_name_or_path.")
         if not 0 < self.eval_share < 1 or self.eval_size < 1:
             raise ValueError("--eval_share must lie between 0 and 1, and --eval_size be 1 or more.")
@@ -58,21 +59,30 @@ def right_sum(completion_texts: list[str], answer: list[str], finished: list[boo
     return [float(ended and found == [gold]) for found, gold, ended in zip(last, answer, finished, strict=True)]
 
 
+def defaults_for(given: Any) -> dict[str, Any]:
+    if given.dataset:
+        return {}
+    return {"total_episodes": 1024} if given.text_environment else FOR_SUMS
+
+
 def set_up(argv: list[str] | None) -> tuple[PPOTrainer, Arguments]:
     script, config = parse_arguments(
-        Arguments, PPOConfig, argv, name="ppo", defaults=DEFAULTS, defaults_for=lambda x: {} if x.dataset else FOR_SUMS
+        Arguments, PPOConfig, argv, name="ppo", defaults=DEFAULTS, defaults_for=defaults_for
     )
-    rewards = script.load_rewards() or [right_sum]
-    rows = script.load_prompts(script.dataset or sums(), config.seed)
+    environment = script.load_text_environment()
+    rewards = script.load_rewards() or ([] if environment else [right_sum])
+    rows = script.load_prompts(script.dataset or (None if environment else sums()), config.seed, script.eval_size)
     if script.eval_dataset:
         eval_rows = script.load_prompts(script.eval_dataset, config.seed)
+    elif environment and not script.dataset:
+        eval_rows = rows  # evaluation has tasks of its own, by their seeds
     else:
         held_out = max(min(script.eval_size, round(script.eval_share * len(rows))), 1)
         rows, eval_rows, _ = split_rows(rows, len(rows) - held_out, held_out, 0, seed=config.seed).values()
 
     model, tokenizer = script.load_for(config)
-    critic, reference = script.value_model_name_or_path, script.ref_model_name_or_path
-    trainer = PPOTrainer(model, rewards, config, rows, eval_rows, tokenizer, value_model=critic, ref_model=reference)
+    others: Any = {"value_model": script.value_model_name_or_path, "ref_model": script.ref_model_name_or_path}
+    trainer = PPOTrainer(model, rewards, config, rows, eval_rows, tokenizer, text_environment=environment, **others)
     return trainer, script
 
 

@@ -14,6 +14,7 @@ class Arguments(RewardArguments):
     pass_score: float | None = field(
         default=None, metadata={"help": "What the first reward gives a right completion: 1, or for a model None."}
     )
+    num_tasks: int = field(default=256, metadata={"help": "For a --text_environment to set, with no --dataset."})
     step_continuations: int = field(default=0, metadata={"help": "Label each step by this many continuations."})
     step_separator: str = field(default="\n\n", metadata={"help": "What stands between steps; \\n is a new line."})
 
@@ -28,16 +29,17 @@ def main(argv: list[str] | None = None) -> None:
     script, config = parse_arguments(
         Arguments, PPOConfig, argv, name="sample", defaults=DEFAULTS | {"num_generations": 8}, defaults_for=defaults_for
     )
-    if not script.dataset:
+    if not (script.dataset or script.text_environment):
         raise ValueError("Name the prompts with --dataset.")
     results = write_samples(
         script,
         config,
-        script.load_prompts(script.dataset, config.seed),
-        script.load_rewards() or load_rewards(["MathAnswer"]),
+        script.load_prompts(script.dataset, config.seed, script.num_tasks),
+        script.load_rewards() or load_rewards([] if script.text_environment else ["MathAnswer"]),
         pass_score=script.pass_score,
         step_continuations=script.step_continuations,
         step_separator=script.step_separator.replace("\\n", "\n"),
+        text_environment=script.load_text_environment(),
     )
     write_summary(script, config, **results)
     lines = [f"{name:20}{value:8.3f}" for name, value in results["metrics"].items()]

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
+from itertools import groupby
 from typing import Any
 
 from ..records import Content, Message, TextWithSpans
@@ -67,7 +68,18 @@ def as_messages(value: object, field: str) -> list[Message]:
     if not isinstance(items, list | tuple) or not items:
         raise wrong_type(field, items, "a list of messages")
     items = items[0] if len(items) == 1 and isinstance(items[0], list) and items[0] else items  # a batch of one chat
-    return [_message(message, field) for item in items for message in _exchange(item) or [item]]
+    return _in_order_of_calls([_message(message, field) for item in items for message in _exchange(item) or [item]])
+
+
+def _in_order_of_calls(messages: list[Message]) -> list[Message]:
+    """Many templates write no ids, and there a result answers the call that has its place."""
+    ordered: list[Message] = []
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        own, ids = list(run), [call.get("id") for message in ordered[-1:] for call in message.get("tool_calls", ())]
+        if are_results and all(result.get("tool_call_id") in ids for result in own):
+            own.sort(key=lambda result: ids.index(result.get("tool_call_id")))
+        ordered += own
+    return ordered
 
 
 def as_role(name: object, field: str) -> str:

@@ -1,4 +1,4 @@
-"""Episodes of several turns: by answering the model's tool calls, or by a user's own `rollout_func`."""
+"""Episodes of several turns: with an environment or tools, or by a user's own `rollout_func`."""
 
 import copy
 from collections.abc import Callable, Collection, Mapping
@@ -14,7 +14,8 @@ from ..rewards.protocol import RewardError, blamed_on
 from ..rollout import Episodes, Prompts
 from ..runtime.processes import interruptible
 from .decoder import Sampler
-from .tools import Session, Toolbox, ToolFormat
+from .environments import Environments, Session
+from .replies import ChatFormat
 
 _NEEDED = ("prompt_ids", "completion_ids")
 
@@ -45,11 +46,11 @@ class TurnSampler:
     """
 
     sampler: Sampler
-    toolbox: Toolbox
-    form: ToolFormat
+    environments: Environments
+    form: ChatFormat
     encode: Callable[[Mapping[int, Row]], list[list[int]]]
     options: Mapping[str, Any]
-    most_iterations: int | None
+    max_turns: int | None
     with_values: bool = True
 
     def sync_weights(self) -> None:
@@ -57,30 +58,30 @@ class TurnSampler:
 
     def sample(self, prompts: Prompts) -> Episodes:
         episodes = self._begin(prompts)
-        going, iteration = dict(enumerate(episodes)), 0
+        going, turns = dict(enumerate(episodes)), 0
         while going:
-            calls, device = self._write_turns(prompts, going)
-            may_go_on = iteration != self.most_iterations
-            with interruptible():
-                steps = {row: partial(_step, going[row].session, calls[row] if may_go_on else []) for row in going}
-                started = {row: in_a_thread(step) for row, step in steps.items() if going[row].session.in_threads}
-                results = [started[row].result() if row in started else step() for row, step in steps.items()]
-            answered = zip(going.items(), results, strict=True)
-            going = {
-                row: each for (row, each), own in answered if own and self._add(each, own, prompts.uniforms.shape[1])
+            (calls, device), turns = self._write_turns(prompts, going), turns + 1
+            steps = {
+                row: partial(
+                    x.session.step, x.messages[-1], calls[row], is_last=turns == self.max_turns or not x.finished
+                )
+                for row, x in going.items()
             }
-            iteration += 1
+            with interruptible():
+                started = {row: in_a_thread(step) for row, step in steps.items() if going[row].session.in_threads}
+                # Plain code has the global generators to itself only once those have ended.
+                results = {row: outcome.result() for row, outcome in started.items()}
+                results |= {row: step() for row, step in steps.items() if row not in started}
+            limit = prompts.uniforms.shape[1]
+            going = {row: x for row, x in going.items() if results[row] and self._add(x, results[row], limit)}
+        self.environments.ended([each.session for each in episodes])
         return _recorded(prompts, episodes, device)
 
     def _begin(self, prompts: Prompts) -> list[Trajectory]:
-        episodes = []
-        for index, row, session in zip(prompts.indices, prompts.rows, self.toolbox.sessions(prompts.rows), strict=True):
-            *earlier, last = row["prompt"]
-            if session.environment is not None:
-                own = {name: x for name, x in row.items() if name != "environment" or not self.toolbox.is_routed}
-                with interruptible():
-                    last = last | {"content": last["content"] + (session.ask("reset", **copy.deepcopy(own)) or "")}
-            row = row | {"prompt": [*earlier, last], "tools": session.schemas}
+        episodes, sessions = [], self.environments.sessions(prompts.rows, prompts.task_seeds())
+        for index, row, session in zip(prompts.indices, prompts.rows, sessions, strict=True):
+            with interruptible():
+                row = session.begin(row, self.form)
             episodes.append(Trajectory(session, row, self.encode({index: row})[0]))
         return episodes
 
@@ -92,17 +93,16 @@ class TurnSampler:
         room = [limit - len(each.ids) for each in going.values()]
         uniforms = torch.stack([prompts.uniforms[row].roll(-len(x.ids))[: max(room)] for row, x in going.items()])
         indices, rows = [prompts.indices[row] for row in going], [prompts.rows[row] for row in going]
-        turns = self.sampler.sample(
-            Prompts(indices, rows, contexts, prompts.group[list(going)], uniforms, max_new_tokens=room)
-        )
+        group = prompts.group[list(going)]
+        turns = self.sampler.sample(Prompts(indices, rows, contexts, group, uniforms, prompts.greedy, room))
         calls = {}
         for (row, each), context, ids, ended in zip(
             going.items(), contexts, turns.ids(), turns.finished.tolist(), strict=True
         ):
-            message, own = self.form.parse(context, ids, each.session.schemas)
+            message, calls[row] = self.form.parse(context, ids, each.session.schemas if ended else [])
             each.extend(ids, sampled=True)
             each.messages.append(message)
-            each.finished, calls[row] = ended, own if ended else []
+            each.finished = ended
         known = ["logprobs", "entropy"] if turns.has_logprobs and not self.with_values else []
         for name in known if turns.sampler_logprobs is None else ["sampler_logprobs"]:
             for each, numbers in zip(going.values(), turns.lists(getattr(turns, name)), strict=True):
@@ -124,12 +124,6 @@ class TurnSampler:
         return episode.finished
 
 
-def _step(session: Session, calls: list[Message]) -> list[Message]:
-    results = session.answer(calls)
-    session.end_turn()
-    return results
-
-
 def _recorded(prompts: Prompts, episodes: list[Trajectory], device: torch.device) -> Episodes:
     prompts = replace(prompts, ids=[each.prompt_ids for each in episodes])
     sessions = [each.session for each in episodes]
@@ -142,16 +136,14 @@ def _recorded(prompts: Prompts, episodes: list[Trajectory], device: torch.device
     record.columns = {
         "prompts": [each.row["prompt"] for each in episodes],
         "prompt_ids": prompts.ids,
-        "tools": [session.schemas for session in sessions],
+        "tools": [each.row.get("tools") for each in episodes],
         "completions": [each.messages for each in episodes],
     }
     if sessions[0].environment is not None:
         record.columns["environments"] = [session.environment for session in sessions]
         record.columns["turn_rewards"] = [session.turn_rewards for session in sessions]
-    record.metrics = {
-        "tools/call_frequency": [len(session.failures) for session in sessions],
-        "tools/failure_frequency": [failed for session in sessions for failed in session.failures],
-    }
+    record.metrics = {"completions/mean_turns": [len(session.turn_rewards) for session in sessions]}
+    record.metrics |= {name: [x for each in sessions for x in each.metrics[name]] for name in sessions[0].metrics}
     return record
 
 

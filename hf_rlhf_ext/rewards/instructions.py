@@ -1,4 +1,4 @@
-"""IFEval's rules as a reward. `if-verifiable` gives the verdicts, and this file the places. See docs/instructions.md."""
+"""IFEval's rules as a reward: `if-verifiable` gives the verdicts, this file the places. See docs/instructions.md."""
 
 import json
 import re
@@ -14,6 +14,8 @@ from .protocol import DenseReward, FinalSpan, column_of, texts_of
 
 _WORDS_BEFORE_AN_ENDING = 8
 """A postscript or a closing phrase earns nothing until there is an answer for it to follow."""
+_CHARACTERS_OF_A_REPEAT = 16
+"""Once a model has copied this much of a request, it is copying and not answering."""
 
 
 class _Case(NamedTuple):
@@ -157,12 +159,12 @@ def _counted(case: _Case, pattern: str, count: str, relation: str = "relation", 
     return _payments(matches, limit)
 
 
-def _in_one_case(case: _Case, is_wrong: Callable[[str], bool]) -> list[Span]:
-    """A model learns to put off a fined word with a mark. So marks share its fine, and a right first word is paid."""
-    words = case.found(r"(?:[^\w\s]|\d)*[^\W\d_]+(?:['’][^\W\d_]+)?")
+def _in_one_case(case: _Case, is_wrong: Callable[[str], bool], lead: str) -> list[Span]:
+    """A model learns to put off a fined word with marks. So its `lead` shares the fine, and a right start is paid."""
+    words = case.found(rf"{lead}*[^\W\d_]+(?:['’][^\W\d_]+)?")
     wrong = [word for word in words if any(map(is_wrong, word[0]))]
-    starts = {match.end() for match in case.found(r"(?:\A|[.!?]\s|\n)\s*(?=[^\W\d_])")} - {x.start() for x in wrong}
-    return _fines(wrong) + [Span(*word.span(), 1.0) for word in words if word.start() in starts]
+    starts = case.found(r"(?:\A|(?<=[.!?]\s)|(?<=\n))[^\W\d_]{2,}")
+    return _fines(wrong) + [Span(*word.span(), 1.0) for word in starts if not any(map(is_wrong, word[0]))]
 
 
 def _bullets(case: _Case) -> list[Span]:
@@ -178,13 +180,14 @@ def _dividers(case: _Case, pattern: str, wanted: int) -> list[Span]:
 def _repeated(case: _Case) -> list[Span]:
     request, start = case.arguments["prompt_to_repeat"].strip(), len(case.text) - len(case.text.lstrip())
     count = len(commonprefix([[*map(str.lower, request)], [*map(str.lower, case.text[start:])]]))
-    return [Span(start, start + count, count / len(request))] if count >= len(request.split()[0]) else []
+    share = min(count / min(len(request), _CHARACTERS_OF_A_REPEAT), 1.0)
+    return [Span(start, start + count, share)] if count >= len(request.split()[0]) else []
 
 
 _PLACES: dict[str, Callable[[_Case], list[Span]]] = {
     "punctuation:no_comma": lambda case: _fines(case.found(",")),
-    "change_case:english_lowercase": partial(_in_one_case, is_wrong=str.isupper),
-    "change_case:english_capital": partial(_in_one_case, is_wrong=str.islower),
+    "change_case:english_lowercase": partial(_in_one_case, is_wrong=str.isupper, lead=r"(?:[^\w\s]|\d)"),
+    "change_case:english_capital": partial(_in_one_case, is_wrong=str.islower, lead=r"[\W\d_]"),
     "keywords:forbidden_words": lambda case: _fines(
         match for word in set(case.arguments["forbidden_words"]) for match in case.found(rf"\b{word}\b")
     ),

@@ -121,6 +121,7 @@ class PPOConfig(TrainingArguments):
     chat_template_kwargs: dict[str, Any] | str | None = _setting(None, "For the chat template. A row's own win.")
     local_rollout_forward_batch_size: int = _count(64, "Most completions that a process samples together.")
 
+    max_turns: int | None = _count(None, "Most turns of the model's in an episode with an environment or tools.")
     max_tool_calling_iterations: int | None = _not_negative(None, "Most turns whose tool calls are answered.")
     tool_timeout: float = _positive(60.0, "Seconds after which a tool call gives the model an error.")
     tool_threads: bool = _setting(False, "Run different episodes' plain tools side by side. They must be thread-safe.")

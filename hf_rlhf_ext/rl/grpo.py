@@ -25,7 +25,7 @@ from .trainer import PPOTrainer
 class GRPOTrainer(PPOTrainer):
     """Takes the arguments of `trl.GRPOTrainer`, in their order, and makes its updates. See docs/grpo.md.
 
-    `compute_metrics` and `ref_model` are `PPOTrainer`'s.
+    `compute_metrics`, `ref_model` and `text_environment` are `PPOTrainer`'s.
     """
 
     def __init__(
@@ -47,6 +47,7 @@ class GRPOTrainer(PPOTrainer):
         *,
         compute_metrics: Callable[..., dict[str, float]] | None = None,
         ref_model: str | Model | None = None,
+        text_environment: Any = None,
     ) -> None:
         name = Path(model if isinstance(model, str | Path) else model.config.name_or_path).name
         args = GRPOConfig(f"{name}-GRPO") if args is None else copy.copy(args)
@@ -74,6 +75,7 @@ class GRPOTrainer(PPOTrainer):
             ref_model=ref_model,
             tools=tools,
             environment_factory=environment_factory,
+            text_environment=text_environment,
             rollout_func=rollout_func,
         )
 

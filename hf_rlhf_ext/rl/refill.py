@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ..rollout import Rollout
 from ..runtime.processes import all_reduce_sum
@@ -46,12 +45,6 @@ def refilled(
 
 def _chosen_from(first: Rollout, second: Rollout, rows: Tensor) -> Rollout:
     """`rows` of the two, one after the other."""
-    width, fields = max(first.input_ids.shape[1], second.input_ids.shape[1]), dict[str, Any]()
-    for name in first.tensors().keys() & second.tensors().keys():
-        parts = [getattr(rollout, name) for rollout in (first, second)]
-        if name in ("input_ids", "attention_mask", "frozen_hidden_states"):
-            gaps = (width - rollout.input_ids.shape[1] for rollout in (first, second))
-            parts = [pad(x, (0, 0) * (x.ndim - 2) + (gap, 0)) for x, gap in zip(parts, gaps, strict=True)]
-        fields[name] = torch.cat(parts)[rows]
+    fields: dict[str, Any] = {name: x[rows] for name, x in Rollout.joined([first, second]).tensors().items()}
     fields["group"] = first.group
     return Rollout(**fields)

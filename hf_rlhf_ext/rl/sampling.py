@@ -7,36 +7,32 @@ from accelerate import Accelerator
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from ..generation.decoder import Decoder, Sampler, Stopping, eos_ids_of, logits_processors, stop_strings_of
+from ..generation.environments import Environments
 from ..generation.graphs import GraphDecoder
+from ..generation.tools import Toolbox
+from ..generation.turns import TurnSampler
 from ..generation.vllm import Server, VLLMSampler, VLLMServerSampler, sampling_settings
 from ..models.layers import causal_lm
 from ..models.policy import Policy
 from ..records import Model
 from .config import PPOConfig
+from .prompts import PromptEncoder
 
-_SAMPLING = (
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "stop_strings",
-    "eos_token_id",
-    "suppress_tokens",
-    "bad_words_ids",
-    "no_repeat_ngram_size",
-)
+_SETTINGS = ("top_k", "top_p", "min_p", "repetition_penalty", "stop_strings")
+_WITH_VLLM = (*_SETTINGS, "eos_token_id")
+_WITH_OUR_DECODER = (*_WITH_VLLM, "suppress_tokens", "bad_words_ids", "no_repeat_ngram_size")
 _VLLM_NAMES = {"stop": "stop_strings", "stop_token_ids": "eos_token_id", "max_tokens": "max_new_tokens"}
 
 
 def sampling_of(args: PPOConfig) -> dict[str, Any]:
     """The settings that choose a token or end a completion, under `generation_kwargs`, by transformers' names."""
     given = cast(dict[str, Any], args.generation_kwargs or {})
-    own = {name: getattr(args, name) for name in _SAMPLING[:5]} | {"do_sample": True}
+    own = {name: getattr(args, name) for name in _SETTINGS} | {"do_sample": True}
     return own | {_VLLM_NAMES.get(name, name): value for name, value in given.items() if value is not None}
 
 
 def check_sampling(args: PPOConfig) -> None:
-    settings, known = sampling_of(args), _SAMPLING[:6] if args.use_vllm else _SAMPLING
+    settings, known = sampling_of(args), _WITH_VLLM if args.use_vllm else _WITH_OUR_DECODER
     same = {"do_sample": True, "temperature": args.temperature, "max_new_tokens": args.max_completion_length}
     for name, value in settings.items():
         if name not in known and same.get(name) != value:
@@ -77,6 +73,17 @@ def sampler_of(
         "max_model_length": args.vllm_max_model_length,
     }
     return VLLMSampler(policy, stopping, settings, accelerator, engine)
+
+
+def with_turns(
+    sampler: Sampler, environments: Environments | None, encoder: PromptEncoder, policy: Policy, args: PPOConfig
+) -> Sampler:
+    if environments is None:
+        return sampler
+    answered = args.max_tool_calling_iterations if isinstance(environments, Toolbox) else None
+    most = min(filter(None, [args.max_turns, None if answered is None else answered + 1]), default=None)
+    form, with_values = environments.form(encoder.tokenizer), policy.value_head is not None
+    return TurnSampler(sampler, environments, form, encoder.fitted, encoder.template_kwargs, most, with_values)
 
 
 def generation_config_of(model: Model, tokenizer: PreTrainedTokenizerBase, args: PPOConfig) -> GenerationConfig:

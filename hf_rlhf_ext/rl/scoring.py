@@ -11,11 +11,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import PreTrainedTokenizerBase
-from trl.chat_template_utils import add_response_schema
 
 from ..background import EventLoop
-from ..generation.tools import parsed
+from ..generation.replies import parsed, response_parser
 from ..records import Content, Reach, Row, Span
 from ..rewards.protocol import (
     RewardError,
@@ -61,7 +59,7 @@ class RewardManager:
         self.names = [f"{name}_{i}" if names.count(name) > 1 else name for i, name in enumerate(names)]
         self.trainer_state: Any = None
         self.loop, self.seconds, self.uses_own_reach = loop or EventLoop(), dict.fromkeys(self.names, 0.0), True
-        self._parser, self._warned = _response_parser(run.tokenizer), False
+        self._parser, self._warned = response_parser(run.tokenizer), False
         for function in functions:
             reach_of(function)  # refuses one that is misspelt
             call_if_present(function, "bind", run)
@@ -238,21 +236,3 @@ class RewardManager:
 
 def _where(row: int, text: str) -> str:
     return f"row {row} of the dataset, completion {text[:200]!r}"
-
-
-def _response_parser(tokenizer: PreTrainedTokenizerBase) -> Any:
-    """A tokenizer that parses a reply into a message, or None where the reply's text is the message's content.
-
-    As under TRL, that is one with a `response_template`. It gets TRL's where special tokens mark its reasoning: the
-    text has none of those, so reasoning and answer would run together.
-    """
-    if getattr(tokenizer, "response_template", None) is not None:
-        return tokenizer
-    try:
-        parser = add_response_schema(copy.copy(tokenizer))
-    except ValueError:  # a template that TRL does not know
-        return None
-    fields = parser.response_template["fields"]
-    opening = "".join(fields.get(name, {}).get("open", "") for name in ("thinking", "reasoning_content"))
-    special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
-    return parser if any(token in opening for token in special) else None

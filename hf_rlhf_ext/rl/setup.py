@@ -14,6 +14,7 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from ..data.errors import counted
+from ..generation.environments import Environments
 from ..generation.tools import Toolbox
 from ..models import value_head
 from ..models.critic import Critic, HeadCritic, ValueModel
@@ -51,6 +52,14 @@ from .prompts import Schedule
 from .scoring import RewardManager
 
 logger = get_logger(__name__)
+
+
+def environments_of(tools: Any, factory: Any, text_environment: Any, args: PPOConfig) -> Environments | None:
+    if text_environment and (tools or factory):
+        raise ValueError("A text_environment answers every turn, so it does not go with tools or environment_factory.")
+    if text_environment:
+        return Environments(text_environment)
+    return Toolbox(tools or (), factory, args.tool_timeout, args.tool_threads) if tools or factory else None
 
 
 def model_and_tokenizer(
@@ -203,12 +212,16 @@ def reference_of(policy: Policy, ref_model: Model | None, args: PPOConfig) -> Re
 
 
 def reward_manager_of(
-    functions: list[RewardFunction], tokenizer: PreTrainedTokenizerBase, toolbox: Toolbox | None, args: PPOConfig
+    functions: list[RewardFunction],
+    tokenizer: PreTrainedTokenizerBase,
+    environments: Environments | None,
+    args: PPOConfig,
 ) -> RewardManager:
-    own, run = toolbox.reward_functions() if toolbox else [], Run(tokenizer, args.temperature)
-    weights = args.reward_weights and [*args.reward_weights, *[1.0] * len(own)]
-    reach = [*map(as_reach, args.reward_reach or ["none"] * len(functions)), *[None] * len(own)]
-    loop = toolbox.loop if toolbox else None
+    own, run = environments.reward_functions() if environments else [], Run(tokenizer, args.temperature)
+    count = len(functions) + len(own)
+    weights = [*(args.reward_weights or ()), *[1.0] * count][:count]
+    reach = [*map(as_reach, args.reward_reach or ()), *[None] * count][:count]
+    loop = environments.loop if environments else None
     return RewardManager([*functions, *own], run, weights, reach, args.missing_eos_penalty, loop)
 
 
@@ -256,47 +269,51 @@ def reward_functions(
     tokenizers: Any,
     args: PPOConfig,
     datasets: Sequence[Any],
-    toolbox: Toolbox | None,
+    environments: Environments | None,
     has_own_columns: bool,
 ) -> list[RewardFunction]:
     given = list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
-    if not (given or toolbox and toolbox.reward_functions()) or not all(
-        callable(function) or isinstance(function, str | Path) for function in given
-    ):
+    own = len(environments.reward_functions()) if environments else 0
+    if not (given or own) or not all(callable(function) or isinstance(function, str | Path) for function in given):
         raise ValueError(f"reward_funcs is {given!r:.80}; expected a function, a reward model, or a list of them.")
     tokenizers = tokenizers if isinstance(tokenizers, list | tuple) else [tokenizers] * len(given)
     lists = {"reward_weights": args.reward_weights, "reward_reach": args.reward_reach}
     for name, values in (lists | {"reward_processing_classes": tokenizers}).items():
-        if values is not None and len(values) != len(given):
-            raise ValueError(f"{name} has {len(values)} entries for {len(given)} reward functions.")
+        if values is not None and len(values) not in (len(given), len(given) + own * (name in lists)):
+            more = f", and the environment has {own} more" * bool(own)
+            raise ValueError(f"{name} has {len(values)} entries for {len(given)} reward functions{more}.")
     for dataset in datasets:
-        check_rewards_fit(given, dataset, toolbox, has_own_columns)
+        check_rewards_fit(given, dataset, environments, has_own_columns)
     return [
         RewardModel(function, tokenizer) if is_reward_model(function) else function
         for function, tokenizer in zip(given, tokenizers, strict=True)
     ]
 
 
-def check_rewards_fit(functions: Sequence[Any], dataset: Rows, toolbox: Toolbox | None, has_own_columns: bool) -> None:
+def check_rewards_fit(
+    functions: Sequence[Any], dataset: Rows, environments: Environments | None, has_own_columns: bool
+) -> None:
     """`has_own_columns` says that the sampler adds some, which nobody knows beforehand."""
     rows = [dataset[0]] if hasattr(dataset, "column_names") else each_row(dataset)  # a list's rows may differ
     columns = dict.fromkeys(name for row in rows for name in row)
-    columns |= dict.fromkeys(["environments", "turn_rewards"] if toolbox and toolbox.kinds else [])
-    if toolbox is not None:
-        toolbox.check_rows(each_row(dataset))
+    columns |= dict.fromkeys(["environments", "turn_rewards"] if environments and environments.kinds else [])
+    if environments is not None:
+        environments.check_rows(each_row(dataset))
     for function in filterfalse(is_reward_model, functions):
         if not has_own_columns:
             check_arguments(function.func if isinstance(function, Dense) else function, columns)
         call_if_present(function, "check_dataset", dataset if hasattr(dataset, "__iter__") else list(each_row(dataset)))
 
 
-def with_prompts(dataset: Any, toolbox: Toolbox | None, args: PPOConfig) -> Any:
+def with_prompts(dataset: Any, environments: Environments | None, args: PPOConfig) -> Any:
     """An environment's `reset` can supply the whole prompt, and with one environment no dataset is needed."""
     empty = [{"role": "user", "content": ""}]
-    if not (toolbox and toolbox.kinds):
+    if not (environments and environments.kinds):
         return dataset
-    if dataset is None and not toolbox.is_routed and (args.max_steps > 0 or args.total_episodes):
+    if dataset is None and not environments.is_routed and (args.max_steps > 0 or args.total_episodes):
         return [{"prompt": empty}] * (args.num_rollouts // args.num_generations)
+    if dataset is None and not environments.is_routed:
+        raise ValueError("With an environment and no train_dataset, set max_steps or total_episodes.")
     if isinstance(dataset, IterableDataset):
         return dataset.map(lambda row: {"prompt": empty, **row})
     return (

@@ -18,9 +18,10 @@ from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback, Trai
 from transformers.trainer_utils import speed_metrics
 
 from ..generation.decoder import Sampler, eos_ids_of
-from ..generation.tools import Toolbox, ToolFormat
-from ..generation.turns import FunctionSampler, TurnSampler
+from ..generation.environments import Environments
+from ..generation.turns import FunctionSampler
 from ..generation.vllm import importance_correction
+from ..models.critic import Critic
 from ..models.layers import (
     causal_lm,
     dropout_restored,
@@ -30,6 +31,7 @@ from ..models.layers import (
     swapped_attributes,
     switch_dropout_off,
 )
+from ..models.policy import Policy, Reference
 from ..records import Model, Rows, each_row
 from ..rollout import Episodes, Evaluation, Prompts, Rewards, Rollout
 from ..runtime.checkpoints import FORMAT, read_marker, starting_point
@@ -46,7 +48,7 @@ from .losses import cispo_loss, clipped_loss, is_clipped, ratio_of, token_weight
 from .metrics import Logs, ReportCallback, evaluation_of, rollout_metrics
 from .prompts import PromptEncoder, check_has_prompts
 from .refill import refilled
-from .sampling import changes_distribution, check_sampling, generation_config_of, sampler_of
+from .sampling import changes_distribution, check_sampling, generation_config_of, sampler_of, with_turns
 from .state import SavedState, load_rollout, save_rollout
 from .streams import Stream, as_rows
 
@@ -79,18 +81,22 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         value_model: A critic in place of a head on `model`: a reward model or a language model, or its name.
         ref_model: The reference for the KL penalty, or its name. By default, `model` as it is now.
         tools, environment_factory, rollout_func: As in TRL's `GRPOTrainer`. See docs/agents.md.
+        text_environment: Makes an object with GEM's `reset(seed)` and `step(text)`. It needs no dataset or reward.
 
     The rest are `Trainer`'s. docs/algorithm.md says which methods a subclass may override.
     """
 
     rollout: Rollout | None
+    sampler: Sampler
+    policy: Policy
+    critic: Critic
+    reference: Reference
+    estimator: AdvantageEstimator
 
     def collect_rollout(self, prompts: Prompts, *, training: bool = True) -> Rollout:
         self.sampler.sync_weights()
         with failing_together():  # each process works alone in here
-            episodes = self.sampler.sample(prompts)
-            episodes = self.critic.add_values(self.policy.add_logprobs(episodes))
-            rewards = self.compute_rewards(prompts, episodes)
+            episodes, rewards = self._sample_and_score(prompts)
             needs_kl = not training or self._needs_kl()
             kl = episodes.logprobs - (self.reference.logprobs(episodes) if needs_kl else episodes.logprobs)
         if training:
@@ -100,6 +106,15 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
             advantages = advantages * importance_correction(episodes, self.args, changes_distribution(self.args))
         mask = self.estimator.loss_mask(episodes, rewards)
         return Rollout.of((prompts, episodes, rewards, kl), mask, advantages, returns)
+
+    def _sample_and_score(self, prompts: Prompts) -> tuple[Episodes, Rewards]:
+        """An evaluation is taken in parts, where it would need more environments at once than training does."""
+        count, most = len(prompts.ids), self.args.num_rollouts // self.args.world_size
+        if count > most and self._sources[0] and self._sources[0].kinds:
+            parts = [self._sample_and_score(prompts.select(range(count)[i : i + most])) for i in range(0, count, most)]
+            return Episodes.joined([part[0] for part in parts]), Rewards.joined([part[1] for part in parts])
+        episodes = self.critic.add_values(self.policy.add_logprobs(self.sampler.sample(prompts)))
+        return episodes, self.compute_rewards(prompts, episodes)
 
     def compute_rewards(self, prompts: Prompts, episodes: Episodes) -> Rewards:
         """Each reward function's scores, on the tokens. Evaluation calls this too."""
@@ -185,7 +200,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
             indices = schedule.prompt_rows(index, len(rows) if self._stream is None else None)
             uniforms = schedule.uniforms(index, args.max_completion_length)
             prompts = self._encoder.prompts(rows, "train_dataset", indices, schedule.groups(), uniforms)
-        self._draws += 1
+        prompts.seed, self._draws = (schedule.data_seed, index), index + 1
         with self._inference():
             rollout = self.collect_rollout(prompts)
             self.critic.calibrate(rollout.origin[1], all_reduce_sum)
@@ -268,23 +283,24 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         ref_model: str | Model | None = None,
         tools: Sequence[Callable[..., Any]] | None = None,
         environment_factory: Any = None,
+        text_environment: Any = None,
         rollout_func: Callable[[list[Any], Any], dict[str, Any]] | None = None,
     ) -> None:
         args = PPOConfig() if args is None else copy.copy(args)
         if not isinstance(args, PPOConfig):
             raise TypeError(f"args is a {type(args).__name__}; expected hf_rlhf_ext.PPOConfig.")
-        toolbox = None
-        if tools or environment_factory:
-            toolbox = Toolbox(tools or (), environment_factory, args.tool_timeout, args.tool_threads)
-        if rollout_func and (toolbox or args.use_vllm):
+        environments = setup.environments_of(tools, environment_factory, text_environment, args)
+        if rollout_func and (environments or args.use_vllm):
             raise ValueError("rollout_func samples by itself, so it takes the place of tools, environments and vLLM.")
         check_sampling(args)
-        self._sources = toolbox, rollout_func is not None
+        self._sources = environments, rollout_func is not None
         self.args: Any = args
         self._schedule, self._stream, self._draws = setup.schedule_of(args), cast(Stream | None, None), 0
-        train_dataset, eval_dataset = setup.with_prompts(train_dataset, toolbox, args), as_rows(eval_dataset)
-        if eval_dataset is not None and not isinstance(eval_dataset, dict):
-            eval_dataset = setup.with_prompts(eval_dataset, toolbox, args)
+        train_dataset, eval_dataset = setup.with_prompts(train_dataset, environments, args), as_rows(eval_dataset)
+        if isinstance(eval_dataset, dict):
+            eval_dataset = {key: setup.with_prompts(rows, environments, args) for key, rows in eval_dataset.items()}
+        elif eval_dataset is not None:
+            eval_dataset = setup.with_prompts(eval_dataset, environments, args)
         datasets = {"train_dataset": self._known_rows(train_dataset), **_named(eval_dataset, "eval_dataset")}
         for name, dataset in datasets.items():
             check_has_prompts(dataset, name)
@@ -300,7 +316,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
             name: companion and description_of_model(companion)
             for name, companion in (("value_model", value_model), ("ref_model", ref_model))
         }
-        self._fixed["tools"] = toolbox and str([x["function"]["name"] for own in toolbox.schemas.values() for x in own])
+        self._fixed["tools"] = environments and environments.description()
 
         prompt_limit = setup.prompt_limit([model, value_model, ref_model], args)
         self._encoder = PromptEncoder(tokenizer, prompt_limit, cast(Any, args.chat_template_kwargs))
@@ -329,11 +345,11 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         self.policy = setup.policy_of(model, args, with_head=with_head, sharded=is_sharded(self.accelerator))
         if self.optimizer is not None and self.policy.value_head is not None:
             setup.give_critic_its_rate(self.optimizer, self.lr_scheduler, self.policy.value_head, args)
-        self.sampler = self._sampler(toolbox, rollout_func)
+        self.sampler = self._sampler(environments, rollout_func)
         with self._gather_weights():
             self.critic = setup.critic_of(self.policy, value_model, args)
             self.reference = setup.reference_of(self.policy, ref_model, args)
-        self.reward_manager = setup.reward_manager_of(functions, tokenizer, toolbox, args)
+        self.reward_manager = setup.reward_manager_of(functions, tokenizer, environments, args)
         self.estimator = AdvantageEstimator(args)
         self.add_callback(_CriticCallback(self))
         self._generation_config = generation_config_of(model, tokenizer, args)
@@ -348,18 +364,14 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         self._steps_taken, self._clips_head_apart = 0, args.detach_critic
         self._aux_loss_coef, self._settings = setup.aux_loss_coef(model, args), built_in_settings(args)
 
-    def _sampler(self, toolbox: Toolbox | None, rollout_func: Callable[..., Any] | None) -> Sampler:
+    def _sampler(self, environments: Environments | None, rollout_func: Callable[..., Any] | None) -> Sampler:
         tokenizer, args = self.processing_class, self.args
         if rollout_func is not None:
             ends = {*eos_ids_of(self.policy.model, tokenizer), tokenizer.pad_token_id}
             vocabulary = self.policy.model.config.get_text_config().vocab_size
             return FunctionSampler(lambda prompts: rollout_func(prompts, self), ends, vocabulary, args.device)
         sampler = sampler_of(self.policy, tokenizer, self.accelerator, args)
-        if toolbox is None:
-            return sampler
-        encode, options = self._encoder.fitted, self._encoder.template_kwargs
-        most, with_values = args.max_tool_calling_iterations, self.policy.value_head is not None
-        return TurnSampler(sampler, toolbox, ToolFormat(tokenizer), encode, options, most, with_values)
+        return with_turns(sampler, environments, self._encoder, self.policy, args)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         self._check_settings()
@@ -494,6 +506,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         own = self._schedule.evaluation_rows(count := len(dataset) * generations)
         uniforms, group = self._schedule.evaluation_uniforms(count, self.policy.max_new_tokens)[own], own // generations
         prompts = self._encoder.prompts(dataset, "eval_dataset", group.tolist(), group, uniforms)
+        prompts.seed = (self._schedule.data_seed,)
         with self._inference(), self.reference.reference_weights() if reference else nullcontext():
             rollout = self.collect_rollout(prompts, training=False)
             metrics = self._rollout_metrics(rollout, grouped=generations > 1, shared=len(own) < count, training=False)
@@ -580,7 +593,8 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
     def _eval_rows(self, given: Any) -> Any:
         if given is None and self.eval_dataset is None:
             raise ValueError("Evaluation needs an eval_dataset.")
-        return self.eval_dataset if given is None else as_rows(given)
+        rows = self.eval_dataset if given is None else as_rows(given)
+        return rows if isinstance(rows, dict) else setup.with_prompts(rows, self._sources[0], self.args)
 
     def _sampling_settings(self) -> AbstractContextManager[None]:
         """The model is saved with them, and otherwise keeps its own."""

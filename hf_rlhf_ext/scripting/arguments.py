@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, fields, replace
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -25,6 +25,7 @@ from trl import ModelConfig, TrlParser, get_peft_config, get_quantization_config
 from yaml import YAMLError
 
 from ..compat import trlx
+from ..compat.games import GEM, TextArena
 from ..data.loading import load_rows
 from ..models.loading import HUB_SETTINGS, QUANTISED_WITHOUT_ADAPTER, Task, load_model, quantization
 from ..pages import PAGES
@@ -109,6 +110,9 @@ class RewardArguments(RecipeArguments):
     dense_by: list[str] | None = field(
         default=None, metadata={"help": f"One for each reward, to make it dense: {', '.join(PARTS)} or none."}
     )
+    text_environment: str | None = field(
+        default=None, metadata={"help": "Answers each turn, and scores it: file.py:name, gem:ID or textarena:ID."}
+    )
     system_prompt: str | None = field(default=None, metadata={"help": "For each prompt that has none of its own."})
     as_chat: bool | None = field(default=None, metadata={"help": "Whether prompts go through the chat template."})
 
@@ -129,8 +133,21 @@ class RewardArguments(RecipeArguments):
             )
         return [x if str(by).lower() == "none" else Dense(x, str(by)) for x, by in zip(rewards, parts, strict=True)]
 
-    def load_prompts(self, sources: Any, seed: int) -> Dataset:
-        rows = load_rows(sources, kind="prompt", as_chat=bool(self.system_prompt) or self.as_chat, seed=seed)
+    def load_text_environment(self) -> Callable[[], Any] | None:
+        if not (spec := self.text_environment):
+            return None
+        package, _, name = spec.partition(":")
+        if adapter := {"gem": GEM, "textarena": TextArena}.get(package):
+            return partial(adapter, name)
+        return _named(spec, _run_file, "an environment")
+
+    def load_prompts(self, sources: Any, seed: int, count: int = 0) -> Dataset:
+        """With no `sources`, `count` rows that leave the prompt to the text environment."""
+        if not sources:
+            system = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
+            return Dataset.from_list([{"prompt": [*system, {"role": "user", "content": ""}]}] * count)
+        as_chat = bool(self.system_prompt or self.text_environment) or self.as_chat
+        rows = load_rows(sources, kind="prompt", as_chat=as_chat, seed=seed)
         if self.as_chat is None and isinstance(rows[0]["prompt"], str) and self.load_tokenizer().chat_template:
             print("The prompts are plain text, so the chat template is not used. --as_chat uses it.", file=sys.stderr)
         if not self.system_prompt:
@@ -324,12 +341,8 @@ def load_rewards(places: Sequence[str]) -> list[RewardFunction]:
     run_once = cache(_run_file)
     functions = []
     for spec in places:
-        if ".py:" in spec or spec.endswith(".py"):
-            path, name = spec.rsplit(":", 1) if ".py:" in spec else (spec, "compute_score")
-            if not callable(found := run_once(Path(path)).get(name)):
-                raise ValueError(f"{path} has no function {name}; name a reward as file.py:name.")
-        else:
-            found = _imported(f"hf_rlhf_ext.rewards:{spec}" if spec in BUILT_IN else spec)
+        spec += ":compute_score" * spec.endswith(".py")
+        found = _named(f"hf_rlhf_ext.rewards:{spec}" if spec in BUILT_IN else spec, run_once, "a reward")
         if inspect.isclass(found):
             found = _made(found, spec)
         functions.append(from_verl(found) if _is_verls(found) else found)
@@ -337,20 +350,26 @@ def load_rewards(places: Sequence[str]) -> list[RewardFunction]:
 
 
 def _run_file(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise ValueError(f"There is no file {path} to take a reward from.")
     sys.path.append(str(path.parent))  # it may import the files beside it
     return runpy.run_path(str(path))
 
 
-def _imported(spec: str) -> Any:
+def _named(spec: str, run_file: Callable[[Path], dict[str, Any]], what: str) -> Any:
+    """The function or class at `file.py:name` or `module:name`."""
+    if ".py:" in spec:
+        path, name = spec.rsplit(":", 1)
+        if not Path(path).is_file():
+            raise ValueError(f"There is no file {path} to take {what} from.")
+        if not callable(found := run_file(Path(path)).get(name)):
+            raise ValueError(f"{path} has no function {name}; name {what} as file.py:name.")
+        return found
     try:
         if callable(found := pkgutil.resolve_name(spec)):
             return found
         cause = "it is not a function"
     except (ImportError, AttributeError, ValueError) as error:
         cause = str(error)
-    raise ValueError(f"Cannot load the reward {spec!r}: {cause}. Name it as file.py:name or module:name.")
+    raise ValueError(f"Cannot load the {what.split()[1]} {spec!r}: {cause}. Name it as file.py:name or module:name.")
 
 
 def _made(kind: type, spec: str) -> Any:

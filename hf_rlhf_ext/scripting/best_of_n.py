@@ -33,7 +33,7 @@ from ..rewards.protocol import RewardFunction, decode, name_of, prompt_text, tok
 from ..rl import setup
 from ..rl.config import PPOConfig
 from ..rl.prompts import PromptEncoder
-from ..rl.sampling import sampler_of
+from ..rl.sampling import sampler_of, with_turns
 from ..rl.scoring import RewardManager
 from ..rollout import Episodes, Prompts
 from ..runtime.checkpoints import locked
@@ -64,6 +64,7 @@ def write_samples(
     pass_score: float | None = 1.0,
     step_continuations: int = 0,
     step_separator: str = "\n\n",
+    text_environment: Any = None,
 ) -> dict[str, Any]:
     """Sample and score `num_generations` completions for each row, into `output_dir`. See docs/sampling.md.
 
@@ -73,10 +74,13 @@ def write_samples(
         raise ValueError("Sampling runs in one process. For several GPUs, use --use_vllm with a server.")
     if step_continuations < 0 or step_continuations and (pass_score is None or not step_separator):
         raise ValueError("To label steps, give 1 or more step_continuations, a step_separator and a pass_score.")
+    if step_continuations and text_environment:
+        raise ValueError("Steps are labelled by going on from them, which a text_environment does not allow.")
+    environments = setup.environments_of(None, None, text_environment, config)
     has_gold = any(truth not in (None, "") for truth in rows["ground_truth"]) if "ground_truth" in rows[0] else False
     # The majority's answer will stand in, so the rewards are checked against rows that have one.
     checked = rows if has_gold else rows.select([0]).map(lambda _: {"ground_truth": "0"})
-    functions = setup.reward_functions(rewards, None, config, [checked], None, False)
+    functions = setup.reward_functions(rewards, None, config, [checked], environments, False)
     model, tokenizer = script.load_for(config)
     model.requires_grad_(False).eval()
     encoder = PromptEncoder(tokenizer, setup.prompt_limit([model], config), cast(Any, config.chat_template_kwargs))
@@ -89,14 +93,15 @@ def write_samples(
     own = {"pass_score": pass_score, "step_continuations": step_continuations, "step_separator": step_separator}
     fixed = own | {name: getattr(config, name) for name in _FIXED}
     fixed |= {"the model": description_of_model(model), "the rewards": list(map(name_of, functions))}
+    fixed |= {"the environment": environments.description(), "max_turns": config.max_turns} if environments else {}
     fixed["the dataset"] = f"{len(rows)} rows with hash {digest.hexdigest()[:12]}"
     accelerator = Accelerator(cpu=bool(config.use_cpu), mixed_precision=config.mixed_precision)
     policy = setup.policy_of(setup.to_device(model, config), config, with_head=False, sharded=False)
     (folder := Path(config.output_dir)).mkdir(parents=True, exist_ok=True)
     with locked(folder), torch.no_grad():
         files = SampleFiles(folder, fixed, str(config.resume_from_checkpoint).lower() == "true")
-        sampler = sampler_of(policy, tokenizer, accelerator, config)
-        scoring = setup.reward_manager_of(functions, tokenizer, None, config)
+        sampler = with_turns(sampler_of(policy, tokenizer, accelerator, config), environments, encoder, policy, config)
+        scoring = setup.reward_manager_of(functions, tokenizer, environments, config)
         best_of_n = BestOfN(sampler, policy, scoring, encoder, config.seed, config.num_generations, **cast(Any, own))
         sampler.sync_weights()
         size = config.num_rollouts // config.num_generations
@@ -127,6 +132,7 @@ class BestOfN:
         count, repeated = self.num_generations, [index for index in indices for _ in range(self.num_generations)]
         uniforms = torch.cat([self._uniforms([index], count) for index in indices])
         prompts = self.encoder.prompts(dataset, "dataset", repeated, torch.tensor(repeated), uniforms)
+        prompts.seed = (self.seed,)
         episodes = self.sampler.sample(prompts)
         texts, finished = [decode(self.encoder.tokenizer, ids) for ids in episodes.ids()], episodes.finished.tolist()
         notes: list[Row] = []
@@ -150,13 +156,15 @@ class BestOfN:
         totals = self.rewards(prompts, episodes).as_rows()
         kwargs = self.rewards.reward_kwargs(prompts, episodes)
         completions = zip(kwargs["completion_texts"], kwargs["completions"], kwargs["finished"], strict=True)
-        for index, row, (text, parsed, finished), own in zip(
-            prompts.indices, prompts.rows, completions, totals, strict=True
+        for index, prompt, (text, parsed, finished), own in zip(
+            prompts.indices, kwargs["prompts"], completions, totals, strict=True
         ):
             first = next(iter(own["rewards"].values()))
             right = None if first is None or self.pass_score is None else first >= self.pass_score
-            lines.append({"row": index, "prompt": row["prompt"], "completion": text, "finished": finished})
+            lines.append({"row": index, "prompt": prompt, "completion": text, "finished": finished})
             lines[-1] |= {**own, "right": right, "completion_ids": kwargs["completion_ids"][len(lines) - 1]}
+            if "turn_rewards" in kwargs:  # the ids hold the environment's words too, which are no targets
+                lines[-1] |= {"completion_ids": None, "turn_rewards": kwargs["turn_rewards"][len(lines) - 1]}
             if not isinstance(parsed, str) and parsed != [{"role": "assistant", "content": text}]:
                 lines[-1]["messages"] = parsed
         return lines
@@ -282,7 +290,7 @@ def rows_of(
     row: Row, samples: Sequence[Row], counts: Counter[str], encoder: PromptEncoder
 ) -> Iterator[tuple[str, Row]]:
     """Each with the name of its file. A completion that was cut off is never one to imitate."""
-    prompt, scored = row["prompt"], [sample for sample in samples if sample["reward"] is not None]
+    prompt, scored = samples[0]["prompt"], [sample for sample in samples if sample["reward"] is not None]
     if not scored:
         counts["with no score, or no majority to stand in for a gold answer"] += 1
         return

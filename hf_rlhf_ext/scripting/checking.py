@@ -40,8 +40,8 @@ def _lines(trainer: PPOTrainer) -> Iterator[str]:
     uniforms = torch.rand(len(group), args.max_completion_length, generator=generator)
     prompts = trainer._encoder.prompts(rows, "train_dataset", order[group % len(rows)].tolist(), group, uniforms)
     trainer.sampler.sync_weights()
-    episodes = trainer.critic.add_values(trainer.policy.add_logprobs(trainer.sampler.sample(prompts)))
-    rewards, kl = trainer.compute_rewards(prompts, episodes), torch.zeros_like(episodes.logprobs)
+    episodes, rewards = trainer._sample_and_score(prompts)
+    kl = torch.zeros_like(episodes.logprobs)
     advantages, returns = trainer.compute_advantages(episodes, rewards, kl)
     rollout = Rollout.of((prompts, episodes, rewards, kl), episodes.loss_mask, advantages, returns)
 
@@ -61,7 +61,8 @@ def _lines(trainer: PPOTrainer) -> Iterator[str]:
     if size > 1:
         idle = (rollout.advantages.abs().view(len(group) // size, -1).amax(1) < 1e-6).sum()
         yield f"{idle} of {len(group) // size} groups would teach nothing, as all of their advantages are 0."
-    yield from _shortcuts(trainer, prompts, episodes, rewards)
+    if "environments" not in episodes.columns:  # an environment's scores are for what was really played
+        yield from _shortcuts(trainer, prompts, episodes, rewards)
 
 
 def _marked(episode: Episode, name: str) -> str:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import io
 import random
+import re
 import signal
 import sqlite3
 import threading
@@ -11,10 +12,13 @@ import time
 
 import pytest
 import torch
+from transformers.utils import get_json_schema
 from trl.chat_template_utils import add_response_schema, supports_tool_calling
 
+from hf_rlhf_ext import SFTCollator
 from hf_rlhf_ext.data.encoding import Encoder
-from hf_rlhf_ext.generation.tools import Toolbox, ToolFormat
+from hf_rlhf_ext.generation.replies import ToolFormat
+from hf_rlhf_ext.generation.tools import Toolbox
 from hf_rlhf_ext.generation.turns import TurnSampler
 from hf_rlhf_ext.rewards import Span
 from hf_rlhf_ext.rewards.protocol import decode, turns_of
@@ -33,6 +37,9 @@ def shout(word: str) -> str:
         word: What to shout.
     """
     return word.upper()
+
+
+SCHEMAS = [get_json_schema(shout)]
 
 
 def like_shout(function):
@@ -64,12 +71,10 @@ class Script:
         return self.tokenizer(chat.text[slice(*chat.ranges[0])]).input_ids
 
 
-def run(tokenizer, turns, tool=shout, *, limit=1500, timeout=5.0, iterations=None, threads=False):
+def run(tokenizer, turns, tool=shout, *, limit=1500, timeout=5.0, max_turns=None, threads=False):
     script, count = Script(tokenizer, turns), len(turns)
     encode = PromptEncoder(tokenizer, None, None).fitted
-    sampler = TurnSampler(
-        script, Toolbox([tool], None, timeout, threads), ToolFormat(tokenizer), encode, {}, iterations
-    )
+    sampler = TurnSampler(script, Toolbox([tool], None, timeout, threads), ToolFormat(tokenizer), encode, {}, max_turns)
     rows = [{"prompt": [user("Q")]}] * count
     prompts = Prompts(list(range(count)), rows, [[1]] * count, torch.arange(count), torch.zeros(count, limit))
     return sampler.sample(prompts), script
@@ -159,7 +164,7 @@ def test_a_call_nested_too_deeply_is_malformed_and_one_in_the_reasoning_is_none(
     form = ToolFormat(tokenizer := with_template("qwen3"))
     before = Encoder(tokenizer).tokenize([Encoder(tokenizer).prompt([user("Q")], {})])[0].ids
     deep, thought = f"<tool_call>\n{'[' * 5000}\n</tool_call>", "<think>Not <tool_call>x</tool_call>.</think>Done."
-    calls = [form.parse(before, tokenizer(text + "<|im_end|>").input_ids, [])[1] for text in (deep, thought)]
+    calls = [form.parse(before, tokenizer(text + "<|im_end|>").input_ids, SCHEMAS)[1] for text in (deep, thought)]
     assert [call["function"]["arguments"] for call in calls[0]] == [None] and calls[1] == []
 
 
@@ -172,6 +177,91 @@ def test_each_of_a_turns_results_comes_under_its_own_name(name):
     ]
     text = (tokenizer := with_template(name)).decode(ToolFormat(tokenizer).results(results, 0, {}))
     assert text.index("weather") < text.index("wet") < text.index("clock") < text.index("noon")
+
+
+def calls_in(tokenizer, text, form=None):
+    before = Encoder(tokenizer).tokenize([Encoder(tokenizer).prompt([user("Q")], {})])[0].ids
+    _, calls = (form or ToolFormat(tokenizer)).parse(before, tokenizer(text).input_ids, SCHEMAS)
+    return [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
+
+
+WITH_TOOLS = [name for name in NAMES if has_tools(name)]
+MALFORMED = [("unknown", None)]
+
+
+@pytest.mark.parametrize("name", WITH_TOOLS)
+def test_a_call_that_breaks_off_anywhere_is_run_whole_or_is_an_error(name):
+    tokenizer, arguments = with_template(name), {"word": "first", "tone": "second"}
+    (turn := calling(""))["tool_calls"][0]["function"]["arguments"] = arguments
+    text, form = tokenizer.decode(Script(tokenizer, []).ids_of(turn)), ToolFormat(tokenizer)
+    assert calls_in(tokenizer, text, form) == [("shout", arguments)]
+    ending = re.search(r"<[^<>]+>\s*$|$", text)[0]
+    for cut in range(text.index("shout") + 7, len(text) - len(ending)):
+        found = calls_in(tokenizer, text[:cut] + ending, form)
+        is_json_alone = name.startswith("llama") and cut <= text.index(": {")  # until then it may be an answer
+        written = {key: x for key, x in arguments.items() if f"{x}</arg_value>" in text[:cut]}
+        is_between = name.startswith("glm") and text[:cut].rstrip().endswith(("shout", "</arg_value>"))
+        allowed = [MALFORMED, [("shout", written if is_between else arguments)], *[[]] * is_json_alone]
+        assert found in allowed, text[:cut]
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("qwen3_5_nothink", "<tool_call>\n<function=shout>\n<parameter=word>\na\n</function>\n</tool_call>"),
+        ("qwen2_5", '<tool_call>\n{"name": ["shout"], "arguments": {}}\n</tool_call>'),
+        ("qwen2_5", '<tool_call>\n{"name": "shout", "arguments": 5}\n</tool_call>'),
+        ("qwen3_5_nothink", "<tool_call>\n<function=shout>\n</function>\n</tool_call><tool_call>\n<func"),
+        ("gptoss", '<|channel|>commentary to=functions.shout <|constrain|>json<|message|>{"word": "a"}<|call|>'),
+        ("llama3_1", '<|python_tag|>shout.call(word="a")<|eom_id|>'),
+    ],
+)
+def test_a_call_that_the_parser_would_pass_over_in_part_is_an_error(name, text):
+    assert calls_in(with_template(name), text) == MALFORMED
+
+
+def test_a_call_after_llamas_python_tag_is_run():
+    text = '<|python_tag|>{"name": "shout", "parameters": {"word": "a"}}<|eot_id|>'
+    (tokenizer := with_template("llama3_1")).add_special_tokens({"extra_special_tokens": ["<|python_tag|>"]})
+    assert calls_in(tokenizer, text) == [("shout", {"word": "a"})]
+
+
+def test_a_run_stops_if_none_of_its_calls_is_ever_read():
+    tokenizer, good = with_template("qwen2_5"), calling("a")
+    turns = [[assistant("<tool_call>oops"), assistant("Done")]] * 64
+    with pytest.raises(ValueError, match="None of the model's first 64 tool calls could be read.*oops"):
+        run(tokenizer, turns)
+    assert run(tokenizer, [[good, assistant("Done")], *turns])[0].finished.all()
+
+
+@pytest.mark.parametrize("name, mark", [("gemma4", "<tool_call|>"), ("qwen2_5", "</tool_call>")])
+def test_after_a_calls_closing_mark_as_a_stop_string_comes_the_templates_own_text(name, mark):
+    (tokenizer := with_template(name)).add_special_tokens({"extra_special_tokens": [mark, "<|tool_response>"]})
+    result = {"role": "tool", "name": "shout", "content": "A"}
+    whole = tokenizer.apply_chat_template([user("Q"), calling("a"), result], add_generation_prompt=True, tokenize=False)
+    ids = ToolFormat(tokenizer).results([result], tokenizer.convert_tokens_to_ids(mark), {})
+    assert tokenizer.decode(ids) == whole.rpartition(mark)[2]
+
+
+@pytest.mark.parametrize("name", [name for name in WITH_TOOLS if not name.startswith("llama")])
+def test_a_files_results_are_put_in_the_order_of_their_calls(name):
+    calls = [calling(word)["tool_calls"][0] | {"id": word * 9} for word in "ab"]
+    first, second = ({"role": "tool", "content": f"R{word}", "tool_call_id": word * 9} for word in "ab")
+    chats = [
+        [user("Q"), assistant("", tool_calls=calls), *x, assistant("A")] for x in ([first, second], [second, first])
+    ]
+    batch = SFTCollator(with_template(name))([{"messages": chat} for chat in chats])
+    assert batch["input_ids"][0].equal(batch["input_ids"][1])
+
+
+def test_an_async_tool_that_blocks_the_others_is_named():
+    async def tool(word):
+        time.sleep(1 if word == "block" else 0)
+        await asyncio.sleep(0.1)
+
+    turns = [[calling(word), assistant("Done")] for word in ("sound", "block")]
+    results = results_of(run(with_template("qwen2_5"), turns, like_shout(tool), timeout=0.4)[0])
+    assert "The async tool shout blocks all others" in results[0][0]
 
 
 def test_a_result_holds_none_of_the_templates_marks_and_a_huge_one_is_not_encoded(monkeypatch):
@@ -214,7 +304,7 @@ def test_the_limits_of_length_and_of_iterations_hold_over_all_turns():
         episodes, _ = run(tokenizer, turns, limit=limit)
         (ids,), (sampled,) = episodes.ids(), episodes.lists(episodes.loss_mask)
         assert ids == whole[: len(ids)] and len(ids) <= limit and sampled[-1] and not episodes.finished.any()
-    assert results_of(run(tokenizer, turns, iterations=1)[0]) == [["A"]]
+    assert results_of(run(tokenizer, turns, max_turns=2)[0]) == [["A"]]
 
 
 def test_no_score_lands_on_an_environments_token_and_a_turns_lands_on_its_last():
