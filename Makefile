@@ -13,7 +13,8 @@ test: setup
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-slow: setup
-	$(INSTALL) -e '.[deepspeed]'
+	$(INSTALL) -e '.[deepspeed]' reasoning-gym==0.1.23 msgspec
+	$(INSTALL) --no-deps gem-llm  # its pin of NLTK would break IFEval's checkers
 	$(BIN)/python -m pytest -q -m slow $(ARGS)
 
 # These two use PYTHON as it is if it has the packages, and then need no network. They go on past a failure, and end

@@ -70,7 +70,9 @@ MEASURED = {
     "long": Run(prompt=3968, completion=128, sampled=2, layers=4),
     "many": Run(prompt=1008, completion=16, sampled=32, micro_batch=1, layers=4),
 }
-_7B = Run(3584, 18944, 28, 28, 4, prompt=1024, completion=3072, sampled=32, size=2, logits_in_a_chunk=2**28)
+_7B = Run(
+    3584, 18944, 28, 28, 4, prompt=1024, completion=3072, sampled=32, micro_batch=8, size=2, logits_in_a_chunk=2**28
+)
 COMPUTED = {"7B with LoRA": _7B, "7B with full weights on 8 GPUs": replace(_7B, lora=False, shards=8)}
 
 

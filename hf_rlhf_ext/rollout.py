@@ -18,6 +18,7 @@ METRICS = (
     *("completions/mean_length", "completions/clipped_ratio", "completions/unscored_ratio", "completions/mean_turns"),
     *("tools/call_frequency", "tools/failure_frequency"),
     *("sampling/sampling_logp_difference/mean", "sampling/importance_sampling_ratio/mean"),
+    *("sampling/missing_logp_ratio", "sampling/weightless_ratio"),
     *("policy_loss", "value_loss", "clip_fraction", "approx_kl", "aux_loss", "num_tokens", "step_time"),
     *("episodes", "episodes_per_second"),
     *("loss", "grad_norm", "learning_rate", "epoch", "step"),

@@ -1,6 +1,6 @@
 """Means and variances over the real tokens of a padded batch, on one process or across all."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -30,6 +30,16 @@ def moments(values: Tensor, all_reduce: AllReduce = no_reduce) -> tuple[Tensor, 
     count = all_reduce(values.new_tensor(len(values)))
     mean = all_reduce(values.sum(0)) / count.clamp(min=1)
     return mean, all_reduce((values - mean).square().sum(0)) / (count - 1).clamp(min=1)
+
+
+def moments_of_parts(parts: Iterable[Tensor], all_reduce: AllReduce = no_reduce) -> tuple[Tensor, Tensor]:
+    """`moments` of all the `parts` together, in float32, with only one of them held at a time."""
+    rows = [(part.new_tensor([len(part)], dtype=torch.float32), *moments(part.float())) for part in parts]
+    counts, means, variances = map(torch.stack, zip(*rows, strict=True))
+    count = all_reduce(counts.sum())
+    mean = all_reduce((counts * means).sum(0)) / count.clamp(min=1)
+    squares = (counts - 1).clamp(min=0) * variances + counts * (means - mean).square()
+    return mean, all_reduce(squares.sum(0)) / (count - 1).clamp(min=1)
 
 
 def whiten(values: Tensor, mask: Tensor, all_reduce: AllReduce = no_reduce) -> Tensor:

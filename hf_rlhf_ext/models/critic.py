@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from accelerate.utils import broadcast
@@ -13,7 +14,7 @@ from transformers import TrainingArguments
 
 from ..records import Model, check_version
 from ..rollout import Episodes, Rollout
-from ..statistics import AllReduce, moments
+from ..statistics import AllReduce, moments_of_parts
 from .layers import causal_lm, dropout_restored, is_float32, model_inputs, switch_dropout_off, takes_positions
 from .loading import save_beside_adapter
 from .policy import Policy, Prediction
@@ -22,6 +23,7 @@ from .value_head import ValueHead
 FOLDER = "value_model"
 # One file and no folder: `Trainer` would load an adapter in a checkpoint's subfolder into the policy.
 _CHECKPOINT_FILE = "value_model.safetensors"
+_HEADS_ADAM = "value_head_optimizer.safetensors"
 _FORMAT = 1
 
 
@@ -64,14 +66,84 @@ class HeadCritic(Critic):
 
     def calibrate(self, episodes: Episodes, all_reduce: AllReduce) -> None:
         if not self.head.is_calibrated:
-            hidden = [self.policy.forward(part).hidden for part in episodes.batches(self.policy.batch_size)]
-            self.head.calibrate(*moments(torch.cat(hidden).float(), all_reduce))
+            hidden = (self.policy.forward(part).hidden for part in episodes.batches(self.policy.batch_size))
+            self.head.calibrate(*moments_of_parts(hidden, all_reduce))
 
     def save(self, folder: Path, *, is_checkpoint: bool) -> None:
         self.head.save(folder)
 
     def load(self, folder: Path) -> None:
         self.head.load(folder)
+
+
+class OwnAdam:
+    """AdamW with a clip of its own, for weights that no engine wraps. Each of `groups` has one of `rates`."""
+
+    def __init__(self, groups: Sequence[dict[str, Tensor]], rates: Sequence[float], args: TrainingArguments) -> None:
+        self.weights, self.rates, self.args = {k: x for group in groups for k, x in group.items()}, rates, args
+        for weight in self.weights.values():
+            broadcast(weight.data)
+        settings: dict[str, Any] = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+        self.optimizer = torch.optim.AdamW([{"params": [*x.values()]} for x in groups], weight_decay=0.0, **settings)
+
+    def step(self, rate: float, all_reduce: AllReduce) -> None:
+        for weight in self.weights.values():  # an expert may have had no token on this process
+            weight.grad = all_reduce(torch.zeros_like(weight) if weight.grad is None else weight.grad)
+        if not torch.nn.utils.clip_grad_norm_(self.weights.values(), self.args.max_grad_norm or torch.inf).isfinite():
+            raise FloatingPointError("The critic's gradient is NaN or infinite. Lower its learning rates.")
+        for group, full_rate in zip(self.optimizer.param_groups, self.rates, strict=True):
+            group["lr"] = rate * full_rate
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def save(self, path: Path, tensors: dict[str, Tensor]) -> None:
+        """Its state, beside those `tensors`."""
+        for name, weight in () if self.args.save_only_model else self.weights.items():
+            tensors |= {f"{name}/{key}": value for key, value in self.optimizer.state.get(weight, {}).items()}
+        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+        save_file(tensors, path, metadata={"format_version": str(_FORMAT)})
+
+    @torch.no_grad()
+    def load(self, path: Path, tensors: dict[str, Tensor]) -> None:
+        with safe_open(path, "pt") as file:
+            check_version(int(file.metadata()["format_version"]), _FORMAT, path)
+            for name, tensor in tensors.items():
+                tensor.copy_(file.get_tensor(name))
+            indices = {name: index for index, name in enumerate(self.weights)}
+            adam: dict[int, dict[str, Tensor]] = {}
+            for name, key in (entry.split("/") for entry in file.offset_keys() if "/" in entry):
+                adam.setdefault(indices[name], {})[key] = file.get_tensor(f"{name}/{key}").clone()
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": adam})
+
+
+class SeparateHead(HeadCritic):
+    """A detached head that is taken out of the model: DeepSpeed would clip its gradient together with the policy's."""
+
+    def __init__(self, policy: Policy, head: ValueHead, args: Any) -> None:
+        super().__init__(policy, head.to(args.device), args.cliprange_value)
+        del causal_lm(policy.model).value_head
+        self.args, self.adam = args, OwnAdam([dict(head.named_parameters())], [args.critic_learning_rate], args)
+        self._losses: list[Tensor] = []
+
+    def loss(self, output: Prediction, batch: Rollout) -> Any:
+        (loss := super().loss(output, batch)).backward()
+        self._losses.append(loss.detach())
+
+    def update(self, batches: Sequence[Rollout], tokens: Tensor, rate: float, all_reduce: AllReduce) -> Tensor:
+        for gradient in (weight.grad for weight in self.head.parameters() if weight.grad is not None):
+            gradient *= self.args.vf_coef / tokens
+        self.adam.step(rate, all_reduce)
+        losses, self._losses = self._losses, []
+        return torch.stack(losses).sum()
+
+    def save(self, folder: Path, *, is_checkpoint: bool) -> None:
+        self.head.save(folder)
+        if is_checkpoint:
+            self.adam.save(folder / _HEADS_ADAM, {})
+
+    def load(self, folder: Path) -> None:
+        self.head.load(folder)
+        self.adam.load(folder / _HEADS_ADAM, {})
 
 
 class ValueModel(Critic):
@@ -92,13 +164,8 @@ class ValueModel(Critic):
         self.head = ValueHead(self._check_causal()).to(args.device)
 
         body = {name: weight for name, weight in self.body.named_parameters("body") if weight.requires_grad}
-        self.trained = body | dict(self.head.named_parameters("head"))
-        for weight in self.trained.values():
-            broadcast(weight.data)
-        self.rates = args.learning_rate, head_learning_rate
-        groups = [{"params": list(body.values())}, {"params": list(self.head.parameters())}]
-        betas = args.adam_beta1, args.adam_beta2
-        self.optimizer = torch.optim.AdamW(groups, betas=betas, eps=args.adam_epsilon, weight_decay=0.0)
+        groups = [body, dict(self.head.named_parameters("head"))]
+        self.adam = OwnAdam(groups, [args.learning_rate, head_learning_rate], args)
 
     @torch.no_grad()
     def add_values(self, episodes: Episodes) -> Episodes:
@@ -108,8 +175,8 @@ class ValueModel(Critic):
     @torch.no_grad()
     def calibrate(self, episodes: Episodes, all_reduce: AllReduce) -> None:
         if not self.head.is_calibrated:
-            hidden = [self._before_targets(part) for part in episodes.batches(self.args.per_device_train_batch_size)]
-            self.head.calibrate(*moments(torch.cat(hidden).float(), all_reduce))
+            hidden = map(self._before_targets, episodes.batches(self.args.per_device_train_batch_size))
+            self.head.calibrate(*moments_of_parts(hidden, all_reduce))
 
     @torch.enable_grad()
     def update(self, batches: Sequence[Rollout], tokens: Tensor, rate: float, all_reduce: AllReduce) -> Tensor:
@@ -121,14 +188,7 @@ class ValueModel(Critic):
                 loss = value_loss(self._values(batch), old, returns, self.cliprange).sum()
                 (loss / tokens).backward()
             losses.append(loss.detach())
-        for weight in self.trained.values():  # an expert may have had no token on this process
-            weight.grad = all_reduce(torch.zeros_like(weight) if weight.grad is None else weight.grad)
-        if not torch.nn.utils.clip_grad_norm_(self.trained.values(), self.args.max_grad_norm or torch.inf).isfinite():
-            raise FloatingPointError("The value model's gradient is NaN or infinite. Lower its learning rates.")
-        for group, full_rate in zip(self.optimizer.param_groups, self.rates, strict=True):
-            group["lr"] = rate * full_rate
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        self.adam.step(rate, all_reduce)
         return torch.stack(losses).sum()
 
     def save(self, folder: Path, *, is_checkpoint: bool) -> None:
@@ -140,23 +200,10 @@ class ValueModel(Critic):
                 save_beside_adapter(self.model.config, folder / FOLDER)
             self.head.save(folder / FOLDER)
             return
-        tensors = self._state()
-        for name, weight in () if self.args.save_only_model else self.trained.items():
-            tensors |= {f"{name}/{key}": value for key, value in self.optimizer.state.get(weight, {}).items()}
-        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-        save_file(tensors, folder / _CHECKPOINT_FILE, metadata={"format_version": str(_FORMAT)})
+        self.adam.save(folder / _CHECKPOINT_FILE, self._state())
 
-    @torch.no_grad()
     def load(self, folder: Path) -> None:
-        with safe_open(folder / _CHECKPOINT_FILE, "pt") as file:
-            check_version(int(file.metadata()["format_version"]), _FORMAT, folder / _CHECKPOINT_FILE)
-            for name, tensor in self._state().items():
-                tensor.copy_(file.get_tensor(name))
-            indices = {name: index for index, name in enumerate(self.trained)}
-            adam: dict[int, dict[str, Tensor]] = {}
-            for name, key in (entry.split("/") for entry in file.offset_keys() if "/" in entry):
-                adam.setdefault(indices[name], {})[key] = file.get_tensor(f"{name}/{key}").clone()
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": adam})
+        self.adam.load(folder / _CHECKPOINT_FILE, self._state())
 
     @torch.no_grad()
     def _check_causal(self) -> int:
@@ -171,7 +218,7 @@ class ValueModel(Critic):
         return one.shape[-1]
 
     def _state(self) -> dict[str, Tensor]:
-        return {**self.trained, **dict(self.head.named_buffers("head"))}
+        return {**self.adam.weights, **dict(self.head.named_buffers("head"))}
 
     def _values(self, episodes: Episodes) -> Tensor:
         """One for each of `episodes.targets`."""

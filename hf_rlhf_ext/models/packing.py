@@ -8,16 +8,18 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import PreTrainedModel
 
 # Within these lengths, every layer sees all earlier tokens.
 _WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
+_FEW_QUERIES, _MOST_QUERIES = 256, 2048
 
 Attention = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
 """Takes query, key and value (batch, heads, tokens, size), and the scale."""
@@ -118,10 +120,19 @@ class Packing:
 
 def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
     """The queries are the last of the keys' tokens."""
+    count, shared = query.shape[2], key.shape[2] - query.shape[2]
+    attend = partial(scaled_dot_product_attention, scale=scale, enable_gqa=query.is_cpu)
     if not query.is_cpu:  # not all of a GPU's fast kernels take shared heads
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    mask = causal_lower_right(query.shape[2], key.shape[2])
-    return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=query.is_cpu)
+    if not shared or query.is_cpu and count > max(shared, _FEW_QUERIES):
+        # With a mask a CPU computes the half that is masked too, which costs more than a few blank queries.
+        return attend(pad(query, (0, 0, shared, 0)), key, value, is_causal=True)[:, :, shared:]
+    if query.is_cpu and count > _MOST_QUERIES:  # there the mask is written out
+        first = _causal(query[:, :, :-_MOST_QUERIES], key[:, :, :-_MOST_QUERIES], value[:, :, :-_MOST_QUERIES], scale)
+        return torch.cat([first, _causal(query[:, :, -_MOST_QUERIES:], key, value, scale)], 2)
+    mask = causal_lower_right(0, 0)  # given its lengths, it would ask the host for a tensor of that size
+    mask.seq_len_q, mask.seq_len_kv = count, count + shared
+    return attend(query, key, value, mask)
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:

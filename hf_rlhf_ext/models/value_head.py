@@ -1,5 +1,7 @@
 """A linear read-out of a model's last hidden state, as a critic."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +82,18 @@ def attach_value_head(model: Model) -> ValueHead:
         lm._keys_to_ignore_on_save = {*(lm._keys_to_ignore_on_save or ()), *names}
         lm.register_load_state_dict_post_hook(_expect_unsaved_keys)
     return lm.value_head.requires_grad_()
+
+
+@contextmanager
+def without_value_head(model: Model) -> Iterator[None]:
+    """For code that walks the model's weights, and would not know the head's."""
+    if (head := getattr(lm := causal_lm(model), "value_head", None)) is not None:
+        lm.value_head = None
+    try:
+        yield
+    finally:
+        if head is not None:
+            lm.value_head = head
 
 
 def _expect_unsaved_keys(lm: PreTrainedModel, result: Any) -> None:

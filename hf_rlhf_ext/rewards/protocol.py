@@ -58,6 +58,8 @@ class Run(NamedTuple):
 
     tokenizer: PreTrainedTokenizerBase
     temperature: float
+    dtype: Any = None
+    """That of mixed precision, if the run has it."""
 
 
 def optional_part(function: RewardFunction | None, name: str) -> Any:

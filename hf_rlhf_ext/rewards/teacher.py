@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import PreTrainedModel
@@ -19,7 +19,8 @@ class Teacher:
     """Pays each sampled token the teacher's log-prob less the policy's. The sum estimates minus the reverse KL.
 
     Args:
-        model: A causal language model with the policy's vocabulary, or its Hub id or folder.
+        model: A causal language model with the policy's vocabulary, or its Hub id or folder. That is loaded in
+            the run's precision.
         temperature: Divides the teacher's logits. By default the run's, so that a copy of the teacher earns 0.
         batch_size: Completions in one forward pass.
     """
@@ -31,9 +32,10 @@ class Teacher:
     ) -> None:
         if batch_size < 1 or not (temperature is None or temperature > 0):
             raise ValueError("temperature must be above 0, and batch_size 1 or more.")
+        self._is_ours = isinstance(model, str | Path)
         with unsharded_loading():
-            self._model: Any = load_model(model).requires_grad_(False) if isinstance(model, str | Path) else model
-        if causal_lm(self._model.eval()).get_output_embeddings() is None:
+            self._model: Any = load_model(str(model), dtype="auto").requires_grad_(False) if self._is_ours else model
+        if causal_lm(cast(Any, self._model).eval()).get_output_embeddings() is None:
             raise ValueError(f"A Teacher must be a causal language model, and {type(self._model).__name__} is not.")
         self._temperature = temperature
         self._run_temperature: float | None = None
@@ -44,6 +46,7 @@ class Teacher:
     ) -> list[list[float]]:
         if (temperature := self._temperature or self._run_temperature) is None:
             raise ValueError("This Teacher is not one of a run's own rewards, so give it the run's temperature=.")
+        self._take_dtype(None)
         move_to_accelerator(self._model)
         count, policy = len(prompt_ids), self.policy
         policy.temperature = temperature
@@ -60,3 +63,10 @@ class Teacher:
     def bind(self, run: Run) -> None:
         check_vocabulary(self._model, "Teacher", run.tokenizer)
         self._run_temperature = run.temperature
+        self._take_dtype(run.dtype)
+
+    def _take_dtype(self, dtype: torch.dtype | None) -> None:
+        """Once, for a model given by name. Its buffers stay: in 16 bits, rotary frequencies would shift positions."""
+        for weight in self._model.parameters() if self._is_ours else ():
+            weight.data = weight.data.to(dtype or torch.float32) if weight.is_floating_point() else weight.data
+        self._is_ours = False

@@ -9,7 +9,7 @@ from typing import Any, cast
 from transformers import TrainingArguments
 
 from ..records import as_reach
-from ..runtime.processes import check_launch, fill_in_device, will_shard
+from ..runtime.processes import check_launch, fill_in_device, take_one_gpu, will_shard
 from ..terminal import get_logger, without_secrets
 
 logger = get_logger(__name__)
@@ -134,13 +134,15 @@ class PPOConfig(TrainingArguments):
     vllm_max_model_length: int | None = _count(
         None, "Its most tokens in prompt and completion. By default, the model's."
     )
+    vllm_enable_sleep_mode: bool = _setting(False, "Have it free its GPU memory while the policy trains.")
+    vllm_tensor_parallel_size: int = _count(1, "The number of processes whose GPUs hold one colocated engine.")
     vllm_server_base_url: str | None = _setting(None, "Of a `vllm serve`. By default, http://127.0.0.1:8000.")
-    vllm_server_timeout: float = _positive(240.0, "Seconds to wait for each answer.")
+    vllm_server_timeout: float = _positive(240.0, "Seconds to wait for the server to start.")
     vllm_importance_sampling_correction: bool = _setting(
         True, "Weight the loss by the policy's probability over vLLM's."
     )
     vllm_importance_sampling_mode: str = _setting(
-        "sequence_mask",
+        "token_truncate",
         "Whose ratio, and what becomes of one outside the limits.",
         choices=["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"],
     )
@@ -228,8 +230,7 @@ class PPOConfig(TrainingArguments):
         super().__post_init__()
         if (self.activation_checkpointing_kwargs or {}).get("use_reentrant"):
             raise ValueError("use_reentrant does not work with PPO: blocks above frozen ones would get no gradient.")
-        # Trainer would wrap several visible GPUs in DataParallel, whose replicas do not see our hooks' results.
-        self._n_gpu: int = min(self.n_gpu, 1)
+        take_one_gpu(self)
         check_launch(self)
         if self.num_rollouts is None:
             minibatch = self.per_device_train_batch_size * self.gradient_accumulation_steps * self.world_size

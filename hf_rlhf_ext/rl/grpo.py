@@ -96,6 +96,9 @@ class GRPOTrainer(PPOTrainer):
     def _needs_kl(self) -> bool:
         return self.args.beta > 0 or super()._needs_kl()
 
+    def _averages_micro_batches(self) -> bool:
+        return bool(self.args.entropy_coef) or super()._averages_micro_batches()
+
     def _may_skip_rows(self) -> bool:
         return not self.args.beta and super()._may_skip_rows()
 

@@ -28,6 +28,9 @@ class GRPOConfig(trl.GRPOConfig, PPOConfig):
 
     advantage_estimator: str = field(default="grpo", metadata={"choices": ["grpo", "rloo"], "help": "The baseline."})
     kl_coef: float = field(default=0.0, metadata={"help": "A KL penalty in the rewards, where beta's is in the loss."})
+    vllm_importance_sampling_mode: str = field(
+        default="token_truncate", metadata=PPOConfig.__dataclass_fields__["vllm_importance_sampling_mode"].metadata
+    )
     use_cpu: bool | None = field(default=None, metadata={"help": "By default, true where there is no accelerator."})
     ddp_find_unused_parameters: bool | None = field(default=False, metadata={"help": "Every trained weight is used."})
 
@@ -46,8 +49,6 @@ class GRPOConfig(trl.GRPOConfig, PPOConfig):
     def __post_init__(self) -> None:
         self._check_supported()
         fill_in_device(self)
-        if self.activation_checkpointing is None and not getattr(self, "gradient_checkpointing", None):
-            self.activation_checkpointing: bool | None = not self.use_cpu
         if self.use_vllm and self.vllm_mode == "server" and not self.vllm_server_base_url:
             host = "127.0.0.1" if self.vllm_server_host == "0.0.0.0" else self.vllm_server_host
             self.vllm_server_base_url: str | None = f"http://{host}:{self.vllm_server_port}"

@@ -1,6 +1,7 @@
 """Which prompts, random numbers and rows belong to each step, and a dataset's rows as prompts to sample."""
 
 import hashlib
+import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -31,7 +32,8 @@ class Schedule:
     """Everything follows from the seed, the step and the count of rollouts drawn.
 
     So resuming needs no saved generator, and any number of processes makes the same updates: row i of a rollout is
-    the same episode everywhere, and lies with process i % processes. It belongs to group i // num_generations.
+    the same episode everywhere, and belongs to group i // num_generations. A group's rows share their prompt only
+    within a process and a minibatch, so they are dealt out and shuffled together, as far as the counts allow.
     """
 
     seed: int
@@ -45,6 +47,21 @@ class Schedule:
     shuffles_prompts: bool = True
     reshuffles: bool = True
     """Whether each pass over a rollout has other minibatches. Under TRL's GRPO they stay."""
+    shuffles_groups: bool = True
+    deals_groups: bool = True
+    """Otherwise every process has a part of each group, so that any group can take another's place."""
+
+    @property
+    def _shuffled_together(self) -> int:
+        return math.gcd(self.num_generations, self.minibatch_size) if self.shuffles_groups else 1
+
+    def owners(self) -> np.ndarray:
+        """The process of each row of a rollout."""
+        sizes = self._shuffled_together, self.minibatch_size // self.processes, self.num_rollouts // self.processes
+        return np.arange(self.num_rollouts) // (math.gcd(*sizes) if self.deals_groups else 1) % self.processes
+
+    def _own_rows(self) -> Tensor:
+        return torch.from_numpy(np.flatnonzero(self.owners() == self.rank))
 
     @property
     def minibatches(self) -> int:
@@ -59,19 +76,18 @@ class Schedule:
 
     def prompt_rows(self, rollout: int, num_prompts: int | None) -> list[int]:
         """The prompt of each of this process's rows. Each is used once before any is again. A stream has no number."""
-        episodes = range(rollout * self.num_rollouts + self.rank, (rollout + 1) * self.num_rollouts, self.processes)
-        numbers = [episode // self.num_generations for episode in episodes]
+        numbers = ((rollout * self.num_rollouts + self._own_rows()) // self.num_generations).tolist()
         if num_prompts is None or not self.shuffles_prompts:
             return [number % num_prompts for number in numbers] if num_prompts else numbers
         return [int(_shuffled(self.data_seed, x // num_prompts, num_prompts)[x % num_prompts]) for x in numbers]
 
     def groups(self) -> Tensor:
         """The group of each of this process's rows."""
-        return torch.arange(self.rank, self.num_rollouts, self.processes) // self.num_generations
+        return self._own_rows() // self.num_generations
 
     def uniforms(self, rollout: int, tokens: int) -> Tensor:
         """(rows, tokens): the random numbers from which this process draws its tokens."""
-        return _uniforms([self.seed, _TOKENS, rollout], self.num_rollouts, tokens)[self.rank :: self.processes]
+        return _uniforms([self.seed, _TOKENS, rollout], self.num_rollouts, tokens)[self._own_rows()]
 
     def evaluation_rows(self, rows: int) -> Tensor:
         """This process's. With fewer rows than processes, each takes all: none is then left with an empty batch."""
@@ -93,11 +109,13 @@ class Schedule:
         """
         epoch, line = divmod(step, self.minibatches)
         epoch = epoch if self.reshuffles else epoch // self.num_ppo_epochs
-        keys = np.random.default_rng([self.seed, _MINIBATCHES, epoch]).random(self.minibatches * self.minibatch_size)
+        size, unit = self.minibatch_size, self._shuffled_together
+        keys = np.random.default_rng([self.seed, _MINIBATCHES, epoch]).random(self.minibatches * size // unit)
+        keys = keys.repeat(unit)
         keys[self.num_rollouts :] = 2  # the gaps in a short last line stay there
-        lines = keys.reshape(self.minibatches, -1).argsort(0)[line]
-        rows = (lines * self.minibatch_size + np.arange(self.minibatch_size))[self.rank :: self.processes]
-        return torch.from_numpy(rows[rows < self.num_rollouts] // self.processes)
+        rows = keys.reshape(self.minibatches, -1).argsort(0, "stable")[line] * size + np.arange(size)
+        own = self._own_rows()
+        return torch.searchsorted(own, torch.from_numpy(rows[np.isin(rows, own)]))
 
 
 @lru_cache(maxsize=2)

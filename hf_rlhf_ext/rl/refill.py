@@ -24,7 +24,7 @@ def refilled(
 
     No row moves between processes, so a group takes only a place whose rows lie with the same processes as its own.
     """
-    size, count = schedule.num_generations, schedule.num_rollouts // schedule.num_generations
+    count = len(owners := schedule.owners().reshape(-1, schedule.num_generations).tolist())
 
     def useful(rollout: Rollout) -> list[int]:
         rows = (advantages(rollout).where(rollout.loss_mask, 0).abs() > _LEAST_ADVANTAGE).any(1)
@@ -34,7 +34,7 @@ def refilled(
     while idle and drawn < rounds:
         more, drawn, rows = draw(), drawn + 1, torch.arange(len(first), device=first.group.device)
         for group in useful(more):
-            if (place := next((x for x in idle if (x - group) * size % schedule.processes == 0), None)) is None:
+            if (place := next((x for x in idle if owners[x] == owners[group]), None)) is None:
                 unused += 1
                 continue
             idle.remove(place)

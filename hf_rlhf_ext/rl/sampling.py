@@ -66,11 +66,14 @@ def sampler_of(
     settings = sampling_settings(stopping, args.temperature, given)
     if args.vllm_mode == "server":
         server = Server(args.vllm_server_base_url or "http://127.0.0.1:8000", args.vllm_server_timeout)
-        folder = Path(args.output_dir, "for_vllm") if args.process_index == 0 else None
+        folder = Path(args.output_dir) if args.process_index == 0 else None
         return VLLMServerSampler(server, policy, stopping, settings, folder)
     engine = {
         "gpu_memory_utilization": args.vllm_gpu_memory_utilization,
         "max_model_length": args.vllm_max_model_length,
+        "enable_sleep_mode": args.vllm_enable_sleep_mode,
+        "tensor_parallel_size": args.vllm_tensor_parallel_size,
+        "trust_remote_code": args.trust_remote_code,
     }
     return VLLMSampler(policy, stopping, settings, accelerator, engine)
 
@@ -80,6 +83,8 @@ def with_turns(
 ) -> Sampler:
     if environments is None:
         return sampler
+    if isinstance(sampler, VLLMSampler) and args.vllm_tensor_parallel_size > 1:
+        raise ValueError("Processes that share an engine must take equally many turns. Use vllm_mode='server'.")
     answered = args.max_tool_calling_iterations if isinstance(environments, Toolbox) else None
     most = min(filter(None, [args.max_turns, None if answered is None else answered + 1]), default=None)
     form, with_values = environments.form(encoder.tokenizer), policy.value_head is not None

@@ -137,6 +137,11 @@ def value_model_for(model: str | Model, policy: Model, tokenizer: PreTrainedToke
     if model is causal_lm(model) and getattr(model, "is_quantized", False):
         raise ValueError(f"value_model: {QUANTISED_WITHOUT_ADAPTER}")
     _choose_trained_weights(model, args, has_float32_copy=False)
+    for weight in (
+        causal_lm(model).base_model.parameters() if args.bf16 else ()
+    ):  # autocast would round these for each product
+        if weight.ndim > 1 and weight.dtype == torch.float32 and not weight.requires_grad:
+            weight.data = weight.data.bfloat16()
     if args.activation_checkpointing:
         model.activation_checkpointing_enable()
     return to_device(model, args)
@@ -205,10 +210,13 @@ def prompt_limit(models: list[Any], args: PPOConfig) -> int | None:
     return args.max_prompt_length or room
 
 
+def _mixed_precision(args: PPOConfig) -> torch.dtype | None:
+    return torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
+
+
 def reference_of(policy: Policy, ref_model: Model | None, args: PPOConfig) -> Reference:
-    mixed_precision = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
     ref_policy = ref_model and Policy(ref_model, args.temperature, policy.max_new_tokens, batch_size=policy.batch_size)
-    return Reference(policy, args.device, ref_policy, mixed_precision)
+    return Reference(policy, args.device, ref_policy, _mixed_precision(args))
 
 
 def reward_manager_of(
@@ -217,7 +225,10 @@ def reward_manager_of(
     environments: Environments | None,
     args: PPOConfig,
 ) -> RewardManager:
-    own, run = environments.reward_functions() if environments else [], Run(tokenizer, args.temperature)
+    own, run = (
+        environments.reward_functions() if environments else [],
+        Run(tokenizer, args.temperature, _mixed_precision(args)),
+    )
     count = len(functions) + len(own)
     weights = [*(args.reward_weights or ()), *[1.0] * count][:count]
     reach = [*map(as_reach, args.reward_reach or ()), *[None] * count][:count]
@@ -231,13 +242,13 @@ def policy_of(model: Model, args: PPOConfig, *, with_head: bool, sharded: bool) 
         head = value_head.attach_value_head(model)
         if head is not earlier:
             _take_over_saved_head(head, model)
-        if args.deepspeed_plugin is not None and args.detach_critic and args.max_grad_norm and args.should_log:
-            logger.warning(
-                "DeepSpeed clips the value head's gradient together with the policy's, so a large value loss shrinks "
-                "the policy's step. A value_model, or max_grad_norm=0, keeps them apart."
-            )
     elif isinstance(earlier, value_head.ValueHead):
         earlier.requires_grad_(False)
+    if (attention := causal_lm(model).config._attn_implementation) not in ("sdpa", "eager") and args.should_log:
+        logger.warning(
+            f"With {attention}, packed batches, shared prompts and CUDA graphs are off. They need sdpa, which has "
+            "FlashAttention's kernels too."
+        )
     return Policy(
         model,
         args.temperature,
@@ -321,11 +332,11 @@ def with_prompts(dataset: Any, environments: Environments | None, args: PPOConfi
     )
 
 
-def schedule_of(args: PPOConfig) -> Schedule:
+def schedule_of(args: PPOConfig, keeps_groups: bool = True) -> Schedule:
     seeds = args.seed, args.seed if args.data_seed is None else args.data_seed
     minibatch_size = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
     sizes = args.num_rollouts, minibatch_size, args.num_ppo_epochs
-    shuffling = args.shuffle_dataset, not hasattr(args, "num_iterations")
+    shuffling = args.shuffle_dataset, not hasattr(args, "num_iterations"), keeps_groups, not args.refill_groups
     return Schedule(*seeds, *sizes, args.process_index, args.world_size, args.num_generations, *shuffling)
 
 

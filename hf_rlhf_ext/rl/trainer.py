@@ -21,7 +21,7 @@ from ..generation.decoder import Sampler, eos_ids_of
 from ..generation.environments import Environments
 from ..generation.turns import FunctionSampler
 from ..generation.vllm import importance_correction
-from ..models.critic import Critic
+from ..models.critic import Critic, HeadCritic, SeparateHead
 from ..models.layers import (
     causal_lm,
     dropout_restored,
@@ -92,6 +92,11 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
     critic: Critic
     reference: Reference
     estimator: AdvantageEstimator
+    _encoder: PromptEncoder
+    _logs: Logs
+    _report: ReportCallback
+    _draws: int
+    _steps_taken: int
 
     def collect_rollout(self, prompts: Prompts, *, training: bool = True) -> Rollout:
         self.sampler.sync_weights()
@@ -219,12 +224,15 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         args = self.args
         if args.num_generations > 1:  # a group shares its prompt only within a micro-batch, so it is kept side by side
             rows = rows.sort().values
-        if count > 1 and (args.loss_type == "bnpo" or args.entropy_coef or self._aux_loss_coef):
-            # These may be means over a micro-batch, and TRL makes its own from rows of like length.
+        if count > 1 and self._averages_micro_batches():
+            # TRL makes its own from rows of like length.
             rows = rows[(rollout.completion_mask.sum(1) * rollout.loss_mask.any(1))[rows].argsort(stable=True)]
         if self._may_skip_rows() and len(useful := rows[rollout.advantages[rows].any(1)]) < len(rows):
             return rollout.micro_batches(useful, count, -(-len(useful) // args.per_device_train_batch_size))
         return rollout.micro_batches(rows, count)
+
+    def _averages_micro_batches(self) -> bool:
+        return self.args.loss_type == "bnpo" or bool(self._aux_loss_coef)
 
     def _may_skip_rows(self) -> bool:
         """Whether a row whose advantages are all 0 adds nothing to the gradient."""
@@ -402,12 +410,15 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         marker = read_marker(checkpoint) if checkpoint else {"began_in_format": FORMAT}
         is_early = began_before_format_3(marker)
         self._clips_head_apart = args.detach_critic and not clips_head_with_policy(marker)
+        if self.is_deepspeed_enabled and args.detach_critic and not is_early and type(self.critic) is HeadCritic:
+            self.critic = SeparateHead(self.policy, self.critic.head, args)
+            self.reference.weights = {k: x for k, x in self.reference.weights.items() if "value_head." not in k}
         self.estimator.shares_stops = is_early
         self.reward_manager.uses_own_reach = self._encoder.keeps_frame = not is_early
         self._aux_loss_coef = setup.aux_loss_coef(self.policy.model, args) * (not is_early)
         if is_early and args.chose_num_rollouts:
             args.num_rollouts = self._settings["num_rollouts"] = EARLIER_NUM_ROLLOUTS
-            self._schedule = setup.schedule_of(args)
+        self._schedule = setup.schedule_of(args, keeps_groups=not is_early)
         if args.num_rollouts < self._schedule.minibatch_size and not (is_early or args.takes_short_steps):
             raise ValueError(
                 f"num_rollouts is {args.num_rollouts}, less than a minibatch of {self._schedule.minibatch_size}: "
@@ -462,8 +473,8 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         is_new = self.optimizer is None
         optimizer = super().create_optimizer(*args, **kwargs)
-        if is_new and self.policy.value_head is not None:
-            setup.give_critic_its_rate(optimizer, None, self.policy.value_head, self.args)
+        if is_new and type(self.critic) is HeadCritic:
+            setup.give_critic_its_rate(optimizer, None, self.critic.head, self.args)
         return optimizer
 
     def get_train_dataloader(self) -> DataLoader:
@@ -567,7 +578,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
                     is_exact = is_float32(model := self.policy.model) and not getattr(model, "was_in_16_bits", False)
                     self._resumed.check_reference(self._signature, is_exact)
             self.policy.checked_tokens = 0
-            if self.rollout is not None:
+            if self.rollout is not None and self.state.global_step % self._schedule.steps_per_rollout:
                 self.policy.check(self.rollout)
 
     def _needs_kl(self) -> bool:

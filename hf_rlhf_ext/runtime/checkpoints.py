@@ -111,7 +111,7 @@ def set_aside_from(output_dir: Path, step: int) -> Path | None:
     later = [path for path in checkpoints_in(output_dir) if step_of(path) >= step]
     if not (later := [path for path in later if any((path / name).exists() for name in finished)]):
         return None
-    aside = Path(tempfile.mkdtemp(prefix="set-aside-", dir=output_dir))
+    aside = Path(tempfile.mkdtemp(prefix="_set-aside-", dir=output_dir))  # Trainer uploads no _*
     for path in reversed(later):
         path.rename(aside / path.name)
     return aside

@@ -42,6 +42,7 @@ def began_before_format_3(marker: dict[str, Any]) -> bool:
     """No function had a reach of its own then, and under gae any function's span stopped the credit of all.
 
     A long chat lost its first tokens, experts had no balancing loss, and a rollout could be less than a minibatch.
+    Groups were split between processes and minibatches, and DeepSpeed trained the value head.
     """
     return marker["began_in_format"] < 3
 

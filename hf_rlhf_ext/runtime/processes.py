@@ -122,12 +122,22 @@ def pass_on(number: int) -> NoReturn:
 
 
 def fill_in_device(args: TrainingArguments) -> None:
-    """Settle `use_cpu` and `bf16` where they are None. Call it before `TrainingArguments.__post_init__`."""
+    """Settle `use_cpu`, `bf16` and activation checkpointing where they are None, before `__post_init__`."""
     if args.use_cpu is None:
         args.use_cpu = not torch.accelerator.is_available() or _is_set("ACCELERATE_USE_CPU")
     if args.bf16 is None:
         chosen = args.use_cpu or args.fp16 or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
         args.bf16 = not chosen and torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    if args.activation_checkpointing is None and args.gradient_checkpointing is None:
+        by_fsdp = _is_set("FSDP_ACTIVATION_CHECKPOINTING") or "activation_checkpointing" in str(args.fsdp_config)
+        args.activation_checkpointing = not (args.use_cpu or by_fsdp)
+
+
+def take_one_gpu(args: TrainingArguments) -> None:
+    """`Trainer` would wrap several in DataParallel, which splits a packed batch and hides our hooks' results."""
+    if args.n_gpu > 1:
+        logger.warning(f"Using one of {args.n_gpu} GPUs. For all, start this with `accelerate launch --multi_gpu`.")
+        args._n_gpu = 1
 
 
 @contextmanager

@@ -36,7 +36,7 @@ from ..rewards.protocol import ARGUMENTS, RewardFunction
 from ..rl.config import PPOConfig, loading_kwargs
 from ..runtime.checkpoints import locked, read_marker, starting_point
 from ..runtime.migrations import earlier_defaults
-from ..runtime.processes import check_launch, failing_together, fill_in_device
+from ..runtime.processes import check_launch, failing_together, fill_in_device, take_one_gpu
 from ..terminal import get_logger
 
 logger = get_logger(__name__)
@@ -196,6 +196,7 @@ def parse_arguments(
             x not in parser.given and getattr(config, x) == parser.get_default(x) for x in sizes
         )
 
+    take_one_gpu(config)
     check_launch(config)
     if "tensorboard" in config.report_to and not is_tensorboard_available():
         raise ValueError("--report_to tensorboard needs it installed: pip install tensorboard")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import trl
 
-from ..runtime.processes import check_launch, fill_in_device
+from ..runtime.processes import check_launch, fill_in_device, take_one_gpu
 
 
 @dataclass
@@ -22,7 +22,6 @@ class DPOConfig(trl.DPOConfig):
 
     def __post_init__(self) -> None:
         fill_in_device(self)
-        if self.use_cpu and self.gradient_checkpointing is None and self.activation_checkpointing is None:
-            self.activation_checkpointing: bool | None = False  # TRL's default spends a CPU's time to save memory.
         super().__post_init__()
+        take_one_gpu(self)
         check_launch(self)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from hf_rlhf_ext import PPOConfig, PPOTrainer
+from hf_rlhf_ext import PPOConfig
 from hf_rlhf_ext.rl.trainer import _CriticCallback
 from hf_rlhf_ext.runtime.checkpoints import is_complete
 from tests.distributed import ppo_worker
@@ -123,8 +123,8 @@ def test_a_launch_that_would_go_wrong_in_silence_is_refused(monkeypatch, variabl
 @needs_deepspeed
 @pytest.mark.parametrize("stage", [2, 3])
 def test_deepspeed_trains_saves_and_resumes_like_one_process(tmp_path, monkeypatch, stage):
-    monkeypatch.delattr(PPOTrainer, "_clip_grad_norm")  # DeepSpeed clips the value head together with the policy
-    monkeypatch.delattr(_CriticCallback, "on_pre_optimizer_step")  # and has stepped before any callback is asked
+    # DeepSpeed has stepped before any callback is asked.
+    monkeypatch.delattr(_CriticCallback, "on_pre_optimizer_step")
     launch(f"deepspeed_zero{stage}", ppo_worker.__file__, tmp_path, *PPO, "tied", "reward_raises_on_one")
     for scenario in [*PPO, "tied"]:
         expected = getattr(ppo_worker, scenario)(tmp_path / "alone" / scenario)

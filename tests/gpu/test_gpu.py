@@ -1,7 +1,11 @@
 """Models are built from a config, so nothing is downloaded."""
 
 import importlib.util
+import json
 import math
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -13,7 +17,7 @@ from hf_rlhf_ext.generation.graphs import GraphDecoder
 from hf_rlhf_ext.models.lm_head import Head, summed_token_loss
 from hf_rlhf_ext.models.loading import merge_adapter
 from tests.distributed import ppo_worker
-from tests.launching import launch
+from tests.launching import ROOT, launch
 from tests.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
 from tests.tiny_ppo import assert_same_weights, logged, make_trainer, prompts_of, tiny_policy, weights
 
@@ -178,3 +182,16 @@ def test_each_engine_trains_saves_and_resumes(tmp_path, config):
             )
             alone.train()
             assert_same_weights(found["weights"], ppo_worker.outcome(alone)["weights"], atol=1e-4)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed")
+@pytest.mark.parametrize("lora, estimator", [(True, "gae"), (False, "grpo")])
+def test_a_colocated_vllms_log_probs_stay_the_policys(tmp_path, lora, estimator):
+    base, tokenizer = tmp_path / "tiny", byte_tokenizer()
+    tiny_model("llama", tokenizer, hidden_size=256, initializer_range=0.05).save_pretrained(base)
+    tokenizer.save_pretrained(base)
+    command = [sys.executable, ROOT / "tests/distributed/vllm_worker.py", tmp_path / "run", base, str(lora), estimator]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    gaps, rewards = json.loads(done.stdout.partition("RESULT")[2].splitlines()[0])
+    assert max(gaps) < 0.02 and max(rewards[-3:]) > rewards[0] + 1

@@ -244,3 +244,19 @@ def test_built_in_checkers_read_only_what_the_model_wrote(tmp_path, prompt):
     rows = [{"prompt": prompt, "ground_truth": "42"}] * 2
     trainer = scripted(tmp_path, ["call(#### 42)", "call(no)\n#### 42"], checkers, prompts=rows)
     assert [sum(episode.rewards) for episode in trainer.sample(rows).episodes] == [0, 3]
+
+
+@pytest.mark.parametrize("estimator", ESTIMATORS)
+@pytest.mark.parametrize("beside", [None, 0.0])
+def test_the_kl_penalty_reaches_back_only_where_a_score_does(tmp_path, estimator, beside):
+    rewards = [reach("span")(lambda prompts: [[]] * 2), lambda prompts: [beside] * 2]
+    settings = {"advantage_estimator": estimator, "num_generations": 2, "kl_coef": 0.5}
+    trainer = scripted(tmp_path, ["abc", "def"], rewards, **settings)
+    _, episodes, scores, kl = trainer._next_rollout().origin
+    kl[0, 2] = 8.0
+    advantages = trainer.compute_advantages(episodes, scores, kl)[0][:, :4].tolist()
+    if beside is None:  # a token of the first row pays 1 on average, and one of the second nothing
+        first, second = (0.5, 0.5) if estimator == "grpo" else (0, 1)
+        assert advantages == [[first, first, first - 4, first], [second] * 4]
+    else:
+        assert advantages[0][0] < -1

@@ -159,7 +159,7 @@ def test_going_back_to_an_early_checkpoint_sets_the_later_ones_aside(tmp_path):
     run(tmp_path, save_steps=4)
     run(tmp_path, str(tmp_path / "checkpoint-4"), max_steps=6)
     assert whole(tmp_path) == ["checkpoint-4", "checkpoint-6"]
-    assert whole(next(tmp_path.glob("set-aside-*"))) == ["checkpoint-8", "checkpoint-12"]
+    assert whole(next(tmp_path.glob("_set-aside-*"))) == ["checkpoint-8", "checkpoint-12"]
 
 
 def test_resuming_before_the_first_save_starts_afresh_and_says_so(tmp_path, unbroken, caplog):

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from hf_rlhf_ext.rl.prompts import Schedule
@@ -10,11 +11,16 @@ def test_every_prompt_is_used_once_before_any_is_used_again():
     assert rows[:10] != rows[10:]
 
 
-@pytest.mark.parametrize("num_rollouts, size", [(24, 8), (20, 8), (4, 8)])
-def test_each_epoch_covers_the_rollout_once_with_the_same_minibatches_on_any_number_of_processes(num_rollouts, size):
+@pytest.mark.parametrize("group", [1, 2, 4])
+@pytest.mark.parametrize("num_rollouts, size", [(24, 8), (20, 8), (4, 8), (24, 12), (48, 16)])
+def test_each_epoch_covers_the_rollout_once_with_the_same_minibatches_on_any_number_of_processes(
+    num_rollouts, size, group
+):
     def minibatch(step, processes):
-        ranks = [Schedule(3, 3, num_rollouts, size, 2, rank, processes) for rank in range(processes)]
-        return sorted(row * processes + own.rank for own in ranks for row in own.minibatch_rows(step).tolist())
+        ranks = [Schedule(3, 3, num_rollouts, size, 2, rank, processes, group) for rank in range(processes)]
+        parts = [np.flatnonzero(own.owners() == own.rank)[own.minibatch_rows(step).tolist()].tolist() for own in ranks]
+        assert len(set(map(len, parts))) == 1 or num_rollouts % size
+        return sorted(sum(parts, []))
 
     steps = -(-num_rollouts // size)
     for epoch in range(3):
@@ -22,4 +28,13 @@ def test_each_epoch_covers_the_rollout_once_with_the_same_minibatches_on_any_num
         assert sorted(sum(batches, [])) == list(range(num_rollouts))
         for processes in (2, 4):
             assert [minibatch(epoch * steps + step, processes) for step in range(steps)] == batches
-    assert steps == 1 or minibatch(0, 1) != minibatch(steps, 1)
+    assert steps == 1 or any(minibatch(0, 1) != minibatch(epoch * steps, 1) for epoch in range(9))
+
+
+@pytest.mark.parametrize("processes, per_process, together", [(8, 8, 8), (1, 8, 8), (2, 16, 8), (8, 4, 4), (2, 6, 2)])
+def test_a_process_has_as_much_of_a_group_in_a_minibatch_as_the_counts_allow(processes, per_process, together):
+    for rank in range(processes):
+        schedule = Schedule(0, 0, 384, processes * per_process, 1, rank, processes, num_generations=8)
+        for step in range(schedule.minibatches):
+            counts = schedule.groups()[schedule.minibatch_rows(step)].unique(return_counts=True)[1]
+            assert counts.sum() == per_process and not (counts % together).any()

@@ -1,0 +1,34 @@
+import json
+
+import pytest
+
+from hf_rlhf_ext import cli
+from recipes import instructions
+from tests.tiny import tiny_model
+
+
+@pytest.fixture
+def flags(tmp_path, smol_tokenizer):
+    tiny_model("llama", smol_tokenizer).save_pretrained(tmp_path / "tiny")
+    smol_tokenizer.save_pretrained(tmp_path / "tiny")
+    own = f"--model_name_or_path {tmp_path}/tiny --output_dir {tmp_path}/out --max_steps 4 --max_completion_length 4"
+    return ["instructions", *own.split(), "--num_layers_unfrozen", "1"]
+
+
+def test_it_runs_on_its_own_prompts(tmp_path, flags):
+    cli.main(flags)
+    summary = json.loads((tmp_path / "out/summary.json").read_text())
+    assert 0 < summary["after"]["rules_kept"] < 1 and summary["before"]["kl"] == 0 != summary["after"]["kl"]
+
+
+def test_it_takes_ifevals_rows_and_refuses_an_unknown_rule_before_training(tmp_path, flags):
+    def run(rows):
+        (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        cli.main([*flags, "--dataset", str(tmp_path / "rows.jsonl")])
+
+    rows = [row | {"key": 1, "prompt": row["prompt"][0]["content"]} for row in map(instructions.own_row, range(20))]
+    with pytest.raises(SystemExit):
+        run([*rows, {"key": 2, "prompt": "Rhyme.", "instruction_id_list": ["poem:rhyme"], "kwargs": [{}]}])
+    assert not list(tmp_path.glob("out/checkpoint-*"))
+    run(rows)
+    assert len(json.loads((tmp_path / "out/summary.json").read_text())["after"]["samples"]) == 2
