@@ -19,7 +19,6 @@ from transformers import PrinterCallback, TrainerCallback
 
 import hf_rlhf_ext
 from hf_rlhf_ext import PPOConfig, PPOTrainer
-from hf_rlhf_ext.models.layers import train_top_layers
 from hf_rlhf_ext.reports.runs import Report, read_report
 from hf_rlhf_ext.rewards import InstructionRules, Span, reach
 from recipes.instructions import PARTS, own_row
@@ -28,16 +27,17 @@ from .harness import shared_settings
 from .models import SMOLLM2, model_of, tokenizer_of
 
 RULES = ("punctuation:no_comma", "change_case:english_lowercase", "keywords:forbidden_words")
-SIDES, RATES = ("span", "total", "share", "shuffled", "trl"), (1e-4, 2e-4, 4e-4, 8e-4)
+SIDES, RATES = ("span", "total", "shuffled", "trl"), (1e-4, 2e-4, 4e-4, 8e-4)
 TOKENS, BLOCKS, ROLLOUT, BETA = 20, 8, 32, 0.05
-TARGET, MOST_KL, FEWEST_WORDS = 0.75, 12.0, 5
-TUNING_SEED, TUNING_EPISODES, MOST_EPISODES, EPISODES_BETWEEN_LOOKS = 100, 256, 768, 64
-FOLDER = Path("runs", "rules")
+TARGET, MOST_KL, FEWEST_WORDS = 0.55, 10.0, 5
+TUNING_SEED, TUNING_EPISODES, MOST_EPISODES, EPISODES_BETWEEN_LOOKS = 100, 256, 640, 64
+FOLDER, _SHOWN = Path("runs", "rules"), ("held_out_rate", "distinct_words", "kl")
 
 
 def main(laps: int, only: list[str]) -> None:
     """`laps` is the number of seeds."""
     print(f"\nTo a held-out score of {TARGET} at a KL of {MOST_KL:g} or less; seconds are the processor's, in training")
+    print(f"  untrained: {_line(untrained())}", flush=True)
     for side in only or SIDES:
         like = max(("total", "share"), key=lambda name: tuned(name)[1]) if side == "trl" else side
         rate = tuned(like)[0]
@@ -120,7 +120,7 @@ class Looks(TrainerCallback):
         lap, result = time.process_time() - self.started, self.judge.sample()
         episodes, self.seconds = state.global_step * args.per_device_train_batch_size, self.seconds + lap
         entry = {"step": state.global_step, "episodes": episodes, "seconds": self.seconds, "loss": logs["loss"]}
-        entry |= {name: result.metrics[name] for name in ("held_out_rate", "distinct_words", "kl")}
+        entry |= {name: result.metrics[name] for name in _SHOWN}
         self.history.append(
             entry | {"episodes_per_second": args.logging_steps * args.per_device_train_batch_size / lap}
         )
@@ -128,13 +128,18 @@ class Looks(TrainerCallback):
         self.started = time.process_time()
 
 
+@cache
+def untrained() -> dict[str, float]:
+    metrics = Looks(model_of(SMOLLM2), tokenizer_of(SMOLLM2)).judge.sample().metrics
+    return {"step": 0, "episodes": 0, "seconds": 0} | {name: metrics[name] for name in _SHOWN}
+
+
 def run(folder: Path, side: str, reward: str, rate: float, seed: int, episodes: int) -> list[dict[str, float]]:
     if (folder / "report.json").exists():
         return list(read_report(folder).history)
     folder.mkdir(parents=True, exist_ok=True)
     model, tokenizer, library = model_of(SMOLLM2), tokenizer_of(SMOLLM2), trl if side == "trl" else hf_rlhf_ext
-    train_top_layers(model, BLOCKS)
-    looks, batch = Looks(model, tokenizer), ROLLOUT // 2
+    looks, batch = Looks(model, tokenizer), ROLLOUT // 2  # which freezes all but the top blocks
     settings = {"learning_rate": rate, "lr_scheduler_type": "constant", "beta": BETA, "seed": seed}
     settings |= {"num_generations": 8, "generation_batch_size": ROLLOUT, "per_device_train_batch_size": batch}
     settings |= {"max_completion_length": TOKENS, "max_steps": episodes // batch}
@@ -148,5 +153,6 @@ def run(folder: Path, side: str, reward: str, rate: float, seed: int, episodes: 
     )
     trainer.remove_callback(PrinterCallback)
     trainer.train()
-    Report(folder.name, looks.history, {"After": looks.last}, {"side": side, "learning_rate": rate}).save(folder)
-    return looks.history
+    history = [untrained(), *looks.history]
+    Report(folder.name, history, {"After": looks.last}, {"side": side, "learning_rate": rate}).save(folder)
+    return history

@@ -19,6 +19,7 @@ _RECIPES = {
     "reward": "a reward model, from preference pairs",
     "value_model": "a value model, a step model or a span model",
     "sample": "score a model's own completions, and make training data of them",
+    "game": "an example with a text game, and a reward on each turn",
     "calculator": "an example with a tool, and a reward on each turn",
 }
 _TOOLS = {

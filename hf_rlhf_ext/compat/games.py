@@ -4,6 +4,8 @@ import logging
 from importlib import import_module
 from typing import Any
 
+__all__ = ["GEM", "TextArena"]
+
 Step = tuple[str, float | None, bool, bool, dict[str, Any]]
 
 

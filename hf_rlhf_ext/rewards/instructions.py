@@ -1,6 +1,7 @@
 """IFEval's rules as a reward: `if-verifiable` gives the verdicts, this file the places. See docs/instructions.md."""
 
 import json
+import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -92,9 +93,15 @@ def _checker(name: str, arguments: dict[str, Any]) -> Any:
     if name not in INSTRUCTION_DICT:
         raise ValueError(f"there is no rule {name!r}. The rules are {', '.join(INSTRUCTION_DICT)}.")
     DetectorFactory.seed = 0  # or a text's language would be drawn anew each time
+    logging.root.addFilter(_quotes_no_completion)
     checker = INSTRUCTION_DICT[name](name)
     checker.build_description(**arguments)
     return checker
+
+
+def _quotes_no_completion(record: logging.LogRecord) -> bool:
+    """The checkers would write a text of no known language to the terminal as it is."""
+    return not str(record.msg).startswith("Unable to detect language")
 
 
 def _try(name: str, arguments: dict[str, Any]) -> None:
@@ -173,8 +180,8 @@ def _bullets(case: _Case) -> list[Span]:
 
 
 def _dividers(case: _Case, pattern: str, wanted: int) -> list[Span]:
-    marks = _after_an_answer(case, pattern)
-    return _payments(marks, wanted) + _fines(case.found(pattern)[wanted:]) + _at_the_end(case)
+    surplus = [] if case.kept else case.found(pattern)[wanted:]  # the checker passes over one at either end
+    return _payments(_after_an_answer(case, pattern), wanted) + _fines(surplus) + _at_the_end(case)
 
 
 def _repeated(case: _Case) -> list[Span]:

@@ -290,7 +290,8 @@ def rows_of(
     row: Row, samples: Sequence[Row], counts: Counter[str], encoder: PromptEncoder
 ) -> Iterator[tuple[str, Row]]:
     """Each with the name of its file. A completion that was cut off is never one to imitate."""
-    prompt, scored = samples[0]["prompt"], [sample for sample in samples if sample["reward"] is not None]
+    prompt = samples[0]["prompt"] if "turn_rewards" in samples[0] else row["prompt"]  # with the environment's task
+    scored = [sample for sample in samples if sample["reward"] is not None]
     if not scored:
         counts["with no score, or no majority to stand in for a gold answer"] += 1
         return

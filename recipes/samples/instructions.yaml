@@ -102,11 +102,12 @@ topics:
   farming: [crops, land, food, harvest]
   weddings: [love, day, couple, ceremony]
 
-# A rule's arguments are drawn from its lists. WORD stands for a word of the topic, WORDS for two, and TASK for the task.
-# `weight` says how often the rule is drawn; `last` puts its wording at the end of the prompt.
+# A rule's arguments are drawn from its lists. WORD, WORDS and OTHER_WORDS stand for words of the topic, and TASK for the
+# task. `weight` says how often the rule is drawn, and `last` puts its wording at the end of the prompt. `form` is what
+# a model that was not given the rule should not write.
 rules:
   punctuation:no_comma:
-    weight: 4
+    weight: 5
     wordings:
       - Do not use any commas.
       - Avoid commas in your response.
@@ -120,6 +121,7 @@ rules:
       - Leave out every comma.
   change_case:english_lowercase:
     weight: 4
+    form: '(?:\A|(?<=[.!?] )|(?<=\n\n))[a-z]+'
     wordings:
       - Use only lowercase letters.
       - Write your entire response in lowercase, with no capital letters.
@@ -131,7 +133,7 @@ rules:
       - Do not use any capital letters; everything should be lower case.
       - Keep the whole text in lowercase.
   change_case:english_capital:
-    weight: 2
+    weight: 1
     wordings:
       - Use only capital letters.
       - Write your entire response in ALL CAPS.
@@ -142,7 +144,7 @@ rules:
       - Keep the whole text in capital letters.
   keywords:forbidden_words:
     weight: 3
-    arguments: {forbidden_words: [WORDS]}
+    arguments: {forbidden_words: [OTHER_WORDS]}
     wordings:
       - Do not use the words {forbidden_words}.
       - Avoid the words {forbidden_words}.
@@ -170,7 +172,7 @@ rules:
       - Make sure that "{keyword}" occurs {frequency} or more times in your response.
       - Say "{keyword}" no fewer than {frequency} times.
   startend:quotation:
-    weight: 3
+    weight: 4
     wordings:
       - Put your whole response inside double quotation marks.
       - Wrap the answer in double quotes.
@@ -190,6 +192,7 @@ rules:
       - 'Close with the phrase: "{end_phrase}"'
   detectable_content:postscript:
     weight: 2
+    form: 'P\.(?:P\.)?S'
     arguments: {postscript_marker: [P.S., P.S., P.P.S]}
     wordings:
       - Add a postscript starting with {postscript_marker}
@@ -199,6 +202,7 @@ rules:
       - Finish with a {postscript_marker} line.
   detectable_content:number_placeholders:
     weight: 2
+    form: '\[[a-z]'
     arguments: {num_placeholders: [1, 2, 3, 4]}
     wordings:
       - Include at least {num_placeholders} placeholders in square brackets, such as [name].
@@ -207,6 +211,7 @@ rules:
       - Leave at least {num_placeholders} blanks for me to fill in, each a placeholder in square brackets.
   detectable_format:title:
     weight: 3
+    form: '<<'
     wordings:
       - Give it a title in double angular brackets, such as <<my title>>.
       - Your answer must have a title wrapped in double angular brackets, i.e. <<title>>.
@@ -216,6 +221,7 @@ rules:
       - Put a title between double angular brackets, for example <<notes>>.
   detectable_format:number_highlighted_sections:
     weight: 3
+    form: '(?<![*\w])\*(?=\w)'
     arguments: {num_highlights: [1, 2, 2, 3, 4]}
     wordings:
       - Highlight at least {num_highlights} parts with markdown, i.e. *highlighted part*.
@@ -246,7 +252,7 @@ rules:
       - Reply with one JSON block and nothing else.
       - Give the response in JSON format only.
   combination:repeat_prompt:
-    weight: 3
+    weight: 1
     last: true
     arguments: {prompt_to_repeat: [TASK]}
     wordings:

@@ -62,6 +62,7 @@ NOT_IN_THE_UPDATE = {
     *("model_init_kwargs", "trust_remote_code", "shuffle_dataset", "num_generations_eval", "chat_template_kwargs"),
     *("max_tool_calling_iterations", "log_completions", "num_completions_to_print", "log_multimodal", "use_vllm"),
     *(f"vllm_{name}" for name in ("mode", "group_port", "gpu_memory_utilization", "max_model_length")),
+    *("vllm_enable_sleep_mode", "vllm_tensor_parallel_size"),
     *(f"vllm_server_{name}" for name in ("base_url", "host", "port", "timeout")),
     *(f"vllm_importance_sampling_{name}" for name in ("correction", "mode", "clip_min", "clip_max")),
 }
@@ -179,7 +180,8 @@ def test_so_are_the_values_that_the_loop_lacks(tmp_path, settings):
 def test_the_defaults_are_trls(tmp_path):
     ours, theirs = GRPOConfig(str(tmp_path)), trl.GRPOConfig(str(tmp_path), use_cpu=True)
     differing = {name for name, value in theirs.to_dict().items() if ours.to_dict()[name] != value}
-    assert differing == {"bf16", "activation_checkpointing", "gradient_checkpointing", "ddp_find_unused_parameters"}
+    by_the_machine = {"bf16", "activation_checkpointing", "gradient_checkpointing", "ddp_find_unused_parameters"}
+    assert differing == {*by_the_machine, "vllm_importance_sampling_mode"}
 
 
 @pytest.mark.parametrize("epochs", [1, 1.5, 3])

@@ -112,12 +112,12 @@ def test_a_wrong_result_of_a_users_function_names_it_and_saves(tmp_path):
         make_trainer(tmp_path, trainer={"rollout_func": rollout}).train()
     assert is_complete(tmp_path / "checkpoint-4")
 
-    factories = iter([lambda: type("Game", (), {"reset": lambda self: 5})(), lambda: 1 / 0])
+    factories = iter([lambda: type("Game", (), {"reset": lambda self, prompt: 5})(), lambda: 1 / 0])
     toolbox = Toolbox([], lambda: next(factories)(), 1)
     with pytest.raises(ValueError, match="Game.reset returned 5; expected text"):
-        toolbox.sessions([{}])[0].ask("reset")
+        toolbox.sessions([{}], [0])[0].begin({"prompt": [{"content": ""}]}, None)
     with pytest.raises(ValueError, match="environment_factory raised ZeroDivisionError"):
-        toolbox.sessions([{}, {}])
+        toolbox.sessions([{}, {}], [0, 0])
 
 
 def test_a_run_whose_answers_have_changed_is_not_resumed(tmp_path):
@@ -145,7 +145,9 @@ def test_a_tools_error_reaches_the_model_without_the_password_in_its_url():
         """Fetches."""
         raise OSError("no answer from https://me:PASSWORD@example.org/a?api_key=PASSWORD")
 
-    (result,) = Toolbox([fetch], None, 5).sessions([{}])[0].answer([{"function": {"name": "fetch", "arguments": {}}}])
+    (session,) = Toolbox([fetch], None, 5).sessions([{}], [0])
+    session.begin({"prompt": [{}]}, None)
+    (result,) = session.step({}, [{"function": {"name": "fetch", "arguments": {}}}], is_last=False)
     assert "example.org" in result["content"] and "PASSWORD" not in result["content"]
 
 

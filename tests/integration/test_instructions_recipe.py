@@ -18,7 +18,7 @@ def flags(tmp_path, smol_tokenizer):
 def test_it_runs_on_its_own_prompts(tmp_path, flags):
     cli.main(flags)
     summary = json.loads((tmp_path / "out/summary.json").read_text())
-    assert 0 < summary["after"]["rules_kept"] < 1 and summary["before"]["kl"] == 0 != summary["after"]["kl"]
+    assert 0 < summary["after"]["rules_kept"] < 1 and abs(summary["before"]["kl"]) < 1e-6 < abs(summary["after"]["kl"])
 
 
 def test_it_takes_ifevals_rows_and_refuses_an_unknown_rule_before_training(tmp_path, flags):

@@ -18,7 +18,16 @@ from hf_rlhf_ext.scripting import RecipeArguments
 
 ROOT = Path(__file__).parents[2]
 PINNED = Path(__file__).with_name("interface.txt")
-MODULES = ["", ".rewards", ".scripting", ".compat.pfpo", ".compat.verl", ".compat.bootcamp", ".compat.trlx"]
+MODULES = [
+    "",
+    ".rewards",
+    ".scripting",
+    ".compat.pfpo",
+    ".compat.verl",
+    ".compat.bootcamp",
+    ".compat.trlx",
+    ".compat.games",
+]
 RECIPES = ["ppo_imdb", "rl_math", "sft", "dpo", "value_model", "ppo", "reward", "sample", "grpo"]
 BY_THE_ESTIMATOR = ("scale_rewards", "whiten_advantages")  # pinned as they are filled in for the default one
 

@@ -14,7 +14,13 @@ ORDER = (
     "pages records terminal background statistics rollout data models rewards collators runtime generation reports rl"
 )
 ORDER = [*ORDER.split(), "trainers", "compat", "scripting", "cli"]
-PUBLIC = ("hf_rlhf_ext", "hf_rlhf_ext.rewards", "hf_rlhf_ext.scripting", "hf_rlhf_ext.compat.trlx")
+PUBLIC = (
+    "hf_rlhf_ext",
+    "hf_rlhf_ext.rewards",
+    "hf_rlhf_ext.scripting",
+    "hf_rlhf_ext.compat.trlx",
+    "hf_rlhf_ext.compat.games",
+)
 
 
 def imports_of(folder):

@@ -1,0 +1,39 @@
+import json
+
+from hf_rlhf_ext import cli
+from recipes import game
+from tests.rows import assistant, user
+from tests.tiny import tiny_model
+
+
+def test_a_guess_is_fined_if_the_hints_had_ruled_it_out():
+    higher, lower = (user(f"The target number is {way}.") for way in ("higher", "lower"))
+    chat = [
+        assistant("[3]"),
+        higher,
+        assistant("[2]"),
+        higher,
+        assistant("[7]"),
+        lower,
+        assistant("7"),
+        user("Invalid"),
+    ]
+    (spans,) = game.heeds_the_hints([[*chat, assistant("[4]")]], [[(0, 0)] * 5])
+    assert [span.score for span in spans] == [0, -1, 0, -1, 0]
+
+
+def test_the_warm_up_shows_legal_moves_that_do_not_heed_the_hints():
+    chats = [game.demonstration(seed)["messages"][1:] for seed in range(50)]
+    assert all(turn["content"].startswith("The target number") for chat in chats for turn in chat[1::2])
+    rewards = game.heeds_the_hints(chats, [[(0, 0)] * len(chat[::2]) for chat in chats])
+    assert sum(span.score for spans in rewards for span in spans) < -40
+
+
+def test_it_runs_from_the_command_line(tmp_path, smol_tokenizer, monkeypatch):
+    tiny_model("llama", smol_tokenizer, max_position_embeddings=512).save_pretrained(tmp_path / "tiny")
+    smol_tokenizer.save_pretrained(tmp_path / "tiny")
+    monkeypatch.setattr(game, "DEMONSTRATIONS", 8)
+    flags = f"--model_name_or_path {tmp_path}/tiny --output_dir {tmp_path}/out --max_steps 2 --max_completion_length 2"
+    cli.main(["game", *flags.split(), "--num_layers_unfrozen", "1"])
+    after = json.loads((tmp_path / "out/summary.json").read_text())["after"]
+    assert after["rewards/won/mean"] == 0 and after["rewards/heeds_the_hints/mean"] == -1
