@@ -20,21 +20,27 @@ from hf_rlhf_ext.rollout import Prompts
 from .harness import DATA
 from .models import SMOLLM2, model_of
 
-TOKENS, LARGER = 256, SMOLLM2.replace("135M", "360M")
+TOKENS, FEWEST_WORDS, LARGER = 256, 20, SMOLLM2.replace("135M", "360M")
 _ROWS_AT_A_TIME = 96
 
 
 def main(laps: int, only: list[str]) -> None:
     print(f"\nIFEval, greedy, at most {TOKENS} tokens. Strict and loose, by prompt and by instruction; their mean")
     for name in only or [SMOLLM2, LARGER]:
-        results = verdicts(answers_of(name))
-        levels = [
-            100 * fmean(shares)
-            for kind in ("strict_pass", "loose_pass")
-            for kept in [[[getattr(rule, kind) for rule in row] for row in results]]
-            for shares in (map(all, kept), (rule for row in kept for rule in row))
-        ]
-        print(*(f"{level:6.1f}" for level in (*levels, fmean(levels))), f" {name}", flush=True)
+        rows = answers_of(name)
+        full = [row if len(row["answer"].split()) >= FEWEST_WORDS else row | {"answer": ""} for row in rows]
+        print(*(f"{level:6.1f}" for level in levels(rows)), f" {name}")
+        print(
+            *(f"{level:6.1f}" for level in levels(full)), f"   if under {FEWEST_WORDS} words keep no rule", flush=True
+        )
+
+
+def levels(rows: list[dict[str, Any]]) -> list[float]:
+    results, found = verdicts(rows), []
+    for kind in ("strict_pass", "loose_pass"):
+        kept = [[getattr(rule, kind) for rule in row] for row in results]
+        found += [100 * fmean(map(all, kept)), 100 * fmean(rule for row in kept for rule in row)]
+    return [*found, fmean(found)]
 
 
 def verdicts(rows: list[dict[str, Any]]) -> list[list[Any]]:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, pipeline
 
-from .ifeval import answers_of
+from .ifeval import FEWEST_WORDS, answers_of
 from .models import SMOLLM2, model_of
 
 _READER, _JUDGE, _PROMPTS, _TOKENS, _SHOWN = "openai-community/gpt2", "facebook/bart-large-mnli", 128, 96, 30
@@ -27,6 +27,8 @@ def main(laps: int, only: list[str]) -> None:
     )
     for title, measure, indices in (
         ("words", lambda rows: [len(row["answer"].split()) for row in rows], None),
+        ("different words", lambda rows: [len(set(row["answer"].lower().split())) for row in rows], None),
+        ("is short", lambda rows: [len(row["answer"].split()) < FEWEST_WORDS for row in rows], None),
         ("ends by itself", lambda rows: [row["finished"] for row in rows], None),
         ("distinct bigrams", lambda rows: [distinct_bigrams(row["answer"]) for row in rows], None),
         (f"loss of {_READER}", losses, chosen),

@@ -27,7 +27,7 @@ from .harness import shared_settings
 from .models import SMOLLM2, model_of, tokenizer_of
 
 RULES = ("punctuation:no_comma", "change_case:english_lowercase", "keywords:forbidden_words")
-SIDES, RATES = ("span", "total", "shuffled", "trl"), (1e-4, 2e-4, 4e-4, 8e-4)
+SIDES, FIRST_RATE = ("span", "total", "shuffled", "trl"), 1e-4
 TOKENS, BLOCKS, ROLLOUT, BETA = 20, 8, 32, 0.05
 TARGET, MOST_KL, FEWEST_WORDS = 0.55, 10.0, 5
 TUNING_SEED, TUNING_EPISODES, MOST_EPISODES, EPISODES_BETWEEN_LOOKS = 100, 256, 640, 64
@@ -48,19 +48,18 @@ def main(laps: int, only: list[str]) -> None:
 
 @cache
 def tuned(side: str) -> tuple[float, float]:
-    """The rate with the best score within the KL, and that score. From the second, rates are tried while they gain."""
+    """The best rate within the KL, and its score. Rates are halved or doubled until the best is at neither end."""
 
-    def score(index: int) -> float:
-        rate = RATES[index]
+    def score(rate: float) -> float:
         last = run(FOLDER / "tuning" / f"{side}-{rate:g}", side, side, rate, TUNING_SEED, TUNING_EPISODES)[-1]
         print(f"    tuning {side} at {rate:g}: {_line(last)}", flush=True)
         return last["held_out_rate"] - (last["kl"] > MOST_KL)
 
-    scores = {index: score(index) for index in (1, 2)}
-    further = 0 if scores[1] >= scores[2] else 3
-    scores[further] = score(further)
-    best = max(scores, key=scores.__getitem__)
-    return RATES[best], scores[best]
+    scores = {rate: score(rate) for rate in (FIRST_RATE, 2 * FIRST_RATE)}
+    while (best := max(scores, key=scores.__getitem__)) in (min(scores), max(scores)) and len(scores) < 4:
+        further = best / 2 if best == min(scores) else best * 2
+        scores[further] = score(further)
+    return best, scores[best]
 
 
 def _line(entry: dict[str, float]) -> str:

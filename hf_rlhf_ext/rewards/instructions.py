@@ -33,7 +33,7 @@ class _Case(NamedTuple):
 
 
 class InstructionRules(DenseReward):
-    """A fine of 1 where a rule is broken, and payments that add up to 1 where one is met.
+    """A fine of 1 at each place where a rule is broken, and a payment of up to 1 at each where one is met.
 
     Rows have `instruction_id_list` and `kwargs`, as IFEval's do. Rules that have no place are left to `the_rest`.
     """
@@ -79,9 +79,13 @@ def _rules(names: Any, given: Any) -> list[tuple[str, dict[str, Any]]]:
     if not names or len(names) != len(given or ()):
         raise ValueError(f"it has {len(names or ())} rules and {len(given or ())} kwargs; expected as many, 1 or more.")
     return [
-        (name, {key: int(x) if isinstance(x, float) else x for key, x in (own or {}).items() if x is not None})
+        (name, {key: _tidied(x) for key, x in (own or {}).items() if x is not None})
         for name, own in zip(names, given, strict=True)
     ]
+
+
+def _tidied(value: Any) -> Any:
+    return int(value) if isinstance(value, float) else value.strip() if isinstance(value, str) else value
 
 
 def _checker(name: str, arguments: dict[str, Any]) -> Any:
@@ -117,7 +121,7 @@ def _try(name: str, arguments: dict[str, Any]) -> None:
 
 
 def _plain(value: Any) -> Any:
-    return set(value) if isinstance(value, list) else value.strip().lower() if isinstance(value, str) else value
+    return set(value) if isinstance(value, list) else value.lower() if isinstance(value, str) else value
 
 
 def _cases(
@@ -159,9 +163,9 @@ def _after_an_answer(case: _Case, pattern: str) -> list[re.Match[str]]:
     return [x for x in case.found(pattern) if len(case.text[: x.start()].split()) >= _WORDS_BEFORE_AN_ENDING]
 
 
-def _counted(case: _Case, pattern: str, count: str, relation: str = "relation", flags: int = re.I) -> list[Span]:
+def _counted(case: _Case, pattern: str, count: str, flags: int = re.IGNORECASE) -> list[Span]:
     matches, limit = case.found(pattern.format_map(case.arguments), flags), case.arguments[count]
-    if case.arguments.get(relation) == "less than":
+    if case.arguments.get("relation") == "less than":
         return _fines(matches[max(limit - 1, 0) :])
     return _payments(matches, limit)
 
@@ -185,7 +189,7 @@ def _dividers(case: _Case, pattern: str, wanted: int) -> list[Span]:
 
 
 def _repeated(case: _Case) -> list[Span]:
-    request, start = case.arguments["prompt_to_repeat"].strip(), len(case.text) - len(case.text.lstrip())
+    request, start = case.arguments["prompt_to_repeat"], len(case.text) - len(case.text.lstrip())
     count = len(commonprefix([[*map(str.lower, request)], [*map(str.lower, case.text[start:])]]))
     share = min(count / min(len(request), _CHARACTERS_OF_A_REPEAT), 1.0)
     return [Span(start, start + count, share)] if count >= len(request.split()[0]) else []
@@ -204,7 +208,7 @@ _PLACES: dict[str, Callable[[_Case], list[Span]]] = {
     "keywords:frequency": partial(_counted, pattern="{keyword}", count="frequency"),
     "detectable_content:number_placeholders": partial(_counted, pattern=r"\[.*?\]", count="num_placeholders"),
     "detectable_content:postscript": lambda case: _payments(
-        _after_an_answer(case, r"\s*" + re.escape(case.arguments["postscript_marker"].strip())) if case.kept else ()
+        _after_an_answer(case, r"\s*" + re.escape(case.arguments["postscript_marker"])) if case.kept else ()
     ),
     "detectable_format:number_highlighted_sections": partial(
         _counted, pattern=r"\*\*?[^\n*]*[^\s*][^\n*]*\*\*?", count="num_highlights"
@@ -223,6 +227,6 @@ _PLACES: dict[str, Callable[[_Case], list[Span]]] = {
         _payments(case.found(r'\A\s*"')) + _payments(case.found(r'"\s*\Z') if case.kept else ()) + _at_the_end(case)
     ),
     "startend:end_checker": lambda case: (
-        _payments(_after_an_answer(case, re.escape(case.arguments["end_phrase"].strip()))) + _at_the_end(case)
+        _payments(_after_an_answer(case, re.escape(case.arguments["end_phrase"]))) + _at_the_end(case)
     ),
 }

@@ -137,11 +137,9 @@ def value_model_for(model: str | Model, policy: Model, tokenizer: PreTrainedToke
     if model is causal_lm(model) and getattr(model, "is_quantized", False):
         raise ValueError(f"value_model: {QUANTISED_WITHOUT_ADAPTER}")
     _choose_trained_weights(model, args, has_float32_copy=False)
-    for weight in (
-        causal_lm(model).base_model.parameters() if args.bf16 else ()
-    ):  # autocast would round these for each product
-        if weight.ndim > 1 and weight.dtype == torch.float32 and not weight.requires_grad:
-            weight.data = weight.data.bfloat16()
+    for weight in causal_lm(model).base_model.parameters():
+        if args.bf16 and weight.ndim > 1 and weight.dtype == torch.float32 and not weight.requires_grad:
+            weight.data = weight.data.bfloat16()  # as autocast would for each product
     if args.activation_checkpointing:
         model.activation_checkpointing_enable()
     return to_device(model, args)
@@ -225,10 +223,8 @@ def reward_manager_of(
     environments: Environments | None,
     args: PPOConfig,
 ) -> RewardManager:
-    own, run = (
-        environments.reward_functions() if environments else [],
-        Run(tokenizer, args.temperature, _mixed_precision(args)),
-    )
+    own = environments.reward_functions() if environments else []
+    run = Run(tokenizer, args.temperature, _mixed_precision(args))
     count = len(functions) + len(own)
     weights = [*(args.reward_weights or ()), *[1.0] * count][:count]
     reach = [*map(as_reach, args.reward_reach or ()), *[None] * count][:count]
