@@ -27,7 +27,7 @@ from .harness import shared_settings
 from .models import SMOLLM2, model_of, tokenizer_of
 
 RULES = ("punctuation:no_comma", "change_case:english_lowercase", "keywords:forbidden_words")
-SIDES, FIRST_RATE = ("span", "total", "shuffled", "trl"), 1e-4
+SIDES, FIRST_RATE = ("span", "total", "share", "shuffled", "trl"), 1e-4
 TOKENS, BLOCKS, ROLLOUT, BETA = 20, 8, 32, 0.05
 TARGET, MOST_KL, FEWEST_WORDS = 0.55, 10.0, 5
 TUNING_SEED, TUNING_EPISODES, MOST_EPISODES, EPISODES_BETWEEN_LOOKS = 100, 256, 640, 64

@@ -123,18 +123,15 @@ class SeparateHead(HeadCritic):
         super().__init__(policy, head.to(args.device), args.cliprange_value)
         del causal_lm(policy.model).value_head
         self.args, self.adam = args, OwnAdam([dict(head.named_parameters())], [args.critic_learning_rate], args)
-        self._losses: list[Tensor] = []
 
-    def loss(self, output: Prediction, batch: Rollout) -> Any:
+    def loss(self, output: Prediction, batch: Rollout) -> Tensor:
         (loss := super().loss(output, batch)).backward()
-        self._losses.append(loss.detach())
+        return loss.detach()
 
-    def update(self, batches: Sequence[Rollout], tokens: Tensor, rate: float, all_reduce: AllReduce) -> Tensor:
+    def update(self, batches: Sequence[Rollout], tokens: Tensor, rate: float, all_reduce: AllReduce) -> None:
         for gradient in (weight.grad for weight in self.head.parameters() if weight.grad is not None):
             gradient *= self.args.vf_coef / tokens
         self.adam.step(rate, all_reduce)
-        losses, self._losses = self._losses, []
-        return torch.stack(losses).sum()
 
     def save(self, folder: Path, *, is_checkpoint: bool) -> None:
         self.head.save(folder)

@@ -17,6 +17,7 @@ from transformers import Trainer, TrainingArguments
 
 from hf_rlhf_ext import SFTCollator
 from hf_rlhf_ext.models import lm_head
+from hf_rlhf_ext.models.critic import SeparateHead
 from hf_rlhf_ext.rewards import Span
 from hf_rlhf_ext.scripting import RecipeArguments, train_and_save
 from tests.manual import GSPOTrainer, RankTrainer, plain_gspo_loss
@@ -72,6 +73,9 @@ def trainer_for(folder, reward=halves, *, lora=False, critic=False, model=None, 
 def outcome(trainer):
     with trainer._gather_weights():
         whole = {name: x.detach().cpu().clone() for name, x in trainer.model.named_parameters(remove_duplicate=False)}
+        if isinstance(trainer.critic, SeparateHead):
+            prefix = "base_model.model." * hasattr(trainer.model, "peft_config") + "value_head"
+            whole |= {name: x.detach().cpu().clone() for name, x in trainer.critic.head.named_parameters(prefix)}
         found = {"weights": whole, "engine": trainer.accelerator.distributed_type.value}
     found["logs"] = {name: logged(trainer, name) for name in LOGS}
     evaluations = [trainer.sample(PROMPTS), trainer.sample(PROMPTS[:1]), trainer.sample(PROMPTS, reference=True)]
