@@ -116,12 +116,12 @@ class ToolFormat(ChatFormat):
         Without `schemas`, as for a turn that was cut off, no call is held against the model.
         """
         message, text = parsed(self.tokenizer, ids, before, schemas), self.tokenizer.decode(ids)
-        calls, said = message.get("tool_calls") or [], text.replace(reasoning_of(message), "").rpartition("</think>")[2]
+        calls, said = message.get("tool_calls") or [], text.replace(reasoning_of(message), "", 1)
         beside = message["content"].replace("<|python_tag|>", "")
         if calls and self._are_whole(calls, said) and not re.search(self._attempt, beside):
             self._read += 1
             return message, calls
-        if not (schemas and (calls or re.search(self._attempt, said))):
+        if not (schemas and (calls or re.search(self._attempt, said.rpartition("</think>")[2]))):
             return message, []
         self._unread += 1
         if self._unread >= _MOST_UNREAD_CALLS and not self._read:

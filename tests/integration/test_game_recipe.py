@@ -26,7 +26,12 @@ def test_the_warm_up_shows_legal_moves_that_do_not_heed_the_hints():
     chats = [game.demonstration(seed)["messages"][1:] for seed in range(50)]
     assert all(turn["content"].startswith("The target number") for chat in chats for turn in chat[1::2])
     rewards = game.heeds_the_hints(chats, [[(0, 0)] * len(chat[::2]) for chat in chats])
-    assert sum(span.score for spans in rewards for span in spans) < -40
+    for chat, spans in zip(chats, rewards, strict=True):
+        guesses = [int(turn["content"][1:-1]) for turn in chat[::2]]
+        hints = [(guess, "higher" in turn["content"]) for guess, turn in zip(guesses, chat[1::2], strict=False)]
+        ruled_out = [any((guess > old) != up for old, up in hints[:count]) for count, guess in enumerate(guesses)]
+        assert [-span.score for span in spans] == ruled_out
+    assert any(span.score for spans in rewards for span in spans)
 
 
 def test_it_runs_from_the_command_line(tmp_path, smol_tokenizer, monkeypatch):

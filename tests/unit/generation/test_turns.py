@@ -220,6 +220,11 @@ def test_a_call_that_the_parser_would_pass_over_in_part_is_an_error(name, text):
     assert calls_in(with_template(name), text) == MALFORMED
 
 
+def test_reasoning_that_is_also_part_of_a_mark_leaves_the_call_whole():
+    text = '<think>call</think><tool_call>\n{"name": "shout", "arguments": {"word": "a"}}\n</tool_call><|im_end|>'
+    assert calls_in(with_template("qwen3"), text) == [("shout", {"word": "a"})]
+
+
 def test_a_call_after_llamas_python_tag_is_run():
     text = '<|python_tag|>{"name": "shout", "parameters": {"word": "a"}}<|eot_id|>'
     (tokenizer := with_template("llama3_1")).add_special_tokens({"extra_special_tokens": ["<|python_tag|>"]})
