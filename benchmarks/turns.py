@@ -1,55 +1,101 @@
-"""Episodes until the calculator recipe mostly succeeds: with a reward on each turn, and with their sum at the end."""
+"""Episodes until a game or the calculator is mostly solved, by how the turns' rewards reach the tokens.
+
+`turns:game,part,7` picks a task, a form and a seed; several of each may be given.
+"""
 
 import tempfile
+from collections import defaultdict
+from itertools import pairwise, product
 from statistics import fmean
 from typing import Any
 
-from transformers import TrainerCallback, TrainerControl, TrainerState
+import torch
+from torch import Tensor
+from transformers import PrinterCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_rlhf_ext import PPOConfig, PPOTrainer
-from recipes import calculator
+from hf_rlhf_ext.rollout import Episodes, Rewards
+from hf_rlhf_ext.scripting import RecipeArguments
+from recipes import calculator, game
 
 from .grpo import model_that_calls_tools
+from .harness import ROOT
 
-_TARGET, _WINDOW = 0.5, 2
+FORMS = ("outcome", "total", "all", "part", "span", "gigpo")
+_GOALS = {"game": ("won", 0.65, 4, 768), "calculator": ("solved", 0.5, 2, 384)}
+"""The outcome's name, the share to reach over that many rollouts in a row, and the most episodes."""
 
 
-class Summed(calculator.Calculator):
-    def get_turn_reward(self) -> Any:
-        self.total += super().get_turn_reward()
+class GiGPO(PPOTrainer):
+    """Feng et al. (2025): a turn's return is also compared with its group's others after the same observation."""
 
-    def reset(self, start: int, steps: list[str], **row: Any) -> None:
-        super().reset(start, steps)
-        self.total = 0.0
+    def compute_advantages(self, episodes: Episodes, rewards: Rewards, kl: Tensor) -> tuple[Tensor, Tensor]:
+        advantages, returns = super().compute_advantages(episodes, rewards, kl)
+        mask, alike = episodes.loss_mask, defaultdict(list)
+        turn_of = (mask & ~torch.nn.functional.pad(mask, (1, -1))).cumsum(1) - 1
+        for row, messages in enumerate(episodes.columns["completions"]):
+            seen = ["", *(before["content"] for before, said in pairwise(messages) if said["role"] == "assistant")]
+            to_go = 0.0
+            for turn in reversed(range(len(seen))):
+                tokens = mask[row] & (turn_of[row] == turn)
+                to_go = self._earned(rewards, row, turn, turn == len(seen) - 1) + 0.95 * to_go
+                alike[int(episodes.group[row]), seen[turn]].append((row, tokens, to_go))
+        for turns in (turns for turns in alike.values() if len(turns) > 1):
+            gains = torch.tensor([to_go for *_, to_go in turns])
+            scale = gains.std() + 1e-4 if self.args.scale_rewards == "group" else 1
+            for (row, tokens, _), gain in zip(turns, (gains - gains.mean()) / scale, strict=True):
+                advantages[row, tokens] += gain
+        return advantages, returns
 
-    def get_reward(self) -> float:
-        return self.total
+    def _earned(self, rewards: Rewards, row: int, turn: int, is_last: bool) -> float:
+        """From the functions' own scores, since the reach `total` has moved them all to the end."""
+        (outcome, turns), weights = rewards.names[:2], self.args.reward_weights
+        own = weights[1] * rewards.spans[row][turns][turn].score
+        return own + weights[0] * is_last * (rewards.by_function[row][outcome] or 0)
 
 
 class UntilSolved(TrainerCallback):
-    """No problem comes twice, so each rollout measures unseen ones."""
+    """Each rollout has new tasks, so it measures the policy before that has trained on them."""
 
-    def __init__(self) -> None:
-        self.solved: dict[int, float] = {}
+    def __init__(self, outcome: str, goal: float, window: int) -> None:
+        self.key, self.goal, self.window = f"rewards/{outcome}/mean", goal, window
+        self.shares: dict[int, float] = {}
+        self.is_solved = False
 
     def on_log(self, args: Any, state: TrainerState, control: TrainerControl, logs: Any, **_kwargs: Any) -> None:
-        if "rewards/solved/mean" in logs:
-            self.solved[logs["episodes"]] = logs["rewards/solved/mean"]
-            control.should_training_stop = fmean(list(self.solved.values())[-_WINDOW:]) >= _TARGET
+        if self.key in logs:
+            self.shares[logs["episodes"]] = logs[self.key]
+            self.is_solved = sum(list(self.shares.values())[-self.window :]) >= self.goal * self.window
+            control.should_training_stop |= self.is_solved
 
 
 def main(laps: int, only: list[str]) -> None:
     """`laps` is the number of seeds."""
-    print(f"\nEpisodes until {_TARGET} of the problems of the last {_WINDOW} rollouts are solved")
-    settings = {name: x for name, x in calculator.DEFAULTS.items() if name != "model_name_or_path"}
-    model, rows = model_that_calls_tools(), [calculator.problem(seed) for seed in range(1000, 3000)]
-    forms = {"turns": calculator.Calculator, "summed": Summed}
-    for seed in range(42, 42 + laps):  # from the recipe's own
-        for name in only or forms:
-            with tempfile.TemporaryDirectory() as folder:
-                args, watch = PPOConfig(folder, **settings, seed=seed, save_strategy="no"), UntilSolved()
-                PPOTrainer(
-                    model, calculator.solved, args, rows, environment_factory=forms[name], callbacks=[watch]
-                ).train()
-            curve = " ".join(f"{share:.2f}" for share in watch.solved.values())
-            print(f"  seed {seed}, {name:7}{max(watch.solved):5} episodes: {curve}", flush=True)
+    tasks, forms = ([name for name in only if name in names] or names for names in (_GOALS, FORMS))
+    seeds = [int(word) for word in only if word.isdigit()] or range(1, laps + 1)
+    for task, seed, form in product(tasks, seeds, forms):
+        outcome, goal, window, most = _GOALS[task]
+        watch = UntilSolved(outcome, goal, window)
+        with tempfile.TemporaryDirectory() as folder:
+            trainer = _trainer(task, form, output_dir=folder, seed=seed, total_episodes=most)
+            trainer.remove_callback(PrinterCallback)
+            trainer.add_callback(watch)
+            trainer.train()
+        shares = list(watch.shares.values())
+        ending = f"{max(watch.shares)} episodes" if watch.is_solved else f"never; ends at {fmean(shares[-window:]):.2f}"
+        print(f"  {task}, seed {seed}, {form:8}{ending}: {' '.join(f'{x:.2f}' for x in shares)}", flush=True)
+
+
+def _trainer(task: str, form: str, **settings: Any) -> PPOTrainer:
+    defaults = dict((game if task == "game" else calculator).DEFAULTS)
+    name, weights = defaults.pop("model_name_or_path"), list(defaults.get("reward_weights", [1, 1]))
+    weights[1] *= form != "outcome"
+    reach = [None, form if form in ("all", "part", "span") else "total", None][: len(weights)]
+    quiet = {"save_strategy": "no", "disable_tqdm": True, "log_level": "error", "logging_steps": 2}
+    args = PPOConfig(**defaults | quiet | settings | {"reward_weights": weights, "reward_reach": reach})
+    kind = GiGPO if form == "gigpo" else PPOTrainer
+    if task == "game":
+        start = game.warmed_up(RecipeArguments(model_name_or_path=name), TrainingArguments(f"{ROOT}/.peers/game"))
+        return kind(start.model_name_or_path, [game.won, game.heeds_the_hints], args, text_environment=game.Game)
+    rows = [calculator.problem(seed) for seed in range(1000, 3000)]
+    return kind(model_that_calls_tools(), calculator.solved, args, rows, environment_factory=calculator.Calculator)

@@ -5,6 +5,8 @@ import re
 from functools import partial
 from typing import Any
 
+from transformers import TrainingArguments
+
 from hf_rlhf_ext import PPOConfig, PPOTrainer
 from hf_rlhf_ext.compat.games import TextArena
 from hf_rlhf_ext.rewards import Span, reach
@@ -62,11 +64,15 @@ def demonstration(seed: int) -> dict[str, Any]:
     return {"messages": messages}
 
 
+def warmed_up(script: RecipeArguments, config: TrainingArguments) -> RecipeArguments:
+    return warm_up(script, config, list(map(demonstration, range(DEMONSTRATIONS))))
+
+
 def main(argv: list[str] | None = None) -> None:
     script, config = parse_arguments(RecipeArguments, PPOConfig, argv, name="game", defaults=DEFAULTS)
     if script.dataset:
         raise ValueError("The game sets its own tasks, so this recipe takes no --dataset. Copy it for your own.")
-    start = warm_up(script, config, list(map(demonstration, range(DEMONSTRATIONS))))
+    start = warmed_up(script, config)
     model, tokenizer, held_out = start.load_model(), start.load_tokenizer(), [dict[str, Any]()] * HELD_OUT
     trainer = PPOTrainer(model, [won, heeds_the_hints], config, None, held_out, tokenizer, text_environment=Game)
     train_and_save(trainer, script)

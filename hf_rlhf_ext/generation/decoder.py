@@ -186,10 +186,14 @@ class Decoder:
         column = width - episodes.loss_mask.shape[1] + index
         episodes.input_ids[rows, column], episodes.logprobs[rows, index] = step.tokens, step.logprobs
         episodes.values[rows, index], episodes.entropy[rows, index] = step.values, step.entropy
-        if hidden is not None and episodes.input_ids.numel() * hidden[0, 0].nbytes <= _MOST_FROZEN_BYTES:
+        if hidden is not None and may_keep_frozen_states(episodes, hidden):
             if episodes.frozen_hidden_states is None:
                 episodes.frozen_hidden_states = hidden.new_zeros(len(episodes), width - 1, hidden.shape[-1])
             episodes.frozen_hidden_states[rows, column - hidden.shape[1] : column] = hidden
+
+
+def may_keep_frozen_states(episodes: Episodes, some: Tensor) -> bool:
+    return episodes.input_ids.numel() * some.shape[-1] * some.itemsize <= _MOST_FROZEN_BYTES
 
 
 def _with_fewest_moves(rows: list[int]) -> list[int]:

@@ -19,6 +19,7 @@ from ..background import EventLoop, resumed_within
 from ..data.messages import GAP, as_turns, turn
 from ..records import Message, Row, Span
 from ..rewards.protocol import RewardError, RewardFunction, blamed_on, call_by_keyword
+from ..runtime.processes import random_state, set_random_state
 from .replies import ChatFormat
 
 
@@ -38,10 +39,8 @@ class Generators:
             self._swap()
 
     def _swap(self) -> None:
-        (python, numpy, tensors), held = self._state, (random.getstate(), np.random.get_state(), torch.get_rng_state())
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(tensors)
+        held = random_state()
+        set_random_state(self._state)
         self._state = held
 
 
@@ -140,9 +139,10 @@ class Environments:
             self._idle[name] += [] if session.has_hung else [session.environment]
         self._lent = []
         for name, seed in zip(map(self._environment_of, rows), seeds, strict=True):
-            with blamed_on(self.given_as), Generators(seed).in_use():
-                environment = self._idle[name].pop() if self._idle[name] else self.factories[name]()
-            self._lent.append((name, self._session(name, environment, seed)))
+            if not self._idle[name]:
+                with blamed_on(self.given_as), Generators(seed).in_use():
+                    self._idle[name].append(self.factories[name]())
+            self._lent.append((name, self._session(name, self._idle[name].pop(), seed)))
         return [session for _, session in self._lent]
 
     def ended(self, sessions: Sequence[Session]) -> None:

@@ -7,13 +7,14 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..background import in_a_thread
 from ..records import Message, Row
 from ..rewards.protocol import RewardError, blamed_on
 from ..rollout import Episodes, Prompts
 from ..runtime.processes import interruptible
-from .decoder import Sampler
+from .decoder import Sampler, may_keep_frozen_states
 from .environments import Environments, Session
 from .replies import ChatFormat
 
@@ -31,6 +32,8 @@ class Trajectory:
     records: dict[str, list[float]] = field(default_factory=dict)
     """What the sampler knew of each sampled token, by its name in `Episodes`."""
     finished: bool = False
+    frozen_hidden_states: Tensor | None = None
+    """(tokens - 1, hidden), from its latest turn, for which the sampler read all of it."""
 
     def extend(self, ids: list[int], *, sampled: bool) -> None:
         self.ids += ids
@@ -103,6 +106,9 @@ class TurnSampler:
             each.extend(ids, sampled=True)
             each.messages.append(message)
             each.finished = ended
+        hidden, was_read = turns.frozen_hidden_states, _read_positions(turns)
+        for index, each in enumerate(going.values()):
+            each.frozen_hidden_states = None if hidden is None else hidden[index, was_read[index]]
         known = ["logprobs", "entropy"] if turns.has_logprobs and not self.with_values else []
         for name in known if turns.sampler_logprobs is None else ["sampler_logprobs"]:
             for each, numbers in zip(going.values(), turns.lists(getattr(turns, name)), strict=True):
@@ -124,6 +130,11 @@ class TurnSampler:
         return episode.finished
 
 
+def _read_positions(episodes: Episodes) -> Tensor:
+    """(batch, P + T - 1), true on all of a row's tokens but its last."""
+    return (episodes.attention_mask[:, :-1] * episodes.attention_mask[:, 1:]).bool()
+
+
 def _recorded(prompts: Prompts, episodes: list[Trajectory], device: torch.device) -> Episodes:
     prompts = replace(prompts, ids=[each.prompt_ids for each in episodes])
     sessions = [each.session for each in episodes]
@@ -133,6 +144,11 @@ def _recorded(prompts: Prompts, episodes: list[Trajectory], device: torch.device
         flat = [number for each in episodes for number in each.records[name]]
         setattr(record, name, record.unflatten(torch.tensor(flat, device=device)))
     record.has_logprobs = "logprobs" in episodes[0].records
+    hidden = [each.frozen_hidden_states for each in episodes if each.frozen_hidden_states is not None]
+    if len(hidden) == len(episodes) and may_keep_frozen_states(record, hidden[0]):
+        was_read = _read_positions(record)
+        record.frozen_hidden_states = hidden[0].new_zeros(*was_read.shape, hidden[0].shape[1])
+        record.frozen_hidden_states[was_read] = torch.cat(hidden)
     record.columns = {
         "prompts": [each.row["prompt"] for each in episodes],
         "prompt_ids": prompts.ids,

@@ -37,7 +37,7 @@ Completion = tuple[Sequence[int], Sequence[float | None], str]
 """Token ids, their log-probs, and vLLM's `finish_reason`."""
 
 _ADAPTER, _PAUSES, _REQUESTS_AT_ONCE = "hf-rlhf-ext-policy", (1, 2, 4), 256
-_SECONDS_FOR_AN_ANSWER, _CHECKED_TOKENS = 4 * 3600, 32
+_SECONDS_FOR_AN_ANSWER, _CHECKED_TOKENS, _MOST_STOP_STRINGS = 4 * 3600, 32, 4
 _LARGEST_GAP, _LEAST_WEIGHT, _MOST_WEIGHTLESS = 0.5, 0.01, 0.95
 _UNCUT = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
@@ -210,7 +210,8 @@ class VLLMServerSampler:
             )
         self._is_unchecked = any(settings[name] != value for name, value in _UNCUT.items())
         wanted = {"model": _ADAPTER if self.has_adapter else served[0]["id"], "return_token_ids": True}
-        self.settings = settings | wanted
+        # A server takes only so many stop strings. `episodes_of` cuts a completion at the others too.
+        self.settings = settings | wanted | {"stop": settings["stop"][:_MOST_STOP_STRINGS]}
 
     def sync_weights(self) -> None:
         with failing_together():
@@ -238,9 +239,8 @@ class VLLMServerSampler:
                 self.server.ask("/v1/unload_lora_adapter", {"lora_name": _ADAPTER})
             self.server.ask("/v1/load_lora_adapter", {"lora_name": _ADAPTER, "lora_path": path})
         else:
-            self.server.ask(
-                "/pause?mode=wait", {}
-            )  # from 0.34 on, its cache would otherwise leave the reload no memory
+            # From 0.34 on, its cache would otherwise leave the reload no memory.
+            self.server.ask("/pause?mode=wait", {})
             try:
                 self.server.ask("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
             finally:

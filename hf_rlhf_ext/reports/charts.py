@@ -9,13 +9,13 @@ import numpy as np
 Curve = Sequence[tuple[float, float]]
 COLOURS = ("#2f74d0", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#888888")
 """But for the first and last, Okabe and Ito's: told apart with any common colour blindness."""
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 300, 130, 44, 10, 8, 20
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 300, 130, 56, 10, 8, 20
 
 
 def line_chart(title: str, series: Sequence[Sequence[Curve]], unit: str = "episodes") -> str:
     """A figure with a line for each of `series`, or nothing if none has a point.
 
-    A series of several curves is drawn as their mean, in a band from their least to their most, as far as all go.
+    A series of several curves is drawn as their mean, in a band from the least to the most of those that go that far.
     """
     bands = {index: band for index, curves in enumerate(series) if (band := _band(curves)) is not None}
     if not bands:
@@ -62,6 +62,5 @@ def _band(curves: Sequence[Curve]) -> np.ndarray | None:
     if not finite:
         return None
     xs = np.unique(np.concatenate([curve[0] for curve in finite]))
-    xs = xs[xs <= min(curve[0].max() for curve in finite)]
-    ys = np.stack([np.interp(xs, *curve) for curve in finite])
-    return np.stack([xs, ys.mean(0), ys.min(0), ys.max(0)])
+    ys = np.stack([np.interp(xs, x, y, right=np.nan) for x, y in finite])
+    return np.stack([xs, np.nanmean(ys, 0), np.nanmin(ys, 0), np.nanmax(ys, 0)])

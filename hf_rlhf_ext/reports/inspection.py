@@ -1,6 +1,7 @@
 """`hf-rlhf-ext inspect`: what a source would train. Without `--model` it loads neither torch nor transformers."""
 
 import argparse
+import io
 import json
 import os
 import sys
@@ -38,6 +39,8 @@ _SHOWN_CHARACTERS = 600
 
 def main(argv: list[str] | None = None) -> None:
     args = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         source = Source(None, None, args.split, dict(args.columns) or None, 1.0, args.encoding, args.delimiter)
         rows, reports = load_and_report(args.sources, args.kind, source, args.as_chat, 42, args.on_error)

@@ -317,6 +317,8 @@ def with_prompts(dataset: Any, environments: Environments | None, args: PPOConfi
     empty = [{"role": "user", "content": ""}]
     if not (environments and environments.kinds):
         return dataset
+    if isinstance(dataset, dict):
+        return {name: with_prompts(rows, environments, args) for name, rows in dataset.items()}
     if dataset is None and not environments.is_routed and (args.max_steps > 0 or args.total_episodes):
         return [{"prompt": empty}] * (args.num_rollouts // args.num_generations)
     if dataset is None and not environments.is_routed:

@@ -300,15 +300,12 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         environments = setup.environments_of(tools, environment_factory, text_environment, args)
         if rollout_func and (environments or args.use_vllm):
             raise ValueError("rollout_func samples by itself, so it takes the place of tools, environments and vLLM.")
-        check_sampling(args)
+        check_sampling(args)  # before any model is loaded
         self._sources = environments, rollout_func is not None
         self.args: Any = args
         self._schedule, self._stream, self._draws = setup.schedule_of(args), cast(Stream | None, None), 0
-        train_dataset, eval_dataset = setup.with_prompts(train_dataset, environments, args), as_rows(eval_dataset)
-        if isinstance(eval_dataset, dict):
-            eval_dataset = {key: setup.with_prompts(rows, environments, args) for key, rows in eval_dataset.items()}
-        elif eval_dataset is not None:
-            eval_dataset = setup.with_prompts(eval_dataset, environments, args)
+        train_dataset = setup.with_prompts(train_dataset, environments, args)
+        eval_dataset = None if eval_dataset is None else self._eval_rows(eval_dataset)
         datasets = {"train_dataset": self._known_rows(train_dataset), **_named(eval_dataset, "eval_dataset")}
         for name, dataset in datasets.items():
             check_has_prompts(dataset, name)
@@ -605,7 +602,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         if given is None and self.eval_dataset is None:
             raise ValueError("Evaluation needs an eval_dataset.")
         rows = self.eval_dataset if given is None else as_rows(given)
-        return rows if isinstance(rows, dict) else setup.with_prompts(rows, self._sources[0], self.args)
+        return setup.with_prompts(rows, self._sources[0], self.args)
 
     def _sampling_settings(self) -> AbstractContextManager[None]:
         """The model is saved with them, and otherwise keeps its own."""

@@ -1,6 +1,5 @@
 """Making any `Trainer` safe: one run to a folder, whole checkpoints, no divergence, signals, and resuming."""
 
-import random
 import shutil
 import signal
 from collections.abc import Iterable, Iterator
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
-import numpy as np
 import torch
 from accelerate.utils import is_peft_model
 from torch import Tensor
@@ -30,6 +28,8 @@ from .processes import (
     failing_together,
     local_shard,
     pass_on,
+    random_state,
+    set_random_state,
 )
 from .resuming import NewSettings, fixed_on_resume, record_of_run
 
@@ -52,7 +52,7 @@ class SafeTrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[mi
             train_in_float32(self.model)
         _hide_secrets(self.args)
         with holding_output_dir(self), ExitStack() as stack:
-            stack.callback(_set_random_state, _random_state(self.args.device), self.args.device)
+            stack.callback(set_random_state, random_state(self.args.device), self.args.device)
             checkpoint, run = _starting_point(self, resume_from_checkpoint)
             self._settle_base()
             self._checkpoints = saver = CheckpointCallback(self, run)
@@ -206,7 +206,7 @@ class CheckpointCallback(TrainerCallback):
             return False
         if self.saved_step not in (None, step):
             if self.random_state[0] == step:  # dropout has drawn from the generators since
-                _set_random_state(self.random_state[1], self.args.device)
+                set_random_state(self.random_state[1], self.args.device)
             trainer._save_checkpoint(trainer.model_wrapped, None)
             trainer.callback_handler.on_save(self.args, trainer.state, trainer.control)
         return True
@@ -240,7 +240,7 @@ class CheckpointCallback(TrainerCallback):
         self.unsafe_step = self.trainer.state.global_step
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self.random_state = state.global_step, _random_state(args.device)
+        self.random_state = state.global_step, random_state(args.device)
         if not self.has_stepped:
             self.has_stepped = True
             if args.should_save and (aside := checkpoints.set_aside_from(Path(args.output_dir), state.global_step)):
@@ -318,16 +318,3 @@ class _Secret(str):
 
     def __repr__(self) -> str:
         return HIDDEN
-
-
-def _random_state(device: torch.device) -> tuple[Any, ...]:
-    on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-    return random.getstate(), np.random.get_state(), torch.get_rng_state(), on_device
-
-
-def _set_random_state(state: tuple[Any, ...], device: torch.device) -> None:
-    random.setstate(state[0])
-    np.random.set_state(state[1])
-    torch.set_rng_state(state[2])
-    if state[3] is not None:
-        torch.get_device_module(device).set_rng_state(state[3], device)

@@ -1,15 +1,19 @@
 """The processes of one run: their device, the launches that would go wrong, signals, and what they agree on."""
 
+import json
 import os
+import random
 import signal
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from accelerate.utils import gather_object, reduce
 from torch import Tensor
@@ -23,6 +27,7 @@ from ..terminal import get_logger
 logger = get_logger(__name__)
 
 _CATCHING: ContextVar["Signals | None"] = ContextVar("signals", default=None)
+_CPU = torch.device("cpu")
 _GATHERS_ON_SAVE = "zero_optimization.stage3_gather_16bit_weights_on_model_save"
 
 
@@ -129,8 +134,29 @@ def fill_in_device(args: TrainingArguments) -> None:
         chosen = args.use_cpu or args.fp16 or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
         args.bf16 = not chosen and torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     if args.activation_checkpointing is None and args.gradient_checkpointing is None:
-        by_fsdp = _is_set("FSDP_ACTIVATION_CHECKPOINTING") or "activation_checkpointing" in str(args.fsdp_config)
-        args.activation_checkpointing = not (args.use_cpu or by_fsdp)
+        args.activation_checkpointing = not (args.use_cpu or _fsdp_checkpoints_activations(args.fsdp_config or {}))
+
+
+def _fsdp_checkpoints_activations(config: Any) -> bool:
+    """`config` is a dict, JSON, or a file of that."""
+    if isinstance(config, str):
+        config = json.loads(config if config.startswith("{") else Path(config).read_bytes())
+    in_config = config.get("activation_checkpointing") or config.get("fsdp_activation_checkpointing")
+    return bool(in_config) or _is_set("FSDP_ACTIVATION_CHECKPOINTING")
+
+
+def random_state(device: torch.device = _CPU) -> tuple[Any, ...]:
+    """Of the global generators."""
+    on_device = () if device.type == "cpu" else (torch.get_device_module(device).get_rng_state(device),)
+    return random.getstate(), np.random.get_state(), torch.get_rng_state(), *on_device
+
+
+def set_random_state(state: tuple[Any, ...], device: torch.device = _CPU) -> None:
+    random.setstate(state[0])
+    np.random.set_state(state[1])
+    torch.set_rng_state(state[2])
+    if device.type != "cpu":
+        torch.get_device_module(device).set_rng_state(state[3], device)
 
 
 def take_one_gpu(args: TrainingArguments) -> None:

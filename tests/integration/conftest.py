@@ -17,3 +17,11 @@ def flags_of(tmp_path_factory):
     common += " --save_steps 2 --save_total_limit 2 --disable_tqdm true"
     own = RECIPES | {"ppo_imdb": f"{RECIPES['ppo_imdb']} --reward_model {folder}/judge"}
     return lambda recipe, output: f"{common} {own[recipe]} --output_dir {output}".split()
+
+
+@pytest.fixture
+def tiny_chat_flags(tmp_path, smol_tokenizer):
+    """For a recipe whose model is SmolLM2. It writes to `tmp_path`/out."""
+    tiny_model("llama", smol_tokenizer, max_position_embeddings=512).save_pretrained(tmp_path / "tiny")
+    smol_tokenizer.save_pretrained(tmp_path / "tiny")
+    return f"--model_name_or_path {tmp_path}/tiny --output_dir {tmp_path}/out --num_layers_unfrozen 1".split()

@@ -2,7 +2,6 @@ import json
 
 from hf_rlhf_ext import cli
 from recipes import calculator
-from tests.tiny import tiny_model
 
 
 def rewards_for(row, messages):
@@ -28,11 +27,8 @@ def test_a_right_step_from_a_wrong_result_is_paid_and_the_problem_is_not_solved(
     assert rewards_for(row, [*calls, {"content": "12"}]) == ([0, 1], 0)
 
 
-def test_it_runs_from_the_command_line(tmp_path, smol_tokenizer, monkeypatch):
-    tiny_model("llama", smol_tokenizer, max_position_embeddings=512).save_pretrained(tmp_path / "tiny")
-    smol_tokenizer.save_pretrained(tmp_path / "tiny")
+def test_it_runs_from_the_command_line(tmp_path, tiny_chat_flags, monkeypatch):
     monkeypatch.setattr(calculator, "DEMONSTRATIONS", 8)
-    flags = f"--model_name_or_path {tmp_path}/tiny --output_dir {tmp_path}/out --max_steps 2 --max_completion_length 2"
-    cli.main(["calculator", *flags.split(), "--num_layers_unfrozen", "1"])
+    cli.main(["calculator", *tiny_chat_flags, "--max_steps", "2", "--max_completion_length", "2"])
     after = json.loads((tmp_path / "out/report.json").read_text())["samples"]["After"][0]
     assert after["rewards/solved/mean"] == 0 and after["completions/clipped_ratio"] == 1

@@ -3,7 +3,6 @@ import json
 from hf_rlhf_ext import cli
 from recipes import game
 from tests.rows import assistant, user
-from tests.tiny import tiny_model
 
 
 def test_a_guess_is_fined_if_the_hints_had_ruled_it_out():
@@ -34,11 +33,8 @@ def test_the_warm_up_shows_legal_moves_that_do_not_heed_the_hints():
     assert any(span.score for spans in rewards for span in spans)
 
 
-def test_it_runs_from_the_command_line(tmp_path, smol_tokenizer, monkeypatch):
-    tiny_model("llama", smol_tokenizer, max_position_embeddings=512).save_pretrained(tmp_path / "tiny")
-    smol_tokenizer.save_pretrained(tmp_path / "tiny")
+def test_it_runs_from_the_command_line(tmp_path, tiny_chat_flags, monkeypatch):
     monkeypatch.setattr(game, "DEMONSTRATIONS", 8)
-    flags = f"--model_name_or_path {tmp_path}/tiny --output_dir {tmp_path}/out --max_steps 2 --max_completion_length 2"
-    cli.main(["game", *flags.split(), "--num_layers_unfrozen", "1"])
+    cli.main(["game", *tiny_chat_flags, "--max_steps", "2", "--max_completion_length", "2"])
     after = json.loads((tmp_path / "out/summary.json").read_text())["after"]
     assert after["rewards/won/mean"] == 0 and after["rewards/heeds_the_hints/mean"] == -1

@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -47,6 +48,12 @@ def test_json_prints_the_rows_alone_and_loads_no_torch(path):
     command = [sys.executable, "-c", code, "inspect", path, "--kind", "sft", "--json"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     assert len(lines) == 2 and json.loads(lines[0]) == {"messages": [user("Why?"), assistant("So.")]}
+
+
+def test_json_is_utf_8_whatever_the_locale(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
+    main([write_jsonl(tmp_path / "a.jsonl", [{"text": "Grüße"}]), "--kind", "sft", "--json"])
+    assert json.loads(written.getvalue()) == {"text": "Grüße"}
 
 
 @pytest.mark.parametrize("flags", [[], ["--json"]])

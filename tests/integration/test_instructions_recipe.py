@@ -4,15 +4,11 @@ import pytest
 
 from hf_rlhf_ext import cli
 from recipes import instructions
-from tests.tiny import tiny_model
 
 
 @pytest.fixture
-def flags(tmp_path, smol_tokenizer):
-    tiny_model("llama", smol_tokenizer).save_pretrained(tmp_path / "tiny")
-    smol_tokenizer.save_pretrained(tmp_path / "tiny")
-    own = f"--model_name_or_path {tmp_path}/tiny --output_dir {tmp_path}/out --max_steps 4 --max_completion_length 4"
-    return ["instructions", *own.split(), "--num_layers_unfrozen", "1"]
+def flags(tiny_chat_flags):
+    return ["instructions", *tiny_chat_flags, "--max_steps", "4", "--max_completion_length", "4"]
 
 
 def test_it_runs_on_its_own_prompts(tmp_path, flags):

@@ -1,5 +1,6 @@
 """The defaults for a large model on GPUs, as far as shapes and a CPU can show them."""
 
+import json
 import weakref
 
 import pytest
@@ -43,6 +44,14 @@ def test_activations_are_recomputed_by_default_except_on_a_cpu(tmp_path, kind):
 
     assert chosen("--use_cpu", "false") and not chosen("--use_cpu", "true")
     assert not chosen("--use_cpu", "false", "--activation_checkpointing", "false")
+
+
+@pytest.mark.parametrize("by_fsdp", [False, True])
+@pytest.mark.parametrize("key", ["activation_checkpointing", "fsdp_activation_checkpointing"])
+def test_activations_are_recomputed_by_fsdp_or_else_by_the_model(tmp_path, key, by_fsdp):
+    (path := tmp_path / "fsdp.json").write_text(text := json.dumps({key: by_fsdp}))
+    for config in ({key: by_fsdp}, text, str(path)):
+        assert PPOConfig(use_cpu=False, bf16=False, fsdp_config=config).activation_checkpointing != by_fsdp
 
 
 def test_a_default_update_at_7b_with_lora_fits_80_gb_with_8_rows_of_4096_tokens():

@@ -88,6 +88,6 @@ def test_runs_are_laid_over_each_other_and_seeds_make_a_band(tmp_path):
         assert (chart.count("<polyline"), chart.count("<polygon")) == (2, 1)
 
 
-def test_a_band_runs_from_the_least_to_the_most_as_far_as_all_its_curves_go():
+def test_a_band_runs_from_the_least_to_the_most_of_the_curves_that_go_that_far():
     found = _band([[(1, 0), (3, 4)], [(1, 2), (2, 1), (9, 1), (10, float("nan"))]])
-    assert found.tolist() == [[1, 2, 3], pytest.approx([1, 1.5, 2.5]), [0, 1, 1], [2, 2, 4]]
+    assert found.tolist() == [[1, 2, 3, 9], pytest.approx([1, 1.5, 2.5, 1]), [0, 1, 1, 1], [2, 2, 4, 1]]

@@ -296,3 +296,14 @@ def test_each_command_takes_one_with_no_dataset(tmp_path, capsys, command, name)
         assert (SFTCollator(tokenizer)([best[0]])["labels"] != -100).sum() < 40
     else:
         assert (tmp_path / "run/model.safetensors").exists()
+
+
+@pytest.mark.parametrize("estimator", ["gae", "grpo"])
+def test_the_frozen_blocks_output_is_kept_from_the_last_turn_of_each_episode(tmp_path, estimator):
+    trainer = trainer_of(tmp_path, num_layers_unfrozen=1, advantage_estimator=estimator, max_completion_length=20)
+    episodes = trainer._next_rollout().origin[1]
+    assert len(set(episodes.metrics["completions/mean_turns"])) > 1
+    for ids, mask, kept in zip(episodes.input_ids, episodes.attention_mask, episodes.frozen_hidden_states, strict=True):
+        read = mask.nonzero()[:-1, 0]
+        plain = trainer.model(ids[None, read], output_hidden_states=True).hidden_states[-2][0]
+        torch.testing.assert_close(kept[read], plain, atol=1e-5, rtol=1e-4)

@@ -122,7 +122,7 @@ def test_the_servers_log_probs_stay_the_policys_and_the_reward_rises(server, tmp
 
 @pytest.mark.slow
 def test_a_text_environment_is_played_through_the_server(server, tmp_path):
-    settings = {"max_steps": 2, "max_completion_length": 120, "stop_strings": list("aeio"), "kl_coef": 0.1}
+    settings = {"max_steps": 2, "max_completion_length": 120, "stop_strings": list("aeiou"), "kl_coef": 0.1}
     trainer = on_vllm(tmp_path, *server, trainer={"text_environment": Letters}, prompts=None, **settings)
     gaps = gaps_of(trainer)
     trainer.train()
