@@ -22,7 +22,7 @@ from .grpo import model_that_calls_tools
 from .harness import ROOT
 
 FORMS = ("outcome", "total", "all", "part", "span", "gigpo")
-_GOALS = {"game": ("won", 0.65, 4, 768), "calculator": ("solved", 0.5, 2, 384)}
+_GOALS = {"game": ("won", 0.7, 4, 768), "calculator": ("solved", 0.5, 2, 384)}
 """The outcome's name, the share to reach over that many rollouts in a row, and the most episodes."""
 
 
@@ -57,8 +57,8 @@ class GiGPO(PPOTrainer):
 class UntilSolved(TrainerCallback):
     """Each rollout has new tasks, so it measures the policy before that has trained on them."""
 
-    def __init__(self, outcome: str, goal: float, window: int) -> None:
-        self.key, self.goal, self.window = f"rewards/{outcome}/mean", goal, window
+    def __init__(self, outcome: str, goal: float, window: int, most: int) -> None:
+        self.key, self.goal, self.window, self.most = f"rewards/{outcome}/mean", goal, window, most
         self.shares: dict[int, float] = {}
         self.is_solved = False
 
@@ -66,7 +66,7 @@ class UntilSolved(TrainerCallback):
         if self.key in logs:
             self.shares[logs["episodes"]] = logs[self.key]
             self.is_solved = sum(list(self.shares.values())[-self.window :]) >= self.goal * self.window
-            control.should_training_stop |= self.is_solved
+            control.should_training_stop |= self.is_solved or logs["episodes"] >= self.most
 
 
 def main(laps: int, only: list[str]) -> None:
@@ -74,15 +74,16 @@ def main(laps: int, only: list[str]) -> None:
     tasks, forms = ([name for name in only if name in names] or names for names in (_GOALS, FORMS))
     seeds = [int(word) for word in only if word.isdigit()] or range(1, laps + 1)
     for task, seed, form in product(tasks, seeds, forms):
-        outcome, goal, window, most = _GOALS[task]
-        watch = UntilSolved(outcome, goal, window)
+        watch = UntilSolved(*_GOALS[task])
         with tempfile.TemporaryDirectory() as folder:
-            trainer = _trainer(task, form, output_dir=folder, seed=seed, total_episodes=most)
+            trainer = _trainer(task, form, output_dir=folder, seed=seed)
             trainer.remove_callback(PrinterCallback)
             trainer.add_callback(watch)
             trainer.train()
         shares = list(watch.shares.values())
-        ending = f"{max(watch.shares)} episodes" if watch.is_solved else f"never; ends at {fmean(shares[-window:]):.2f}"
+        ending = (
+            f"{max(watch.shares)} episodes" if watch.is_solved else f"not yet, {fmean(shares[-watch.window :]):.2f}"
+        )
         print(f"  {task}, seed {seed}, {form:8}{ending}: {' '.join(f'{x:.2f}' for x in shares)}", flush=True)
 
 

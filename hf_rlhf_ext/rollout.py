@@ -44,6 +44,8 @@ class Prompts:
     """For each row. By default, as many as it has `uniforms`."""
     seed: tuple[int, ...] = ()
     """With a row's group, it decides the task that an environment sets."""
+    read: Any = None
+    """In an episode of several turns, where a sampler may keep what it has read."""
 
     def __post_init__(self) -> None:
         self.max_new_tokens = self.max_new_tokens or [self.uniforms.shape[1]] * len(self.ids)

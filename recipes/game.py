@@ -14,18 +14,21 @@ from hf_rlhf_ext.scripting import RecipeArguments, parse_arguments, run, train_a
 
 DEFAULTS: dict[str, Any] = {
     "model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "total_episodes": 1024,
+    "total_episodes": 1536,
     "advantage_estimator": "grpo",
-    "num_generations": 8,
+    "scale_rewards": "none",
+    "num_generations": 4,  # a group has one secret number, and a minibatch needs several to tell higher from lower
     "num_generations_eval": 1,
     "per_device_train_batch_size": 16,
     "num_ppo_epochs": 1,
-    "num_layers_unfrozen": 12,
+    "num_layers_unfrozen": 16,
+    "train_attention_only": True,
     "max_completion_length": 96,
     "max_turns": 4,
-    "reward_weights": [1, 1, 0],  # the game's own score pays a near miss almost as well as a win
+    "reward_weights": [0.5, 1, 0],  # the game's own score pays a near miss almost as well as a win
     "kl_coef": 0.0,
-    "learning_rate": 1e-4,
+    "learning_rate": 2e-4,
+    "warmup_steps": 2,
     "logging_steps": 8,
 }
 HIGHEST, GUESSES, DEMONSTRATIONS, HELD_OUT = 9, 4, 64, 192

@@ -1,5 +1,6 @@
 """Keys and values for decoding: written in place, where `DynamicCache` copies them all for each token."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -59,13 +60,29 @@ def appended(held: Tensor, buffer: Tensor, new: Tensor) -> tuple[Tensor, Tensor]
     return buffer[..., :end, :], buffer
 
 
+@dataclass
+class ReadPrompts:
+    """What the model made of packed prompts. In an episode's next turn, it reads only what has been added to them."""
+
+    packing: Packing | None = None
+    states: dict[Any, Tensor] = field(default_factory=dict)
+
+    def extended(self, name: Any, new: Tensor) -> Tensor:
+        """All of those states (..., tokens, size), with the `new` tokens'."""
+        self.states[name] = torch.cat([self.states[name], new], -2) if name in self.states else new
+        return self.states[name]
+
+
 class PackedCache:
     """For prompts that were read packed, so a group's only once.
 
     The model runs with no cache of its own. Its layers call `_read_prompts` or `_attend` in their order.
     """
 
-    def __init__(self, packing: Packing) -> None:
+    def __init__(self, packing: Packing, read: ReadPrompts | None = None) -> None:
+        self.read = read
+        if read is not None:
+            read.packing = packing
         rows = [torch.tensor(row, dtype=torch.long) for row in packing.rows]
         self.packing, self.indices = packing, pad_sequence(rows, True, -1, "left").to(packing.token_indices.device)
         self.mask = self.indices >= 0
@@ -74,6 +91,9 @@ class PackedCache:
 
     def prompt_inputs(self) -> dict[str, Tensor]:
         return self.packing.inputs(self._read_prompts)
+
+    def with_earlier(self, name: Any, states: Tensor) -> Tensor:
+        return states if self.read is None else self.read.extended(name, states)
 
     def next_mask(self, tokens: Tensor) -> Tensor:
         """For a forward pass on `tokens` (batch, 1)."""
@@ -89,8 +109,11 @@ class PackedCache:
                 layer[index] = held[: len(rows)], buffer[: len(rows)]
 
     def _read_prompts(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        packed = (self.packing.unrepeated(x)[0].to(value.dtype) for x in (key, value))
-        self.layers.append([(x[:, self.indices].transpose(0, 1),) * 2 for x in packed])
+        key, value = (
+            self.with_earlier((len(self.layers), index), self.packing.unrepeated(x).to(value.dtype).contiguous())
+            for index, x in enumerate((key, value))
+        )
+        self.layers.append([(x[0][:, self.indices].transpose(0, 1),) * 2 for x in (key, value)])
         return self.packing.attend(query, key, value, scale)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:

@@ -20,11 +20,12 @@ from transformers import (
 from ..data.encoding import Encoder
 from ..models.layers import swapped_attributes
 from ..models.lm_head import working_weight
+from ..models.packing import Packing
 from ..models.policy import Policy, Prediction, entropy_of
 from ..records import Model
 from ..rewards.protocol import decode
 from ..rollout import Episodes, Prompts
-from .cache import PackedCache, append_in_place
+from .cache import PackedCache, ReadPrompts, append_in_place
 
 _MOST_FROZEN_BYTES = 2**32
 
@@ -61,6 +62,7 @@ class Decoder:
     min_p: float = 0.0
     processors: Sequence[LogitsProcessor] = ()
     cache: Any = field(default=None, init=False)
+    read: ReadPrompts | None = field(default=None, init=False)
     head_weight: Tensor | None = field(default=None, init=False)
     frozen_hidden_states: Tensor | None = field(default=None, init=False)
 
@@ -72,7 +74,8 @@ class Decoder:
         policy, count = self.policy, len(prompts.ids)
         episodes = Episodes.from_ids(prompts, [[]] * count, [False] * count, policy.device)
         lengths = torch.tensor([len(ids) for ids in prompts.ids])
-        with policy.sampling(), swapped_attributes(self, top_k=1 if prompts.greedy else self.top_k):
+        read = prompts.read if count <= self.batch_size else None  # which bounds the memory
+        with policy.sampling(), swapped_attributes(self, top_k=1 if prompts.greedy else self.top_k, read=read):
             # Prompts of like length go together, so that little of each batch is padding.
             for rows in (-lengths).argsort(stable=True).tensor_split(-(-count // self.batch_size)):
                 self._complete(prompts, episodes, rows)
@@ -83,7 +86,11 @@ class Decoder:
         if not episodes.logprobs.isfinite().all():
             raise FloatingPointError("The model gives NaN or infinite logits. If it has trained, lower learning_rate.")
         # A fast path that decoded wrongly is switched off, and the episodes are sampled again.
-        return episodes if policy.check_if_due(episodes, just_sampled=True) else self.sample(prompts)
+        if policy.check_if_due(episodes, just_sampled=True):
+            return episodes
+        if read is not None:
+            read.packing, read.states = None, {}
+        return self.sample(prompts)
 
     def _complete(self, prompts: Prompts, episodes: Episodes, rows: Tensor) -> None:
         ends, limits, length = dict.fromkeys(rows.tolist()), prompts.max_new_tokens, prompts.uniforms.shape[1]
@@ -123,9 +130,10 @@ class Decoder:
     def step(self, uniforms: Tensor) -> Step:
         policy, is_first = self.policy, self.cache is None
         may_pack = is_first and policy.use_cache and policy.packs_prompts
-        if packing := may_pack and policy.packing(self.input_ids, self.attention_mask, policy.max_new_tokens):
-            self.cache = PackedCache(packing)
-            prediction = self._predict(self.cache.prompt_inputs(), packing.token_indices)
+        rows, earlier = (self.input_ids, self.attention_mask), self.read.packing if self.read else None
+        if packing := may_pack and policy.packing(*rows, policy.max_new_tokens, earlier):
+            self.cache = PackedCache(packing, self.read)
+            prediction = self._predict(self.cache.prompt_inputs(), packing)
         else:
             prediction = self._predict(self._inputs())
         if not isinstance(self.cache, PackedCache):
@@ -158,12 +166,14 @@ class Decoder:
             inputs["attention_mask"] = self.attention_mask.bool()[:, None, None] if self.is_padded else None
         return inputs | ({"use_cache": True, "cache": self.cache} if self.policy.use_cache else {})
 
-    def _predict(self, inputs: dict[str, Any], packed: Tensor | None = None) -> Prediction:
-        """Keeps the frozen blocks' output for the positions that it read. `packed` is a `Packing`'s `token_indices`."""
+    def _predict(self, inputs: dict[str, Any], packing: Packing | None = None) -> Prediction:
+        """Keeps the frozen blocks' output for the positions that it read."""
+        last = packing.token_indices[:, -1] - packing.start if packing else None
         with self.policy.recording_frozen_layers() as outputs:
-            prediction = self.policy.predict(None if packed is None else packed[:, -1], self.num_generated, **inputs)
-        read = (slice(None), slice(-self.unread, None)) if packed is None else (0, packed)
-        self.frozen_hidden_states, self.unread = outputs[0][read] if outputs else None, 1
+            prediction = self.policy.predict(last, self.num_generated, **inputs)
+        if outputs and packing:
+            outputs = [self.cache.with_earlier("frozen", outputs[0])[0, packing.token_indices]]
+        self.frozen_hidden_states, self.unread = outputs[0][:, -self.unread :] if outputs else None, 1
         return prediction
 
     def _choose(self, prediction: Prediction, uniforms: Tensor) -> Step:

@@ -14,6 +14,7 @@ from ..records import Message, Row
 from ..rewards.protocol import RewardError, blamed_on
 from ..rollout import Episodes, Prompts
 from ..runtime.processes import interruptible
+from .cache import ReadPrompts
 from .decoder import Sampler, may_keep_frozen_states
 from .environments import Environments, Session
 from .replies import ChatFormat
@@ -61,9 +62,9 @@ class TurnSampler:
 
     def sample(self, prompts: Prompts) -> Episodes:
         episodes = self._begin(prompts)
-        going, turns = dict(enumerate(episodes)), 0
+        going, turns, read = dict(enumerate(episodes)), 0, ReadPrompts()
         while going:
-            (calls, device), turns = self._write_turns(prompts, going), turns + 1
+            (calls, device), turns = self._write_turns(prompts, going, read), turns + 1
             steps = {
                 row: partial(
                     x.session.step, x.messages[-1], calls[row], is_last=turns == self.max_turns or not x.finished
@@ -89,7 +90,7 @@ class TurnSampler:
         return episodes
 
     def _write_turns(
-        self, prompts: Prompts, going: dict[int, Trajectory]
+        self, prompts: Prompts, going: dict[int, Trajectory], read: ReadPrompts
     ) -> tuple[dict[int, list[Message]], torch.device]:
         """Adds a turn to each episode, and returns its calls. A token's random number follows from its position."""
         limit, contexts = prompts.uniforms.shape[1], [each.prompt_ids + each.ids for each in going.values()]
@@ -97,7 +98,7 @@ class TurnSampler:
         uniforms = torch.stack([prompts.uniforms[row].roll(-len(x.ids))[: max(room)] for row, x in going.items()])
         indices, rows = [prompts.indices[row] for row in going], [prompts.rows[row] for row in going]
         group = prompts.group[list(going)]
-        turns = self.sampler.sample(Prompts(indices, rows, contexts, group, uniforms, prompts.greedy, room))
+        turns = self.sampler.sample(Prompts(indices, rows, contexts, group, uniforms, prompts.greedy, room, read=read))
         calls = {}
         for (row, each), context, ids, ended in zip(
             going.items(), contexts, turns.ids(), turns.finished.tolist(), strict=True

@@ -171,7 +171,7 @@ def _logit_blocks(
     weight, bias = head.weight, head.bias
     cap, temperature = head.cap and head.cap / temperature, temperature / head.scale
     # On a CPU, dividing the small matrix is exact enough, and a product is faster with the weight on the left.
-    columns = (hidden.float() / temperature).T.contiguous() if hidden.is_cpu else None
+    columns = (hidden.float() / temperature).T if hidden.is_cpu else None
     size = _CPU_BLOCK if hidden.is_cpu else len(weight)
     for start in range(0, len(weight), size):
         vocab_slice = slice(start, min(start + size, len(weight)))

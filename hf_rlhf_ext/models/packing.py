@@ -7,8 +7,10 @@ gives each token the keys of its own row. A group's prompt and a preference pair
 import inspect
 import math
 import sys
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -55,9 +57,15 @@ class AttentionMask(Tensor):
 
 
 class Packing:
-    """Of `input_ids` and `attention_mask` (batch, columns), padded on either side or both."""
+    """Of `input_ids` and `attention_mask` (batch, columns), padded on either side or both.
 
-    def __init__(self, input_ids: Tensor, attention_mask: Tensor, model: PreTrainedModel) -> None:
+    It goes on where `earlier` ended: what a row shares with one of those is not packed again, and `attend` then takes
+    the keys and values of both. Its own tokens are numbered from `start`.
+    """
+
+    def __init__(
+        self, input_ids: Tensor, attention_mask: Tensor, model: PreTrainedModel, earlier: "Packing | None" = None
+    ) -> None:
         device, mask = input_ids.device, attention_mask.bool().cpu()
         rows = [ids[own].tolist() for ids, own in zip(input_ids.cpu(), mask, strict=True)]
         self.rows: list[list[int]] = [[] for _ in rows]
@@ -67,6 +75,7 @@ class Packing:
         self.key_heads = math.lcm(*(getattr(layer, "num_key_value_heads", None) or 0 for layer in layers))
         # Llama 4 scales attention by a token's index in its input, whatever its position id.
         self._most_tokens = config.floor_scale - 1 if getattr(config, "attn_temperature_tuning", False) else math.inf
+        self.start: int = earlier.start + len(earlier) if earlier else 0
         self._new: list[int] = []
         self._lengths: list[int] = []
         ids: list[int] = []
@@ -76,8 +85,9 @@ class Packing:
         order = sorted(range(len(rows)), key=rows.__getitem__)
         for before, row in zip([None, *order], order, strict=False):
             shared = [] if before is None else self.rows[before][: common_length(rows[before], rows[row])]
+            shared = max(shared, earlier._find(rows[row][:-1]), key=len) if earlier else shared
             new = rows[row][len(shared) :]
-            self.rows[row] = [*shared, *range(len(ids), len(ids) + len(new))]
+            self.rows[row] = [*shared, *range(self.start + len(ids), self.start + len(ids) + len(new))]
             ids += new
             positions += range(len(shared), len(rows[row]))
             if new:
@@ -85,12 +95,20 @@ class Packing:
                 self._new.append(len(new))
                 self._lengths.append(len(rows[row]))
 
+        self._sorted = [(rows[row], self.rows[row]) for row in order]
         indices = torch.tensor([index for row in self.rows for index in row])
         self.token_indices = torch.zeros_like(mask, dtype=torch.long).masked_scatter(mask, indices).to(device)
         """(batch, columns): the same as `rows`, and 0 on padding."""
-        self.origins = indices.new_zeros(len(ids)).scatter_reduce(0, indices, mask.flatten().nonzero()[:, 0], "amax")
+        origins = indices.new_zeros(self.start + len(ids))
+        self.origins = origins.scatter_reduce(0, indices, mask.flatten().nonzero()[:, 0], "amax")[self.start :]
         """(packed tokens): where in the flattened batch each token is."""
         self._ids, self._positions, self._keys = (torch.tensor(x, device=device) for x in (ids, positions, keys))
+
+    def _find(self, ids: list[int]) -> list[int]:
+        """Where the longest start of `ids` is that one of the rows has too."""
+        place = bisect_left(self._sorted, ids, key=itemgetter(0))
+        neighbours = self._sorted[max(place - 1, 0) : place + 1]
+        return max((indices[: common_length(own, ids)] for own, indices in neighbours), key=len)
 
     def saves_work(self) -> bool:
         """A single token is ruled out: `transformers` takes it for a decoding step, and reshapes its heads."""

@@ -224,11 +224,13 @@ class Policy:
     def inputs(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Any]:
         return model_inputs(input_ids, attention_mask, self.takes_positions)
 
-    def packing(self, input_ids: Tensor, attention_mask: Tensor, to_come: int = 0) -> Packing | None:
+    def packing(
+        self, input_ids: Tensor, attention_mask: Tensor, to_come: int = 0, earlier: Packing | None = None
+    ) -> Packing | None:
         """Where it is exact and saves work, for rows that will grow by `to_come` tokens."""
         if not self.packs or input_ids.shape[1] + to_come > self.longest_packed_row:
             return None
-        packing = Packing(input_ids, attention_mask, self.model)
+        packing = Packing(input_ids, attention_mask, self.model, earlier)
         return packing if packing.saves_work() else None
 
     @contextmanager

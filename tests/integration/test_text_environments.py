@@ -307,3 +307,20 @@ def test_the_frozen_blocks_output_is_kept_from_the_last_turn_of_each_episode(tmp
         read = mask.nonzero()[:-1, 0]
         plain = trainer.model(ids[None, read], output_hidden_states=True).hidden_states[-2][0]
         torch.testing.assert_close(kept[read], plain, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("room", [64, 5])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_turn_reads_only_what_is_new_and_gives_the_log_probs_of_a_plain_pass(tmp_path, seed, room):
+    settings = {"advantage_estimator": "grpo", "local_rollout_forward_batch_size": room, "seed": seed}
+    trainer, read = trainer_of(tmp_path, rows=[{"prompt": [user("long " * 40)]}], **settings), []
+    trainer._next_rollout()  # which checks the fast paths
+    trainer.policy.checked_tokens = 10**6
+    with trainer.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(ids[0].shape[1])):
+        episodes = trainer.sampler.sample(trainer._report.rollout.origin[0])
+    assert trainer.policy.packs_prompts and max(episodes.metrics["completions/mean_turns"]) == 3
+    assert (sum(count > 200 for count in read) == 1) == (room == 64)
+    for row, trained in enumerate(episodes.loss_mask):
+        ids, own = episodes.input_ids[row][episodes.attention_mask[row] == 1], trained[episodes.completion_mask[row]]
+        plain = trainer.model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[-len(own) :, 0]
+        torch.testing.assert_close(episodes.logprobs[row, trained], plain[own], atol=1e-4, rtol=0)
