@@ -1,10 +1,12 @@
 """A GRPO iteration, against TRL's `GRPOTrainer`. A lap is one rollout and its update."""
 
 import json
+import sys
 import zlib
 from collections.abc import Callable
 from typing import Any
 
+import trl.trainer.utils
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import TrainerCallback, TrainingArguments
@@ -22,8 +24,10 @@ CASES: dict[str, dict[str, Any]] = (
     if ON_GPU
     else {
         "gsm8k": HEADLINE,
+        "four_updates": HEADLINE | {"updates": 4},
         "long": HEADLINE | {"prompts": 512, "trl_micro_batch": 2},  # to keep TRL's memory near the headline's
         "ragged": HEADLINE | {"prompts": "short", "tokens": 256},
+        "queue": HEADLINE | {"prompts": "short", "tokens": 256, "questions": 16, "room": 32},
         "tools": HEADLINE | {"model": "calculator", "prompts": "calculator", "tokens": 160},
         "bf16": HEADLINE | {"bf16": True},
     }
@@ -44,7 +48,7 @@ def main(laps: int, only: list[str]) -> None:
 
 
 def train(side: str, case: dict[str, Any], laps: int) -> None:
-    stopwatch = Stopwatch()
+    stopwatch = Stopwatch(case.get("updates", 1))
 
     def reward(completion_ids: list[list[int]], **_columns: Any) -> list[float]:
         stopwatch.figures["length"] = sum(map(len, completion_ids)) / len(completion_ids)
@@ -96,9 +100,19 @@ def trainer_for(
         "tools": [calculate] if with_tools else None,
     }
     if side == "trl":
+        _spare_trl_the_prompts_logits()
         return GRPOTrainer(args=GRPOConfig(**settings, beta=0, generation_batch_size=rollouts), **arguments)
     own = {"advantage_estimator": "grpo", "kl_coef": 0, "num_rollouts": rollouts, "num_ppo_epochs": 1}
-    return PPOTrainer(args=PPOConfig(**settings, **own, use_cuda_graphs=side == "graphs"), **arguments)
+    own |= {"local_rollout_forward_batch_size": case.get("room", 64), "use_cuda_graphs": side == "graphs"}
+    return PPOTrainer(args=PPOConfig(**own | settings), **arguments)
+
+
+def _spare_trl_the_prompts_logits() -> None:
+    """Its LM head leaves out the tokens that have no label only where it can use Triton, so not on a CPU."""
+    uses_triton = trl.trainer.utils._use_triton
+    trl.trainer.utils._use_triton = lambda device: (
+        sys._getframe(1).f_code.co_name == "_fused_forward" or uses_triton(device)
+    )
 
 
 def calculate(expression: str) -> int:
@@ -115,10 +129,12 @@ def _rows(case: dict[str, Any], tokenizer: Any) -> list[dict[str, Any]]:
     kind = case["prompts"]
     if case["model"] in SHAPES:
         return [{"prompt": random_words(kind, seed)} for seed in range(64)]
+    if kind == "text":
+        return [{"prompt": question} for question in _SHORT_PROMPTS * 4]
     if kind == "calculator":
         return [{"prompt": calculator.problem(seed)["prompt"]} for seed in range(64)]
     if kind == "short":
-        return [{"prompt": [{"role": "user", "content": question}]} for question in _SHORT_PROMPTS]
+        return [{"prompt": [{"role": "user", "content": question}]} for question in _SHORT_PROMPTS * 4]
 
     def chat(question: str) -> list[dict[str, str]]:
         return [{"role": "system", "content": _SYSTEM_PROMPT}, {"role": "user", "content": question}]

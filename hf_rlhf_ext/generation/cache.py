@@ -60,6 +60,12 @@ def appended(held: Tensor, buffer: Tensor, new: Tensor) -> tuple[Tensor, Tensor]
     return buffer[..., :end, :], buffer
 
 
+def stacked(first: Tensor, second: Tensor, width: int) -> Tensor:
+    """Their rows, cut or padded on the left. They are (batch, positions) or (batch, heads, positions, size)."""
+    sizes = (0, 0) * (first.ndim > 2)
+    return torch.cat([pad(x, (*sizes, width - x.shape[x.ndim // 2], 0)) for x in (first, second)])
+
+
 @dataclass
 class ReadPrompts:
     """What the model made of packed prompts. In an episode's next turn, it reads only what has been added to them."""
@@ -107,6 +113,13 @@ class PackedCache:
             for index, (held, buffer) in enumerate(layer):
                 held[moved] = held[rows[moved]]
                 layer[index] = held[: len(rows)], buffer[: len(rows)]
+
+    def join(self, other: "PackedCache") -> None:
+        """Add its rows. Positions that are then padding in all rows are dropped."""
+        width = max(int(cache.mask.sum(1).max()) for cache in (self, other))
+        self.mask = stacked(self.mask, other.mask, width)
+        for layer, others in zip(self.layers, other.layers, strict=True):
+            layer[:] = [(stacked(own[0], new[0], width),) * 2 for own, new in zip(layer, others, strict=True)]
 
     def _read_prompts(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         key, value = (

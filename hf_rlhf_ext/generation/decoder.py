@@ -1,8 +1,11 @@
 """Sampling from the policy in this process, a token at a time, and recording all that an update needs."""
 
+import copy
 from bisect import bisect_left
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import ceil
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -18,14 +21,13 @@ from transformers import (
 )
 
 from ..data.encoding import Encoder
-from ..models.layers import swapped_attributes
 from ..models.lm_head import working_weight
 from ..models.packing import Packing
 from ..models.policy import Policy, Prediction, entropy_of
 from ..records import Model
 from ..rewards.protocol import decode
 from ..rollout import Episodes, Prompts
-from .cache import PackedCache, ReadPrompts, append_in_place
+from .cache import PackedCache, ReadPrompts, append_in_place, stacked
 
 _MOST_FROZEN_BYTES = 2**32
 
@@ -52,7 +54,10 @@ class Step(NamedTuple):
 
 @dataclass
 class Decoder:
-    """Follows its own settings alone, whatever the model's generation config says. Finished rows leave the batch."""
+    """Follows its own settings alone, whatever the model's generation config says.
+
+    Finished rows leave the batch. Where its prompts were packed, rows that have waited take their places.
+    """
 
     policy: Policy
     stopping: "Stopping"
@@ -63,6 +68,7 @@ class Decoder:
     processors: Sequence[LogitsProcessor] = ()
     cache: Any = field(default=None, init=False)
     read: ReadPrompts | None = field(default=None, init=False)
+    will_refill: bool = field(default=False, init=False)
     head_weight: Tensor | None = field(default=None, init=False)
     frozen_hidden_states: Tensor | None = field(default=None, init=False)
 
@@ -73,12 +79,15 @@ class Decoder:
     def sample(self, prompts: Prompts) -> Episodes:
         policy, count = self.policy, len(prompts.ids)
         episodes = Episodes.from_ids(prompts, [[]] * count, [False] * count, policy.device)
-        lengths = torch.tensor([len(ids) for ids in prompts.ids])
-        read = prompts.read if count <= self.batch_size else None  # which bounds the memory
-        with policy.sampling(), swapped_attributes(self, top_k=1 if prompts.greedy else self.top_k, read=read):
-            # Prompts of like length go together, so that little of each batch is padding.
-            for rows in (-lengths).argsort(stable=True).tensor_split(-(-count // self.batch_size)):
-                self._complete(prompts, episodes, rows)
+        # Prompts of like length go together, so that little of each batch is padding.
+        waiting = deque(sorted(range(count), key=lambda row: -len(prompts.ids[row])))
+        decoder = copy.copy(self)  # which holds the batch
+        decoder.top_k, decoder.will_refill = 1 if prompts.greedy else self.top_k, count > self.batch_size
+        decoder.read = None if decoder.will_refill else prompts.read  # it would grow past the bound on memory
+        with policy.sampling():
+            while waiting:
+                decoder._begin(prompts, episodes, waiting, ceil(len(waiting) / ceil(len(waiting) / self.batch_size)))
+                decoder._complete(prompts, episodes, waiting)
 
         episodes.loss_mask, episodes.has_logprobs = episodes.completion_mask, True
         for tensor in (episodes.logprobs, episodes.values, episodes.entropy):
@@ -88,50 +97,74 @@ class Decoder:
         # A fast path that decoded wrongly is switched off, and the episodes are sampled again.
         if policy.check_if_due(episodes, just_sampled=True):
             return episodes
-        if read is not None:
-            read.packing, read.states = None, {}
+        if prompts.read is not None:
+            prompts.read.packing, prompts.read.states = None, {}
         return self.sample(prompts)
 
-    def _complete(self, prompts: Prompts, episodes: Episodes, rows: Tensor) -> None:
-        ends, limits, length = dict.fromkeys(rows.tolist()), prompts.max_new_tokens, prompts.uniforms.shape[1]
-        uniforms, width = prompts.uniforms[rows].to(self.policy.device), episodes.input_ids.shape[1] - length
-        all_rows = rows = rows.to(self.policy.device)
-        prompt = slice(width - max(len(prompts.ids[row]) for row in ends), width)
-        self.start(episodes.input_ids[rows, prompt], episodes.attention_mask[rows, prompt])
-        interval, seen = 1 if rows.is_cpu else _STEPS_BETWEEN_LOOKS, 0
+    def _begin(self, prompts: Prompts, episodes: Episodes, waiting: deque[int], most: int) -> None:
+        """Make a batch of the first rows that are `waiting`, and sample its first tokens."""
+        rows, device = [waiting.popleft() for _ in range(min(most, len(waiting)))], self.policy.device
+        self.rows, self.all_uniforms = torch.tensor(rows, device=device), prompts.uniforms.to(device)
+        width = episodes.input_ids.shape[1] - prompts.uniforms.shape[1]
+        prompt = self.rows, slice(width - max(len(prompts.ids[row]) for row in rows), width)
+        self.start(episodes.input_ids[prompt], episodes.attention_mask[prompt])
+        self._add_token(episodes)
 
-        for count in range(1, length + 1):
-            self._record(self.step(uniforms[:, count - 1]), episodes, rows, count - 1)
-            if count % interval and count < length:
-                continue
-            going, so_far = [], episodes.input_ids[rows, width : width + count].tolist()
-            for index, (row, ids) in enumerate(zip(rows.tolist(), so_far, strict=True)):
-                if ends[row] is None and seen < limits[row]:
-                    ends[row] = self.stopping.length(ids[: limits[row]], min(count, limits[row]) - seen)
-                    going += [index] if ends[row] is None and count < limits[row] else []
-            seen = count
+    def _complete(self, prompts: Prompts, episodes: Episodes, waiting: deque[int]) -> None:
+        limits, length = prompts.max_new_tokens, prompts.uniforms.shape[1]
+        seen, ends = Counter[int](), dict[int, int | None]()
+        while True:
+            going, counts = [], self.num_generated.tolist()
+            so_far = episodes.input_ids[:, -length:][self.rows, : max(counts)].tolist()
+            for index, (row, ids, count) in enumerate(zip(self.rows.tolist(), so_far, counts, strict=True)):
+                if row not in ends:
+                    count = min(count, limits[row])
+                    end, seen[row] = self.stopping.length(ids[:count], count - seen[row]), count
+                    if end is None and count < limits[row]:
+                        going.append(index)
+                    else:
+                        ends[row] = end
             if not going:
                 break
-            if len(going) < len(rows):
-                staying = self.keep(rows.new_tensor(_with_fewest_moves(going)))
-                rows, uniforms = rows[staying], uniforms[staying]
+            if len(going) < len(counts):
+                self.keep(self.rows.new_tensor(_with_fewest_moves(going)))
+            free = self.batch_size - len(going)
+            if isinstance(self.cache, PackedCache) and waiting and free >= min(len(waiting), self.batch_size / 4):
+                self._refill(prompts, episodes, waiting, free)
+                continue
+            room = length - max(counts[index] for index in going)
+            for _ in range(min(room, _STEPS_BETWEEN_LOOKS) if self.must_not_wait else 1):
+                self._add_token(episodes)
         self.cache = self.head_weight = self.frozen_hidden_states = None
 
-        lengths = rows.new_tensor([end or limits[row] for row, end in ends.items()])
-        episodes.attention_mask[all_rows, width:] = (torch.arange(length, device=rows.device) < lengths[:, None]).long()
-        episodes.finished[all_rows] = episodes.finished.new_tensor([end is not None for end in ends.values()])
+        rows, lengths = list(ends), self.rows.new_tensor([end or limits[row] for row, end in ends.items()])
+        episodes.attention_mask[rows, -length:] = (
+            torch.arange(length, device=lengths.device) < lengths[:, None]
+        ).long()
+        episodes.finished[rows] = episodes.finished.new_tensor([end is not None for end in ends.values()])
+
+    def _refill(self, prompts: Prompts, episodes: Episodes, waiting: deque[int], free: int) -> None:
+        new = copy.copy(self)
+        new._begin(prompts, episodes, waiting, free)
+        if not isinstance(new.cache, PackedCache):
+            return new._complete(prompts, episodes, deque())
+        self.cache.join(new.cache)
+        for name in ("input_ids", "attention_mask"):
+            setattr(self, name, stacked(getattr(self, name), getattr(new, name), self.cache.mask.shape[1] + 1))
+        self.rows = torch.cat([self.rows, new.rows])
+        self.num_generated = torch.cat([self.num_generated, new.num_generated])
 
     def start(self, input_ids: Tensor, attention_mask: Tensor) -> None:
         """Begin a batch, from prompts that are padded on the left."""
         self.input_ids, self.attention_mask, self.is_padded = input_ids, attention_mask, not attention_mask.all()
-        self.cache, self.num_generated, self.unread = None, input_ids.new_zeros(()), input_ids.shape[1]
+        self.cache, self.num_generated, self.unread = None, input_ids.new_zeros(len(input_ids)), input_ids.shape[1]
         self.head_weight = working_weight(self.policy.head.weight) if self.policy.chunked_head else None
 
     def step(self, uniforms: Tensor) -> Step:
         policy, is_first = self.policy, self.cache is None
         may_pack = is_first and policy.use_cache and policy.packs_prompts
         rows, earlier = (self.input_ids, self.attention_mask), self.read.packing if self.read else None
-        if packing := may_pack and policy.packing(*rows, policy.max_new_tokens, earlier):
+        if packing := may_pack and policy.packing(*rows, policy.max_new_tokens, earlier, always=self.will_refill):
             self.cache = PackedCache(packing, self.read)
             prediction = self._predict(self.cache.prompt_inputs(), packing)
         else:
@@ -145,12 +178,12 @@ class Decoder:
         self.attention_mask = torch.nn.functional.pad(self.attention_mask, (0, 1), value=1)
         return step
 
-    def keep(self, rows: Tensor) -> Tensor:
-        """Go on with at least `rows`. Returns the rows that stay."""
-        self.input_ids, self.attention_mask = self.input_ids[rows], self.attention_mask[rows]
+    def keep(self, rows: Tensor) -> None:
+        """Go on with at least these rows of the batch."""
+        for name in ("rows", "input_ids", "attention_mask", "num_generated"):
+            setattr(self, name, getattr(self, name)[rows])
         if self.cache is not None:
             self.cache.reorder_cache(rows)
-        return rows
 
     @property
     def must_not_wait(self) -> bool:
@@ -190,16 +223,16 @@ class Decoder:
             tokens, entropy = sample_tokens(logprobs, uniforms, *cuts)
         return Step(tokens, logprobs.gather(1, tokens[:, None])[:, 0], prediction.values, entropy)
 
-    def _record(self, step: Step, episodes: Episodes, rows: Tensor, index: int) -> None:
-        """Write `step` into those `rows`, as the token at `index` of their completions."""
-        hidden, width = self.frozen_hidden_states, episodes.input_ids.shape[1]
-        column = width - episodes.loss_mask.shape[1] + index
+    def _add_token(self, episodes: Episodes) -> None:
+        rows, index, width = self.rows, self.num_generated.clone(), episodes.input_ids.shape[1]
+        step, column = self.step(self.all_uniforms[rows, index]), index + (width - episodes.loss_mask.shape[1])
         episodes.input_ids[rows, column], episodes.logprobs[rows, index] = step.tokens, step.logprobs
         episodes.values[rows, index], episodes.entropy[rows, index] = step.values, step.entropy
-        if hidden is not None and may_keep_frozen_states(episodes, hidden):
+        if (hidden := self.frozen_hidden_states) is not None and may_keep_frozen_states(episodes, hidden):
             if episodes.frozen_hidden_states is None:
                 episodes.frozen_hidden_states = hidden.new_zeros(len(episodes), width - 1, hidden.shape[-1])
-            episodes.frozen_hidden_states[rows, column - hidden.shape[1] : column] = hidden
+            before = torch.arange(-hidden.shape[1], 0, device=rows.device)
+            episodes.frozen_hidden_states[rows[:, None], column[:, None] + before] = hidden
 
 
 def may_keep_frozen_states(episodes: Episodes, some: Tensor) -> bool:

@@ -56,8 +56,9 @@ class GraphDecoder(Decoder):
         self.graph.replay()
         return self.replayed
 
-    def keep(self, rows: Tensor) -> Tensor:
-        return torch.arange(len(self.tokens), device=rows.device) if self.is_static else super().keep(rows)
+    def keep(self, rows: Tensor) -> None:
+        if not self.is_static:
+            super().keep(rows)
 
     def _capture(self) -> None:
         # Not `torch.cuda.graph`, which would collect garbage and empty the allocator's cache for each batch.

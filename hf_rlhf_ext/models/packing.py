@@ -111,8 +111,11 @@ class Packing:
         return max((indices[: common_length(own, ids)] for own, indices in neighbours), key=len)
 
     def saves_work(self) -> bool:
+        return self.is_exact() and len(self) < 0.9 * self.token_indices.numel()
+
+    def is_exact(self) -> bool:
         """A single token is ruled out: `transformers` takes it for a decoding step, and reshapes its heads."""
-        return 1 < len(self) < 0.9 * self.token_indices.numel() and len(self) <= self._most_tokens
+        return 1 < len(self) <= self._most_tokens
 
     def __len__(self) -> int:
         return len(self._ids)

@@ -225,13 +225,13 @@ class Policy:
         return model_inputs(input_ids, attention_mask, self.takes_positions)
 
     def packing(
-        self, input_ids: Tensor, attention_mask: Tensor, to_come: int = 0, earlier: Packing | None = None
+        self, ids: Tensor, mask: Tensor, to_come: int = 0, earlier: Packing | None = None, *, always: bool = False
     ) -> Packing | None:
-        """Where it is exact and saves work, for rows that will grow by `to_come` tokens."""
-        if not self.packs or input_ids.shape[1] + to_come > self.longest_packed_row:
+        """Where it is exact, for rows that will grow by `to_come` tokens; and unless `always`, saves work."""
+        if not self.packs or ids.shape[1] + to_come > self.longest_packed_row:
             return None
-        packing = Packing(input_ids, attention_mask, self.model, earlier)
-        return packing if packing.saves_work() else None
+        packing = Packing(ids, mask, self.model, earlier)
+        return packing if packing.saves_work() or always and packing.is_exact() else None
 
     @contextmanager
     def sampling(self) -> Iterator[None]:

@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 
@@ -52,6 +54,34 @@ def test_a_prompt_gets_the_same_completion_padded_alone_or_without_a_cache(archi
     ] == together
     sampler.policy.use_cache = False
     assert sampler.sample(prompts_of(PROMPTS, uniforms())).ids() == together
+
+
+@pytest.mark.parametrize("interval", [1, 3])
+@pytest.mark.parametrize("seed", range(4))
+def test_rows_that_wait_take_the_places_of_finished_ones_and_get_the_same_completions(monkeypatch, seed, interval):
+    rng, batches = random.Random(seed), []
+    ids = [own for _ in range(8) for own in [rng.choice(PROMPTS)] * rng.randint(1, 4)]
+    prompts = prompts_of(ids, torch.rand(len(ids), 12, generator=torch.Generator().manual_seed(seed)))
+    prompts.max_new_tokens = [rng.choice([1, 5, 12, 12]) for _ in ids]
+    penalty = decoder.logits_processors({"repetition_penalty": 1 + seed % 2})
+    together = make_sampler("llama", processors=penalty).sample(prompts)
+
+    def step(self, uniforms, own=Decoder.step):
+        batches.append(self.num_generated.tolist())
+        return own(self, uniforms)
+
+    monkeypatch.setattr(Decoder, "step", step)
+    monkeypatch.setattr(Decoder, "must_not_wait", interval > 1)
+    monkeypatch.setattr(decoder, "_STEPS_BETWEEN_LOOKS", interval)
+    sampler = make_sampler("llama", batch_size=4, processors=penalty)
+    in_turn, read = sampler.sample(prompts), together.attention_mask[:, 1:] * together.attention_mask[:, :-1] == 1
+    assert max(map(len, batches)) == 4 and any(len(set(counts)) > 1 for counts in batches)
+    assert (
+        in_turn.ids() == together.ids() and in_turn.finished.equal(together.finished) and sampler.policy.packs_prompts
+    )
+    for name in ("logprobs", "values", "entropy"):
+        torch.testing.assert_close(getattr(in_turn, name), getattr(together, name), atol=1e-4, rtol=0)
+    torch.testing.assert_close(*(x.frozen_hidden_states[read] for x in (in_turn, together)), atol=1e-4, rtol=0)
 
 
 def test_a_row_with_less_room_is_cut_off_there_and_the_others_go_on():
