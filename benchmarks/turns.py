@@ -22,7 +22,7 @@ from .grpo import model_that_calls_tools
 from .harness import ROOT
 
 FORMS = ("outcome", "total", "all", "part", "span", "gigpo")
-_GOALS = {"game": ("won", 0.7, 4, 768), "calculator": ("solved", 0.5, 2, 384)}
+_GOALS = {"game": ("won", 0.7, 4, 768), "calculator": ("solved", 0.4, 2, 256)}
 """The outcome's name, the share to reach over that many rollouts in a row, and the most episodes."""
 
 

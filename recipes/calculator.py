@@ -20,13 +20,15 @@ DEFAULTS: dict[str, Any] = {
     "num_generations_eval": 1,
     "per_device_train_batch_size": 16,
     "num_ppo_epochs": 1,
-    "num_layers_unfrozen": 12,
+    "num_layers_unfrozen": 16,
+    "train_attention_only": True,
     "max_completion_length": 160,
     "max_tool_calling_iterations": 2,
     "kl_coef": 0.0,
-    "entropy_coef": 0.05,
+    "entropy_coef": 0.02,
     "stop_credit_at_spans": True,
-    "learning_rate": 4e-5,
+    "learning_rate": 1.5e-4,
+    "warmup_steps": 2,
     "logging_steps": 2,
 }
 DEMONSTRATIONS = 96
