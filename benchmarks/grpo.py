@@ -24,7 +24,6 @@ CASES: dict[str, dict[str, Any]] = (
     if ON_GPU
     else {
         "gsm8k": HEADLINE,
-        "four_updates": HEADLINE | {"updates": 4},
         "long": HEADLINE | {"prompts": 512, "trl_micro_batch": 2},  # to keep TRL's memory near the headline's
         "ragged": HEADLINE | {"prompts": "short", "tokens": 256},
         "queue": HEADLINE | {"prompts": "short", "tokens": 256, "questions": 16, "room": 32},
@@ -32,6 +31,8 @@ CASES: dict[str, dict[str, Any]] = (
         "bf16": HEADLINE | {"bf16": True},
     }
 )
+_LONG = ("ragged", "queue")
+"""Their laps take minutes, so none is spent on warming up."""
 _SYSTEM_PROMPT = (
     "You are a careful tutor. Solve the problem step by step, show each calculation on a line of its own, and end "
     "with the final answer as a number after ####."
@@ -41,14 +42,16 @@ _SHORT_PROMPTS = ["Why is the sky blue?", "How do I boil an egg?", "What is a pr
 
 def main(laps: int, only: list[str]) -> None:
     for name in only or CASES:
-        results = race("grpo", [*(["graphs"] if ON_GPU else []), "ours", "trl"], with_its_model(CASES[name]), laps)
+        sides = [*["graphs"] * ON_GPU, "ours", *["four_updates"] * (name == "gsm8k"), "trl"]
+        results = race("grpo", sides, with_its_model(CASES[name]), laps, warm_up=name not in _LONG)
         report(f"GRPO iteration, {name}: {CASES[name]}", results)
         lengths = (f"{side} {sum(lap['length'] for lap in own) / laps:.0f}" for side, own in results.items())
         print(f"  tokens in a completion: {', '.join(lengths)}", flush=True)
 
 
 def train(side: str, case: dict[str, Any], laps: int) -> None:
-    stopwatch = Stopwatch(case.get("updates", 1))
+    case = case | {"updates": 4 if side == "four_updates" else 1}
+    stopwatch = Stopwatch(case["updates"])
 
     def reward(completion_ids: list[list[int]], **_columns: Any) -> list[float]:
         stopwatch.figures["length"] = sum(map(len, completion_ids)) / len(completion_ids)

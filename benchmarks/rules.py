@@ -25,6 +25,7 @@ from recipes.instructions import PARTS, own_row
 
 from .harness import shared_settings
 from .models import SMOLLM2, model_of, tokenizer_of
+from .race_plot import race_plot
 
 RULES = ("punctuation:no_comma", "change_case:english_lowercase", "keywords:forbidden_words")
 SIDES, FIRST_RATE = ("span", "total", "share", "shuffled", "trl"), 1e-4
@@ -44,6 +45,7 @@ def main(laps: int, only: list[str]) -> None:
         for seed in range(1 if side == "trl" else laps):
             history = run(FOLDER / "race" / f"{side}-{seed}", side, like, rate, seed, MOST_EPISODES)
             print(f"  {side:9}rate {rate:g}, seed {seed}: {_line(history[-1])}", flush=True)
+    (FOLDER / "race.svg").write_text(race_plot(FOLDER / "race", TARGET))
 
 
 @cache

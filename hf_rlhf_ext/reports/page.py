@@ -84,7 +84,7 @@ def comparison_page(runs: Sequence[tuple[str, list[History]]], settings: Mapping
         f"<table><tr><th>Where they differ</th>{''.join(names)}</tr>{''.join(f'<tr>{x}</tr>' for x in rows)}</table>"
     )
     series = [[[entry for entry in history if "episodes" in entry] for history in own] for _, own in runs]
-    note = "<p>Runs that differ only in their seed are drawn as their mean, in a band from the least to the most.</p>"
+    note = "<p>Runs that differ only in their seed make one band, around the mean of those that went that far.</p>"
     charts = _charts("By episodes", series, "episodes"), _charts("By time", series, "seconds")
     return _page("Runs compared", [note, table, *charts])
 
