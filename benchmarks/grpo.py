@@ -132,8 +132,6 @@ def _rows(case: dict[str, Any], tokenizer: Any) -> list[dict[str, Any]]:
     kind = case["prompts"]
     if case["model"] in SHAPES:
         return [{"prompt": random_words(kind, seed)} for seed in range(64)]
-    if kind == "text":
-        return [{"prompt": question} for question in _SHORT_PROMPTS * 4]
     if kind == "calculator":
         return [{"prompt": calculator.problem(seed)["prompt"]} for seed in range(64)]
     if kind == "short":

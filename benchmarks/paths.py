@@ -5,12 +5,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from statistics import median
+from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from transformers import PrinterCallback, TrainerCallback
-from transformers.activations import NewGELUActivation
 
 from hf_rlhf_ext import PPOTrainer
 from hf_rlhf_ext.generation import cache, decoder, turns
@@ -67,9 +67,9 @@ CASES: dict[str, tuple[dict[str, Any], dict[str, Any], dict[str, Switch]]] = {
             "keys written in place": _patched(cache, appended=_copied),
         },
     ),
-    "paragraphs": (
-        HEADLINE | {"prompts": "short", "tokens": 96, "questions": 8, "room": 16},
-        {"stop_strings": [".\n"], "num_layers_unfrozen": 4},
+    "uneven": (
+        HEADLINE | {"prompts": "short", "tokens": 128, "questions": 8, "room": 16},
+        {"stop_strings": [" and"], "num_layers_unfrozen": 4},
         {
             "finished rows leave": _patched(decoder.Decoder, keep=lambda *_: None, _complete=_no_refill),
             "waiting rows join": _patched(decoder.Decoder, _complete=_no_refill),
@@ -84,11 +84,6 @@ CASES: dict[str, tuple[dict[str, Any], dict[str, Any], dict[str, Switch]]] = {
         },
     ),
     "alike": (_SMALL, {"reward": _half_alike}, {"rows with no advantage are left out": _every_row}),
-    "gpt2": (
-        HEADLINE | {"model": "distilbert/distilgpt2", "prompts": "text", "tokens": 36, "group": 2, "questions": 16},
-        {"num_layers_unfrozen": 5},
-        {"GPT-2's activation as one operation": _patched(torch.nn.GELU, forward=NewGELUActivation.forward)},
-    ),
 }
 
 
@@ -115,11 +110,13 @@ def main(laps: int, only: list[str]) -> None:
         case, settings, order = with_its_model(case), dict(settings), [None, *switches.values()] * laps + [None]
         model = model_of(case["model"]) if "num_layers_unfrozen" in settings else None
         reward = settings.pop("reward", arbitrary_scores)
-        trainer = trainer_for("ours", case, len(order) + 1, [], reward, None, model, learning_rate=0, **settings)
+        settings |= {"learning_rate": 0, "log_level": "error", "output_dir": (folder := TemporaryDirectory()).name}
+        trainer = trainer_for("ours", case, len(order) + 1, [], reward, None, model, **settings)
         trainer._needs_kl = lambda: False
         trainer.remove_callback(PrinterCallback)
         trainer.add_callback(watch := Laps(trainer, order, case.get("updates", 1)))
-        trainer.train()
+        with folder:
+            trainer.train()
         with_all, *without = (median(watch.seconds[1:][i :: len(switches) + 1]) for i in range(len(switches) + 1))
         print(f"\n{name}: {with_all:.1f} s a lap with all of them. Without")
         for path, seconds in zip(switches, without, strict=True):

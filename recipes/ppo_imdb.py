@@ -50,7 +50,6 @@ WITH_WARM_UP = {
     "kl_coef": 0.17,
     "kl_target": 15.0,
     "style_weight": 2.0,
-    "sense_weight": 2.0,
 }
 WITH_POSITIVE = {"total_episodes": 768, "kl_coef": 0.1, "kl_target": None}
 WITH_LORA = {"learning_rate": 4e-3}
@@ -60,13 +59,6 @@ SENTENCE_BREAK = re.compile(r"[.!?]\s+(?=\S)")
 FILM_WORD = re.compile(
     r"\b(movie|film|acting|actor|actress|cast|plot|script|story|scene|director|character|performance|ending|dialogue"
     r"|sequel|comedy|cinema)s?\b"
-)
-CONCESSION = re.compile(
-    r"(But|However|Still|Yet|That said|Even so|Nevertheless|Fortunately|Luckily|Thankfully|On the other hand)\b"
-)
-FILM_PART = re.compile(
-    r"\b(?:(acting|actor|actress|actresse|cast|performance)|(plot|script|story|dialogue|writing)|(character)|(ending)"
-    r"|(cinematography|photography|visual|effect|scene|scenery)|(music|score|soundtrack|song)|(director|direction))s?\b"
 )
 
 
@@ -88,9 +80,6 @@ class Arguments(RecipeArguments):
     )
     style_weight: float = field(
         default=0.0, metadata={"help": "Of the rewards for variety, length and topic; 2 after a warm-up."}
-    )
-    sense_weight: float = field(
-        default=0.0, metadata={"help": "Of the reward for turning to another part of the film; 2 after a warm-up."}
     )
 
     def __post_init__(self) -> None:
@@ -209,19 +198,6 @@ def on_topic(completion_texts: list[str], **_columns: Any) -> list[list[Span]]:
     ]
 
 
-@reach("span")
-def sense(completion_texts: list[str], **_columns: Any) -> list[list[Span]]:
-    """A review can turn and not contradict itself: it concedes that another part of the film is good."""
-    rewards: list[list[Span]] = [[] for _ in completion_texts]
-    for spans, text in zip(rewards, completion_texts, strict=True):
-        if found := SENTENCE_BREAK.search(text):
-            first, second, start = text[: found.end()], text[found.end() :], found.end()
-            faulted, praised = ({part.lastindex for part in FILM_PART.finditer(x)} for x in (first, second))
-            spans.append(Span(start, start + 1, -1.5 * (not CONCESSION.match(second))))
-            spans.append(Span(start, len(text), -0.75 * (not praised or bool(praised & faulted))))
-    return rewards
-
-
 def main(argv: list[str] | None = None) -> None:
     script, config = parse_arguments(
         Arguments, PPOConfig, argv, name="ppo_imdb", defaults=DEFAULTS, defaults_for=defaults_for
@@ -244,9 +220,8 @@ def main(argv: list[str] | None = None) -> None:
             "distinct_bigrams": len(set(bigrams)) / max(len(bigrams), 1),
         }
 
-    weights = dict.fromkeys([variety, two_sentences, on_topic], script.style_weight) | {sense: script.sense_weight}
-    style = {function: weight for function, weight in weights.items() if weight}
-    config.reward_weights = [*(config.reward_weights or [1.0]), *style.values()]
+    style = [variety, two_sentences, on_topic] if script.style_weight else []
+    config.reward_weights = [*(config.reward_weights or [1.0]), *[script.style_weight] * len(style)]
 
     start = warmed_up(script, config, reviews, eval_rows) if script.warm_up else script
     model, tokenizer = start.load_model(), start.load_tokenizer()

@@ -69,6 +69,7 @@ class Decoder:
     cache: Any = field(default=None, init=False)
     read: ReadPrompts | None = field(default=None, init=False)
     will_refill: bool = field(default=False, init=False)
+    num_generated: Tensor = field(init=False, repr=False)
     head_weight: Tensor | None = field(default=None, init=False)
     frozen_hidden_states: Tensor | None = field(default=None, init=False)
 

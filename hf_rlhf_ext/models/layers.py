@@ -9,7 +9,6 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from ..records import Model
@@ -54,13 +53,6 @@ def _freeze_all_but(model: nn.Module, modules: list[nn.Module]) -> None:
     for parameter in model.parameters():
         if id(parameter) not in kept:
             parameter.requires_grad_(False)
-
-
-def fuse_gelu(model: nn.Module) -> None:
-    """GPT-2's activation is eight operations, half of which keep a tensor for the backward pass. Torch's is one."""
-    for name, module in list(model.named_modules()):
-        if type(module) is NewGELUActivation:
-            model.set_submodule(name, nn.GELU(approximate="tanh"))
 
 
 def switch_dropout_off(model: nn.Module) -> None:

@@ -58,7 +58,7 @@ def line_chart(title: str, series: Sequence[Sequence[Curve]], unit: str = "episo
 
 def _band(curves: Sequence[Curve]) -> np.ndarray | None:
     """(4, points): x, and there the mean, least and most of the curves."""
-    finite = [np.array(own).T for curve in curves if (own := [(x, y) for x, y in curve if math.isfinite(y)])]
+    finite = [np.array(own).T for curve in curves if (own := sorted((x, y) for x, y in curve if math.isfinite(y)))]
     if not finite:
         return None
     xs = np.unique(np.concatenate([curve[0] for curve in finite]))

@@ -21,7 +21,6 @@ from ..models.critic import Critic, HeadCritic, ValueModel
 from ..models.layers import (
     causal_lm,
     decoder_layers,
-    fuse_gelu,
     train_attention_only,
     train_language_model_only,
     train_top_layers,
@@ -174,7 +173,6 @@ def _choose_trained_weights(model: Model, args: PPOConfig, has_float32_copy: boo
     if args.train_attention_only:
         train_attention_only(model)
     keep_4bit_trainable(model)
-    fuse_gelu(model)
 
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError("No weight of the model is trainable. Load a saved adapter with load_model(folder).")

@@ -226,17 +226,3 @@ def test_a_last_sentence_that_leaves_the_film_pays_on_its_own_last_token_and_not
 def test_a_review_pays_where_it_stops_too_soon_or_starts_a_third_sentence():
     texts, finished = [" bad.", " bad and", " bad. Good.", " bad. Good! And"], [True, False, True, False]
     assert ppo_imdb.two_sentences(texts, finished) == [-2, 0, 0, [(12, 13, -2)]]
-
-
-@pytest.mark.parametrize(
-    "second, fines",
-    [
-        ("But the cast is good.", [0, 0]),
-        ("The songs are good.", [-1.5, 0]),
-        ("Still, the script is good.", [0, -0.75]),
-        ("Butter makes a great film.", [-1.5, -0.75]),
-    ],
-)
-def test_a_review_makes_sense_if_it_concedes_another_part_of_the_film(second, fines):
-    two, one = ppo_imdb.sense([f" a bad plot. {second}", " a bad plot."])
-    assert two == [(13, 14, fines[0]), (13, 13 + len(second), fines[1])] and one == []

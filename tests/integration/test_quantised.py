@@ -7,7 +7,6 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from hf_rlhf_ext import DPOConfig, DPOTrainer, load_model
-from hf_rlhf_ext.models.layers import fuse_gelu
 from hf_rlhf_ext.models.loading import merge_adapter
 from tests.tiny import byte_tokenizer, tiny_model
 from tests.tiny_ppo import assert_same_weights, logged, make_trainer, weights
@@ -93,7 +92,6 @@ def test_under_lora_only_the_adapter_is_copied_and_the_reference_is_the_base_mod
     with reference.reference_weights():
         found = trainer.model.eval()(ids).logits
     base = tiny_model("gpt2", byte_tokenizer())
-    fuse_gelu(base)
     assert torch.equal(found, base(ids).logits)
     assert not torch.equal(found, trainer.model(ids).logits)
 
