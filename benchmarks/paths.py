@@ -83,6 +83,7 @@ CASES: dict[str, tuple[dict[str, Any], dict[str, Any], dict[str, Switch]]] = {
             "the frozen blocks' output": _policy(frozen_layers=None),
         },
     ),
+    "long": (_SMALL | {"prompts": 512}, {}, {"keys written in place": _patched(cache, appended=_copied)}),
     "alike": (_SMALL, {"reward": _half_alike}, {"rows with no advantage are left out": _every_row}),
 }
 
