@@ -135,7 +135,8 @@ def _rows(case: dict[str, Any], tokenizer: Any) -> list[dict[str, Any]]:
     if kind == "calculator":
         return [{"prompt": calculator.problem(seed)["prompt"]} for seed in range(64)]
     if kind == "short":
-        return [{"prompt": [{"role": "user", "content": question}]} for question in _SHORT_PROMPTS * 4]
+        repeated = _SHORT_PROMPTS * -(-case["questions"] // len(_SHORT_PROMPTS))
+        return [{"prompt": [{"role": "user", "content": question}]} for question in repeated]
 
     def chat(question: str) -> list[dict[str, str]]:
         return [{"role": "system", "content": _SYSTEM_PROMPT}, {"role": "user", "content": question}]

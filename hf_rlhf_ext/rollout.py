@@ -131,6 +131,11 @@ class Episodes:
         return self.attention_mask[:, -self.loss_mask.shape[1] :].bool()
 
     @property
+    def read_mask(self) -> Tensor:
+        """(batch, P + T - 1), true on all of a row's tokens but its last, which predicts nothing."""
+        return (self.attention_mask[:, :-1] * self.attention_mask[:, 1:]).bool()
+
+    @property
     def targets(self) -> Tensor:
         """The trained tokens of all rows, flattened."""
         return self.input_ids[:, -self.loss_mask.shape[1] :][self.loss_mask]

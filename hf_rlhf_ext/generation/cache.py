@@ -75,7 +75,7 @@ class ReadPrompts:
 
     def extended(self, name: Any, new: Tensor) -> Tensor:
         """All of those states (..., tokens, size), with the `new` tokens'."""
-        self.states[name] = torch.cat([self.states[name], new], -2) if name in self.states else new
+        self.states[name] = torch.cat([self.states[name], new], -2) if name in self.states else new.contiguous()
         return self.states[name]
 
 
@@ -123,7 +123,7 @@ class PackedCache:
 
     def _read_prompts(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         key, value = (
-            self.with_earlier((len(self.layers), index), self.packing.unrepeated(x).to(value.dtype).contiguous())
+            self.with_earlier((len(self.layers), index), self.packing.unrepeated(x).to(value.dtype))
             for index, x in enumerate((key, value))
         )
         self.layers.append([(x[0][:, self.indices].transpose(0, 1),) * 2 for x in (key, value)])

@@ -107,7 +107,7 @@ class TurnSampler:
             each.extend(ids, sampled=True)
             each.messages.append(message)
             each.finished = ended
-        hidden, was_read = turns.frozen_hidden_states, _read_positions(turns)
+        hidden, was_read = turns.frozen_hidden_states, turns.read_mask
         for index, each in enumerate(going.values()):
             each.frozen_hidden_states = None if hidden is None else hidden[index, was_read[index]]
         known = ["logprobs", "entropy"] if turns.has_logprobs and not self.with_values else []
@@ -131,11 +131,6 @@ class TurnSampler:
         return episode.finished
 
 
-def _read_positions(episodes: Episodes) -> Tensor:
-    """(batch, P + T - 1), true on all of a row's tokens but its last."""
-    return (episodes.attention_mask[:, :-1] * episodes.attention_mask[:, 1:]).bool()
-
-
 def _recorded(prompts: Prompts, episodes: list[Trajectory], device: torch.device) -> Episodes:
     prompts = replace(prompts, ids=[each.prompt_ids for each in episodes])
     sessions = [each.session for each in episodes]
@@ -147,7 +142,7 @@ def _recorded(prompts: Prompts, episodes: list[Trajectory], device: torch.device
     record.has_logprobs = "logprobs" in episodes[0].records
     hidden = [each.frozen_hidden_states for each in episodes if each.frozen_hidden_states is not None]
     if len(hidden) == len(episodes) and may_keep_frozen_states(record, hidden[0]):
-        was_read = _read_positions(record)
+        was_read = record.read_mask
         record.frozen_hidden_states = hidden[0].new_zeros(*was_read.shape, hidden[0].shape[1])
         record.frozen_hidden_states[was_read] = torch.cat(hidden)
     record.columns = {

@@ -118,7 +118,7 @@ class Policy:
             )
             return self.predict(positions, columns, engine=engine, output_router_logits=True, **whole)
         inputs, hidden = self.inputs(ids, mask), episodes.frozen_hidden_states
-        if packing := self.packing(ids, mask * episodes.attention_mask[:, 1:]):  # a row's last token predicts nothing
+        if packing := self.packing(ids, episodes.read_mask):
             inputs, positions = packing.inputs(), packing.token_indices.flatten()[positions]
             hidden = None if hidden is None else hidden.flatten(0, 1)[None, packing.origins]
         with nullcontext() if self.frozen_layers is None or hidden is None else self.frozen_layers.replaying(hidden):
