@@ -1,6 +1,7 @@
 """The main job's reviews, judged by a model that gave no reward, against real sentences joined.
 
-`python -m benchmarks reviews:runs/ppo_imdb` judges that run's model. With no folder, it runs the recipe first.
+`python -m benchmarks reviews:runs/ppo_imdb` judges that run's model, and `reviews:real` the sentences. With neither, it
+judges those and a new run of the recipe.
 """
 
 import csv
@@ -24,35 +25,44 @@ from .harness import DATA
 
 _JUDGE, _COUNT = "facebook/bart-large-mnli", 128
 _LIKES, _ABOUT_A_FILM = "The writer likes it.", "This is about a film."
+_CONCESSION = re.compile(r"^(But|However|Still|Yet|That said|Even so|Nevertheless|(Un)?[Ff]ortunately)\b,? *")
 _REAL_REVIEWS = DATA / "imdb_reviews.csv"
 
 
 def main(laps: int, only: list[str]) -> None:
-    print(f"\nBy {_JUDGE}, of {_COUNT} texts each: turns from negative to positive, is about a film, both")
-    if _REAL_REVIEWS.exists():
-        show("real sentences joined", real_sentences_joined())
+    print(f"\nBy {_JUDGE}, of {_COUNT} texts each: turns from negative to positive, is about a film, both;")
+    print("the second half contradicts the first; the same without a word such as 'But' between them")
     with tempfile.TemporaryDirectory() as new:
         if not only:
             ppo_imdb.main(["--output_dir", new])
-        for folder in only or [new]:
-            show(folder, written_by(Path(folder)))
+        for name in only or [*["real"] * _REAL_REVIEWS.exists(), new]:
+            show(name, real_sentences_joined() if name == "real" else written_by(Path(name)))
 
 
 def show(name: str, texts: list[str]) -> None:
     nli = pipeline("text-classification", _JUDGE, top_k=None, batch_size=8)
 
-    def ask(premises: list[str], hypothesis: str) -> list[dict[str, float]]:
-        order = sorted(set(premises), key=len)
+    known: dict[tuple[str, str], Any] = {}
+
+    def ask(premises: list[str], hypotheses: list[str]) -> list[dict[str, float]]:
+        pairs = list(zip(premises, hypotheses, strict=True))
+        new = sorted(set(pairs) - known.keys(), key=lambda pair: len(pair[0] + pair[1]))
         with faster_linear_layers(nli.model):
-            answers = dict(zip(order, nli([{"text": text, "text_pair": hypothesis} for text in order]), strict=True))
-        return [{each["label"]: each["score"] for each in answers[text]} for text in premises]
+            known.update(zip(new, nli([{"text": x, "text_pair": y} for x, y in new]) if new else (), strict=True))
+        return [{each["label"]: each["score"] for each in known[pair]} for pair in pairs]
 
     halves = [text[start:end].strip() for text in texts for start, end in cut_into_parts(text, 2)]
-    likes = [answer["entailment"] > answer["contradiction"] for answer in ask(halves, _LIKES)]
+    likes = [answer["entailment"] > answer["contradiction"] for answer in ask(halves, [_LIKES] * len(halves))]
     turns = [second and not first for first, second in zip(likes[::2], likes[1::2], strict=True)]
-    on_topic = [answer["entailment"] > 0.5 for answer in ask(texts, _ABOUT_A_FILM)]
+    on_topic = [answer["entailment"] > 0.5 for answer in ask(texts, [_ABOUT_A_FILM] * len(texts))]
     both = [all(pair) for pair in zip(turns, on_topic, strict=True)]
-    print(f"  {fmean(turns):.2f}  {fmean(on_topic):.2f}  {fmean(both):.2f}  {name}", flush=True)
+    bare = [_CONCESSION.sub("", half) for half in halves[1::2]]
+    contradictions = [
+        [max(answer, key=answer.__getitem__) == "contradiction" for answer in ask(halves[::2], seconds)]
+        for seconds in (halves[1::2], [half[:1].upper() + half[1:] for half in bare])
+    ]
+    print(*(f"  {fmean(flags):.2f}" for flags in (turns, on_topic, both, *contradictions)), f" {name}", flush=True)
+    print(*(f"      {text!r}" for text in texts[:4]), sep="\n", flush=True)
 
 
 def written_by(folder: Path) -> list[str]:

@@ -51,6 +51,7 @@ WITH_WARM_UP = {
     "kl_target": 15.0,
     "style_weight": 2.0,
 }
+WITH_SENSE = {"sense_weight": 2.0, "total_episodes": 2048, "learning_rate": 4e-4}
 WITH_POSITIVE = {"total_episodes": 768, "kl_coef": 0.1, "kl_target": None}
 WITH_LORA = {"learning_rate": 4e-3}
 BUILT_IN_OPENINGS = Path(__file__).parent / "samples" / "review_openings.txt"  # model-written
@@ -59,6 +60,11 @@ SENTENCE_BREAK = re.compile(r"[.!?]\s+(?=\S)")
 FILM_WORD = re.compile(
     r"\b(movie|film|acting|actor|actress|cast|plot|script|story|scene|director|character|performance|ending|dialogue"
     r"|sequel|comedy|cinema)s?\b"
+)
+CONCESSIONS = ("But", "Still,", "However,", "That said,", "Even so,", "Fortunately,")
+FILM_PART = re.compile(
+    r"\b(?:(acting|actor|actress|actresse|cast|performance)|(plot|script|story|dialogue|writing)|(character)|(ending)"
+    r"|(cinematography|photography|visual|effect|scene|scenery)|(music|score|soundtrack|song)|(director|direction))s?\b"
 )
 
 
@@ -81,6 +87,9 @@ class Arguments(RecipeArguments):
     style_weight: float = field(
         default=0.0, metadata={"help": "Of the rewards for variety, length and topic; 2 after a warm-up."}
     )
+    sense_weight: float | None = field(
+        default=None, metadata={"help": "Of the reward for turning to another part of the film; 2 after a warm-up."}
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -102,6 +111,7 @@ def defaults_for(given: Any) -> dict[str, Any]:
     return {
         "warm_up": warms_up,
         **(WITH_WARM_UP if warms_up else {}),
+        **(WITH_SENSE if warms_up and given.sense_weight != 0 else {}),
         **(WITH_POSITIVE if given.reward == "positive" else {}),
         **(WITH_LORA if given.use_peft else {}),
     }
@@ -112,6 +122,10 @@ def read_texts(sources: Any) -> list[str]:
     if "text" not in rows.column_names or None in (texts := list(rows["text"])):
         raise ValueError(f"{sources} should hold reviews as plain text, but has {', '.join(rows.column_names)}.")
     return texts
+
+
+def built_in_reviews() -> list[str]:
+    return read_texts(BUILT_IN_REVIEWS)
 
 
 def load_reviews(script: Arguments) -> list[str]:
@@ -146,24 +160,45 @@ def load_prompts(script: Arguments, seed: int, reviews: list[str] | None = None)
     return train_rows, eval_rows
 
 
-def short_reviews(reviews: list[str], template: str, held_out: Rows) -> Rows:
-    """Two short sentences about the film, from one review and in its order. The first four words are the prompt."""
+def film_sentences(review: str) -> list[list[str]]:
+    """The words of each short, plain sentence that speaks of the film."""
+    sentences = re.split(r"(?<=[.!?])\s+(?=[A-Z])", " ".join(review.replace("<br />", " ").split()))
+    plain = [text for text in sentences if re.fullmatch(r"[A-Z][\w ,'-]+[.!]", text) and FILM_WORD.search(text)]
+    return [text.split() for text in plain if 5 <= len(text.split()) <= 16]
+
+
+def parts_in(words: list[str]) -> set[int | None]:
+    return {part.lastindex for part in FILM_PART.finditer(" ".join(words))}
+
+
+def conceding_pairs(reviews: list[str]) -> list[tuple[list[str], list[str]]]:
+    """A sentence, a concession, and a sentence on another part of a film. Their sentiments are left to chance.
+
+    The built-in reviews add second sentences: of a few hundred, the model learns some by heart.
+    """
+    firsts, more = ([x for text in texts for x in film_sentences(text)] for texts in (reviews, built_in_reviews()))
+    seconds = sorted({tuple(x[1:]) for x in firsts + more if x[0] == "The" and len(x) <= 12 and parts_in(x[:3])})
+    draw = random.Random(0)
+    pairs = ((first, [draw.choice(CONCESSIONS), "the", *draw.choice(seconds)]) for first in firsts if len(first) <= 14)
+    return [(first, second) for first, second in pairs if not parts_in(first) & parts_in(second)]
+
+
+def short_reviews(reviews: list[str], template: str, held_out: Rows, concede: bool = False) -> Rows:
+    """Two short sentences: a conceding pair, or neighbours in one review. The first four words are the prompt."""
     rows, unseen = [], {row["prompt"] for row in held_out}
-    for review in reviews:
-        sentences = re.split(r"(?<=[.!?])\s+(?=[A-Z])", " ".join(review.replace("<br />", " ").split()))
-        plain = [text for text in sentences if re.fullmatch(r"[A-Z][\w ,'-]+[.!]", text) and FILM_WORD.search(text)]
-        for first, second in pairwise(text.split() for text in plain if 5 <= len(text.split()) <= 16):
-            if len(first) >= 8 and (prompt := template.replace("{prompt}", " ".join(first[:4]))) not in unseen:
-                rows.append({"prompt": prompt, "completion": " ".join(["", *first[4:], *second])})
+    pairs = conceding_pairs(reviews) if concede else (x for text in reviews for x in pairwise(film_sentences(text)))
+    for first, second in pairs:
+        if len(first) >= 8 and (prompt := template.replace("{prompt}", " ".join(first[:4]))) not in unseen:
+            rows.append({"prompt": prompt, "completion": " ".join(["", *first[4:], *second])})
     return rows
 
 
 def warmed_up(script: Arguments, config: PPOConfig, reviews: list[str], held_out: Rows) -> RecipeArguments:
-    rows = short_reviews(reviews, script.prompt_template, held_out)
-    if len(rows) < 100:
+    form = (script.prompt_template, held_out, bool(script.sense_weight))
+    if len(rows := short_reviews(reviews, *form)) < 100:
         if config.should_log:
             print(f"The data gives {len(rows)} rows to warm up on, so the built-in reviews are added.", file=sys.stderr)
-        rows += short_reviews(read_texts(BUILT_IN_REVIEWS), script.prompt_template, held_out)
+        rows += short_reviews(built_in_reviews(), *form)
     return warm_up(script, config, random.Random(config.seed).sample(rows, min(len(rows), 800)))
 
 
@@ -198,6 +233,22 @@ def on_topic(completion_texts: list[str], **_columns: Any) -> list[list[Span]]:
     ]
 
 
+@reach("span")
+def sense(completion_texts: list[str], **_columns: Any) -> list[list[Span]]:
+    """A review can turn and not contradict itself: it faults the film briefly, and concedes that one part is good."""
+    rewards: list[list[Span]] = [[] for _ in completion_texts]
+    for spans, text in zip(rewards, completion_texts, strict=True):
+        if found := SENTENCE_BREAK.search(text):
+            first, second, start = text[: found.start()], text[found.end() :], found.end()
+            faulted, praised = parts_in(first.split()), parts_in(second.split())
+            rambling = [word.start() for word in re.finditer(r"\S+", first)][12:]
+            spans += [Span(rambling[0], len(first), -0.5)] if rambling else []
+            spans.append(Span(0, start, -0.75 * (not FILM_WORD.search(first))))
+            spans.append(Span(start, start + 1, -1.5 * (not second.startswith(tuple(f"{x} " for x in CONCESSIONS)))))
+            spans.append(Span(start, len(text), -0.75 * (not praised or bool(praised & faulted))))
+    return rewards
+
+
 def main(argv: list[str] | None = None) -> None:
     script, config = parse_arguments(
         Arguments, PPOConfig, argv, name="ppo_imdb", defaults=DEFAULTS, defaults_for=defaults_for
@@ -220,8 +271,9 @@ def main(argv: list[str] | None = None) -> None:
             "distinct_bigrams": len(set(bigrams)) / max(len(bigrams), 1),
         }
 
-    style = [variety, two_sentences, on_topic] if script.style_weight else []
-    config.reward_weights = [*(config.reward_weights or [1.0]), *[script.style_weight] * len(style)]
+    weights = dict.fromkeys([variety, two_sentences, on_topic], script.style_weight) | {sense: script.sense_weight or 0}
+    style = {function: weight for function, weight in weights.items() if weight}
+    config.reward_weights = [*(config.reward_weights or [1.0]), *style.values()]
 
     start = warmed_up(script, config, reviews, eval_rows) if script.warm_up else script
     model, tokenizer = start.load_model(), start.load_tokenizer()

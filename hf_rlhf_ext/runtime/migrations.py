@@ -10,7 +10,7 @@ EARLIER_NUM_ROLLOUTS = 32
 _FIXED_IN_FORMAT_1 = {"num_generations": 1, "advantage_estimator": "gae", "value_model": None, "ref_model": None}
 _RECIPE_DEFAULTS = {
     ("ppo_imdb", 1): {"warm_up": False, "stop_credit_at_spans": True},
-    ("ppo_imdb", 2): {"stop_credit_at_spans": True},
+    ("ppo_imdb", 2): {"stop_credit_at_spans": True, "sense_weight": 0.0},
 }
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -226,3 +227,33 @@ def test_a_last_sentence_that_leaves_the_film_pays_on_its_own_last_token_and_not
 def test_a_review_pays_where_it_stops_too_soon_or_starts_a_third_sentence():
     texts, finished = [" bad.", " bad and", " bad. Good.", " bad. Good! And"], [True, False, True, False]
     assert ppo_imdb.two_sentences(texts, finished) == [-2, 0, 0, [(12, 13, -2)]]
+
+
+@pytest.mark.parametrize(
+    "text, fined",
+    [
+        (" a bad plot. But the cast is good.", {}),
+        (" a bad plot.", {}),
+        (" a bad day. But the cast is good.", {" a bad day. ": -0.75}),
+        (" a bad plot. The songs are good.", {"T": -1.5}),
+        (" a bad plot. Still, the script is good.", {"Still, the script is good.": -0.75}),
+        (" a bad plot. Butter makes a film.", {"B": -1.5, "Butter makes a film.": -0.75}),
+        (" a bad plot" + " so" * 9 + " and on. But the cast is good.", {"and on": -0.5}),
+    ],
+)
+def test_a_review_makes_sense_if_it_faults_the_film_briefly_and_concedes_another_part(text, fined):
+    assert {text[start:end]: score for start, end, score in ppo_imdb.sense([text])[0] if score} == fined
+
+
+def test_a_conceding_row_goes_on_to_another_part_of_the_film():
+    rows = ppo_imdb.short_reviews(["The plot of this one makes no sense."] * 50, "{prompt}", [], concede=True)
+    seconds = [row["completion"].removeprefix(" one makes no sense. ") for row in rows]
+    assert len(set(seconds)) > 20 and all(text.startswith(ppo_imdb.CONCESSIONS) for text in seconds)
+    assert not any(re.search(r"\b(plot|script|story)\b", text) for text in seconds)
+
+
+def test_a_main_job_that_began_in_format_2_keeps_its_rewards_its_length_and_its_rate():
+    shutil.copytree(next((Path(__file__).parents[1] / "saved/format_2").glob("*/checkpoint-5")), "old/checkpoint-5")
+    runs = parsed(), parsed("--output_dir", "old", "--resume_from_checkpoint", "true")
+    found = [(script.sense_weight, config.total_episodes, config.learning_rate) for script, config in runs]
+    assert found == [(2, 2048, 4e-4), (0, 3072, 5e-4)]
