@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from .data.loading import balance_difficulty as balance_difficulty
     from .data.loading import load_rows as load_rows
     from .data.loading import split_rows as split_rows
+    from .models.adapters import merge_adapter as merge_adapter
     from .models.loading import load_model as load_model
-    from .models.loading import merge_adapter as merge_adapter
     from .rl.config import PPOConfig as PPOConfig
     from .rl.grpo import GRPOTrainer as GRPOTrainer
     from .rl.grpo_config import GRPOConfig as GRPOConfig
@@ -41,7 +41,7 @@ _MODULES = {
     "balance_difficulty": "data.loading",
     "load_model": "models.loading",
     "load_rows": "data.loading",
-    "merge_adapter": "models.loading",
+    "merge_adapter": "models.adapters",
     "split_rows": "data.loading",
 }
 

@@ -104,10 +104,8 @@ class ToolFormat(ChatFormat):
         opening, self._closing = (marks.get(f"{x}_pattern") or re.escape(marks.get(x, "")) for x in ("open", "close"))
         self._attempt = "|".join(filter(None, [opening, _MARK_OF_A_CALL]))
         argument = marks.get("content_args", {}).get("tag_pattern", "")
-        self._call, self._argument = (
-            f"(?s)(?:{opening})(?P<inside>.*?)(?:{self._closing})",
-            argument * (argument[:1] == "<"),
-        )
+        self._call = f"(?s)(?:{opening})(?P<inside>.*?)(?:{self._closing})"
+        self._argument = argument * (argument[:1] == "<")
         self._read = self._unread = 0
 
     def parse(self, before: list[int], ids: list[int], schemas: list[dict[str, Any]]) -> tuple[Message, list[Message]]:

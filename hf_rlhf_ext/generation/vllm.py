@@ -115,10 +115,8 @@ def sampling_settings(stopping: Stopping, temperature: float, given: dict[str, A
 
 def settings_of_rows(prompts: Prompts) -> list[dict[str, int]]:
     """With one seed for all, vLLM would give a group's equal prompts equal samples."""
-    shared, rows = (
-        {"temperature": 0} if prompts.greedy else {},
-        zip(prompts.uniforms, prompts.max_new_tokens, strict=True),
-    )
+    shared = {"temperature": 0} if prompts.greedy else {}
+    rows = zip(prompts.uniforms, prompts.max_new_tokens, strict=True)
     return [shared | {"seed": zlib.crc32(own.numpy().tobytes()), "max_tokens": limit} for own, limit in rows]
 
 

@@ -1,4 +1,4 @@
-"""Making sure that a saved adapter loads as the model that it was trained in."""
+"""Keeping a trained adapter: beside the very base model that it was trained in, or merged into that."""
 
 import json
 import shutil
@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import get_base_model_state_dict, get_peft_model_state_dict, set_peft_model_state_dict
 from safetensors import safe_open
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
 from ..records import Model
 from ..terminal import get_logger
 from .layers import causal_lm
-from .loading import BASE_FOLDER, NEW_HEADS
+from .loading import BASE_FOLDER, NEW_HEADS, with_adapter
 
 logger = get_logger(__name__)
 
@@ -29,8 +31,6 @@ def settle_base(model: Model, tokenizer: Any, output_dir: Path) -> str | None:
     That is so after merging, new tokens or an initialisation such as PiSSA's, and for a model made in memory. Raises if
     what is trained would not be saved. Gives None for an adapter that adds no layers, such as a soft prompt.
     """
-    from peft import get_base_model_state_dict, get_peft_model_state_dict
-
     if model.active_peft_config.is_prompt_learning:
         return None
     weights = {name: x for name, x in get_base_model_state_dict(model).items() if not name.startswith("value_head.")}
@@ -103,3 +103,38 @@ def _saved_tensors(name: str) -> Iterator[Tensor]:
     for path in files:
         with safe_open(path, "pt") as file:
             yield from (x for key in file.offset_keys() if (x := file.get_tensor(key)).is_floating_point())
+
+
+def merge_adapter(model: Model) -> Any:
+    """A plain `transformers` model that computes what `model` and its adapter do. `model` is used up.
+
+    Quantised weights are first made floats again: merged into them, the adapter's small changes would be rounded away.
+    """
+    if getattr(model, "is_quantized", False):
+        adapter, config = get_peft_model_state_dict(model), model.active_peft_config
+        model = with_adapter(_dequantized(model.unload()), config, config.task_type)
+        set_peft_model_state_dict(model, adapter)
+    lm = causal_lm(model)
+    embeddings, head = lm.get_input_embeddings(), lm.get_output_embeddings()
+    if head is not None and any(next(layer.children(), None) is not None for layer in (embeddings, head)):
+        # An adapter on one of two tied layers would be merged into both.
+        shared = {weight.data_ptr() for weight in embeddings.parameters()}
+        for layer in head.modules():
+            weight = dict(layer.named_parameters(recurse=False)).get("weight")
+            if weight is not None and weight.data_ptr() in shared:
+                layer.weight = nn.Parameter(weight.detach().clone(), weight.requires_grad)
+        lm.config.tie_word_embeddings = lm.config.get_text_config().tie_word_embeddings = False
+        lm.all_tied_weights_keys = {}
+    return model.merge_and_unload().requires_grad_()  # peft leaves it frozen
+
+
+def _dequantized(model: Model) -> Any:
+    model = model.dequantize()
+    # That leaves `Linear` where GPT-2 has `Conv1D`, whose weight is the transpose, and the saved file would not load.
+    with torch.device("meta"):
+        original = type(model)(model.config)
+    for name, module in original.named_modules():
+        if isinstance(module, Conv1D) and isinstance(linear := model.get_submodule(name), nn.Linear):
+            module.weight, module.bias = nn.Parameter(linear.weight.T.contiguous()), linear.bias
+            model.set_submodule(name, module)
+    return model

@@ -1,17 +1,17 @@
-"""Loading a model: whole, quantised, with a new adapter or a saved one, or with the adapter merged in."""
+"""Loading a model: whole, quantised, with a new adapter or a saved one, or as a value model."""
 
 import copy
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from accelerate import PartialState
-from peft import PeftConfig
-from torch import nn
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as DEFAULT_TARGETS
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -74,8 +74,6 @@ def load_model(
         load_in_8bit, load_in_4bit: Quantise the base model with bitsandbytes. Needs an adapter.
         dtype: Of the weights. Small updates vanish in 16-bit ones, so the default is float32 whatever was saved.
     """
-    from peft import LoraConfig, PeftModel
-
     if task not in _TASKS:
         raise ValueError(f"task is {task!r}; expected one of {', '.join(_TASKS)}.")
     if load_in_8bit and load_in_4bit:
@@ -173,6 +171,13 @@ def train_in_float32(model: Model) -> bool:
     return True
 
 
+def undo_bfloat16(model: Model, earlier: Mapping[torch.Tensor, torch.Tensor]) -> None:
+    """The same after TRL's DPO has cast an adapter on quantised weights. `earlier` holds its values from before."""
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = earlier.get(parameter, parameter.data).to(parameter.device, torch.float32)
+
+
 def _pretrained(task: Task, name: str, **kwargs: Any) -> Any:
     """A language model that is loaded as a classifier gets a new head on purpose, so that alone is not reported."""
     kwargs = {key: value for key, value in kwargs.items() if key != "quantization_config" or value is not None}
@@ -196,8 +201,6 @@ def _pretrained(task: Task, name: str, **kwargs: Any) -> Any:
 
 def load_with_its_head(name: str | Path) -> Any:
     """A saved language model, reward model or value model, whole or an adapter, as what it is."""
-    from peft import PeftConfig
-
     try:
         config = load_config(str(name))
     except ValueError:
@@ -273,8 +276,6 @@ def quantization(in_8bit: bool, dtype: torch.dtype | str) -> BitsAndBytesConfig:
 
 def with_adapter(model: Model, peft_config: PeftConfig, peft_task: str = "CAUSAL_LM") -> Any:
     """`model` with a new adapter."""
-    from peft import get_peft_model
-
     config = fitted_to(model, peft_config)
     config.task_type = peft_task
     if peft_task != "CAUSAL_LM" and getattr(config, "target_modules", None) == "all-linear":
@@ -284,8 +285,6 @@ def with_adapter(model: Model, peft_config: PeftConfig, peft_task: str = "CAUSAL
 
 def fitted_to(model: Model, peft_config: PeftConfig) -> Any:
     """A copy of `peft_config`, with the settings that follow from `model`, which may be a name."""
-    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as DEFAULT_TARGETS
-
     config, modules = copy.deepcopy(peft_config), [] if isinstance(model, str) else list(model.modules())
     if config.peft_type == "LORA" and not (config.target_modules or config.target_parameters):
         targets = DEFAULT_TARGETS.get((load_config(model) if isinstance(model, str) else model.config).model_type)
@@ -295,44 +294,6 @@ def fitted_to(model: Model, peft_config: PeftConfig) -> Any:
     if hasattr(config, "fan_in_fan_out") and any(isinstance(module, Conv1D) for module in modules):
         config.fan_in_fan_out = True
     return config
-
-
-def merge_adapter(model: Model) -> Any:
-    """A plain `transformers` model that computes what `model` and its adapter do. `model` is used up.
-
-    Quantised weights are first made floats again: merged into them, the adapter's small changes would be rounded away.
-    """
-    from peft import get_peft_model_state_dict, set_peft_model_state_dict
-
-    if getattr(model, "is_quantized", False):
-        adapter, config = get_peft_model_state_dict(model), model.active_peft_config
-        model = with_adapter(_dequantized(model.unload()), config, config.task_type)
-        set_peft_model_state_dict(model, adapter)
-    lm = causal_lm(model)
-    embeddings, head = lm.get_input_embeddings(), lm.get_output_embeddings()
-    if head is not None and any(next(layer.children(), None) is not None for layer in (embeddings, head)):
-        # An adapter on one of two tied layers would be merged into both.
-        shared = {weight.data_ptr() for weight in embeddings.parameters()}
-        for layer in head.modules():
-            if (
-                weight := dict(layer.named_parameters(recurse=False)).get("weight")
-            ) is not None and weight.data_ptr() in shared:
-                layer.weight = nn.Parameter(weight.detach().clone(), weight.requires_grad)
-        lm.config.tie_word_embeddings = lm.config.get_text_config().tie_word_embeddings = False
-        lm.all_tied_weights_keys = {}
-    return model.merge_and_unload().requires_grad_()  # peft leaves it frozen
-
-
-def _dequantized(model: Model) -> Any:
-    model = model.dequantize()
-    # That leaves `Linear` where GPT-2 has `Conv1D`, whose weight is the transpose, and the saved file would not load.
-    with torch.device("meta"):
-        original = type(model)(model.config)
-    for name, module in original.named_modules():
-        if isinstance(module, Conv1D) and isinstance(linear := model.get_submodule(name), nn.Linear):
-            module.weight, module.bias = nn.Parameter(linear.weight.T.contiguous()), linear.bias
-            model.set_submodule(name, module)
-    return model
 
 
 @contextmanager
@@ -363,22 +324,23 @@ def record_settings(model: Model, step_separator: str, kinds: Sequence[str] = ()
     model.config.architectures = [type(causal_lm(model)).__name__]
 
 
-def span_kinds(config: PreTrainedConfig) -> list[str]:
-    """The labels of a span model's classes after the first; none for any other model."""
+def _saved_settings(config: PreTrainedConfig) -> dict[str, Any]:
     settings = getattr(config, _KEY, None) or {}
     check_version(settings.get("format_version", 1), _FORMAT, "This value model")
-    return settings.get("span_kinds", [])
+    return settings
+
+
+def span_kinds(config: PreTrainedConfig) -> list[str]:
+    """The labels of a span model's classes after the first; none for any other model."""
+    return _saved_settings(config).get("span_kinds", [])
+
+
+def saved_separator(config: PreTrainedConfig) -> str:
+    return _saved_settings(config).get("step_separator", "\n\n")
 
 
 def is_value_model(config: PreTrainedConfig) -> bool:
     return hasattr(config, _KEY)
-
-
-def saved_separator(config: PreTrainedConfig) -> str:
-    """The model's step separator; a blank line if it has saved none."""
-    settings = getattr(config, _KEY, None) or {"format_version": _FORMAT, "step_separator": "\n\n"}
-    check_version(settings["format_version"], _FORMAT, "This value model")
-    return settings["step_separator"]
 
 
 def save_beside_adapter(config: PreTrainedConfig, folder: str | Path) -> None:

@@ -112,10 +112,8 @@ class Policy:
         """The prediction for each of `episodes.targets`. `engine` is the model as DDP, DeepSpeed or FSDP wrapped it."""
         (ids, mask), (positions, columns) = episodes.model_inputs(), episodes.logit_positions()
         if with_aux_loss:  # it is over every token of every row, in every layer
-            whole, positions = (
-                self.inputs(episodes.input_ids, episodes.attention_mask),
-                positions + positions // ids.shape[1],
-            )
+            whole = self.inputs(episodes.input_ids, episodes.attention_mask)
+            positions = positions + positions // ids.shape[1]
             return self.predict(positions, columns, engine=engine, output_router_logits=True, **whole)
         inputs, hidden = self.inputs(ids, mask), episodes.frozen_hidden_states
         if packing := self.packing(ids, episodes.read_mask):
@@ -492,15 +490,10 @@ class Reference:
     def reference_weights(self) -> Iterator[None]:
         model, device = self.policy.model, self.policy.device
         parameters = {name: model.get_parameter(name) for name in self.weights}
-        as_kept = (
-            self.halved & parameters.keys() & autocast_weights(model).keys()
-            if torch.is_autocast_enabled(device.type)
-            else set()
-        )
+        is_autocast = torch.is_autocast_enabled(device.type)
+        as_kept = self.halved & parameters.keys() & autocast_weights(model).keys() if is_autocast else set()
         weights = {name: self.weights[name].to(device if name in as_kept else p) for name, p in parameters.items()}
-        if (
-            self.ref_policy is None
-        ):  # they are needed for every rollout, so they stay where the engine has put the model
+        if self.ref_policy is None:  # every rollout needs them, so they stay where the engine has put the model
             self.weights = weights
         pairs = [(parameter, weights[name]) for name, parameter in parameters.items() if name not in as_kept]
         with swapped_weights(pairs), other_parameters(model, {name: weights[name] for name in as_kept}):

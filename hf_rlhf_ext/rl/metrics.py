@@ -83,10 +83,8 @@ def evaluation_of(
 
 def readable(rollout: Rollout, manager: RewardManager, estimator: AdvantageEstimator) -> Iterator[Episode]:
     prompts, episodes, rewards, _ = rollout.origin
-    kwargs, credit = (
-        manager.reward_kwargs(prompts, episodes),
-        estimator.credit(rewards.scores, rewards, episodes.loss_mask),
-    )
+    kwargs = manager.reward_kwargs(prompts, episodes)
+    credit = estimator.credit(rewards.scores, rewards, episodes.loss_mask)
     totals, advantages, sampled = map(episodes.lists, (rewards.scores.sum(0), rollout.advantages, episodes.loss_mask))
     functions = list(zip(rewards.names, map(episodes.lists, rewards.scores), map(episodes.lists, credit), strict=True))
     for row, (text, ids) in enumerate(zip(kwargs["completion_texts"], kwargs["completion_ids"], strict=True)):

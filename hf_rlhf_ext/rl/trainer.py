@@ -115,7 +115,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
     def _sample_and_score(self, prompts: Prompts) -> tuple[Episodes, Rewards]:
         """An evaluation is taken in parts, where it would need more environments at once than training does."""
         count, most = len(prompts.ids), self.args.num_rollouts // self.args.world_size
-        if count > most and self._sources[0] and self._sources[0].kinds:
+        if count > most and self._environments and self._environments.kinds:
             parts = [self._sample_and_score(prompts.select(range(count)[i : i + most])) for i in range(0, count, most)]
             return Episodes.joined([part[0] for part in parts]), Rewards.joined([part[1] for part in parts])
         episodes = self.critic.add_values(self.policy.add_logprobs(self.sampler.sample(prompts)))
@@ -237,8 +237,8 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
     def _may_skip_rows(self) -> bool:
         """Whether a row whose advantages are all 0 adds nothing to the gradient."""
         args = self.args
-        has_other_terms = args.advantage_estimator == "gae" or args.entropy_coef or self._aux_loss_coef
-        return not (has_other_terms or args.loss_type == "bnpo" or self._overrides("policy_loss"))
+        has_other_terms = args.advantage_estimator == "gae" or args.entropy_coef or self._overrides("policy_loss")
+        return not (has_other_terms or self._averages_micro_batches())
 
     def _tokens_of(self, rollout: Rollout, rows: Tensor) -> Tensor:
         """What the step's loss is divided by."""
@@ -301,7 +301,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         if rollout_func and (environments or args.use_vllm):
             raise ValueError("rollout_func samples by itself, so it takes the place of tools, environments and vLLM.")
         check_sampling(args)  # before any model is loaded
-        self._sources = environments, rollout_func is not None
+        self._environments, self._has_rollout_func = environments, rollout_func is not None
         self.args: Any = args
         self._schedule, self._stream, self._draws = setup.schedule_of(args), cast(Stream | None, None), 0
         train_dataset = setup.with_prompts(train_dataset, environments, args)
@@ -312,7 +312,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         if optimizers[0] is not None and peft_config is not None:
             raise ValueError("Your optimiser cannot hold an adapter that is not made yet. Pass a model that has it.")
         functions = setup.reward_functions(
-            reward_funcs, reward_processing_classes, args, list(datasets.values()), *self._sources
+            reward_funcs, reward_processing_classes, args, [*datasets.values()], environments, self._has_rollout_func
         )
         model, tokenizer = setup.model_and_tokenizer(model, processing_class, peft_config, args)
         value_model = value_model and setup.value_model_for(value_model, model, tokenizer, args)
@@ -358,10 +358,8 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         self.estimator = AdvantageEstimator(args)
         self.add_callback(_CriticCallback(self))
         self._generation_config = generation_config_of(model, tokenizer, args)
-        self._logs, self._report = (
-            Logs(),
-            ReportCallback(self.reward_manager, self.estimator, model.config.name_or_path),
-        )
+        self._logs = Logs()
+        self._report = ReportCallback(self.reward_manager, self.estimator, model.config.name_or_path)
         self.add_callback(self._report)
         self.rollout = None
         self._resumed: SavedState | None = None
@@ -441,7 +439,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         fingerprint = self._encoder.check(dataset, "train_dataset")
         for name, rows in _named(self.eval_dataset, "eval_dataset").items():
             self._encoder.check(as_rows(rows), name)
-        setup.check_rewards_fit(self.reward_manager.functions, dataset, *self._sources)
+        setup.check_rewards_fit(self.reward_manager.functions, dataset, self._environments, self._has_rollout_func)
         if args.max_steps == self._derived_steps:
             args.max_steps = self._derived_steps = self._steps_through(dataset)
         self._fixed |= {
@@ -602,7 +600,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         if given is None and self.eval_dataset is None:
             raise ValueError("Evaluation needs an eval_dataset.")
         rows = self.eval_dataset if given is None else as_rows(given)
-        return setup.with_prompts(rows, self._sources[0], self.args)
+        return setup.with_prompts(rows, self._environments, self.args)
 
     def _sampling_settings(self) -> AbstractContextManager[None]:
         """The model is saved with them, and otherwise keeps its own."""

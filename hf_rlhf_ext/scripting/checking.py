@@ -26,17 +26,10 @@ def check_rewards(trainer: PPOTrainer) -> None:
 
 
 def _lines(trainer: PPOTrainer) -> Iterator[str]:
-    args, rows, manager, size = (
-        trainer.args,
-        trainer._known_rows(trainer.train_dataset),
-        trainer.reward_manager,
-        trainer.args.num_generations,
-    )
-    generator = torch.Generator().manual_seed(args.seed)
-    order, group = (
-        torch.randperm(len(rows), generator=generator),
-        torch.arange(max(_COMPLETIONS // size, 1) * size) // size,
-    )
+    args, rows = trainer.args, trainer._known_rows(trainer.train_dataset)
+    manager, size, generator = trainer.reward_manager, args.num_generations, torch.Generator().manual_seed(args.seed)
+    order = torch.randperm(len(rows), generator=generator)
+    group = torch.arange(max(_COMPLETIONS // size, 1) * size) // size
     uniforms = torch.rand(len(group), args.max_completion_length, generator=generator)
     prompts = trainer._encoder.prompts(rows, "train_dataset", order[group % len(rows)].tolist(), group, uniforms)
     trainer.sampler.sync_weights()

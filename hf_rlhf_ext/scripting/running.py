@@ -23,16 +23,9 @@ from transformers import (
     TrainerState,
     TrainingArguments,
 )
-from transformers.utils.logging import set_tqdm_hook
 
-from ..models.loading import (
-    load_model,
-    load_with_its_head,
-    merge_adapter,
-    task_of_adapter,
-    tokenizer_of,
-    unsharded_loading,
-)
+from ..models.adapters import merge_adapter
+from ..models.loading import load_model, load_with_its_head, task_of_adapter, tokenizer_of, unsharded_loading
 from ..reports.runs import write_report
 from ..rewards.protocol import RewardError
 from ..rl.trainer import PPOTrainer
@@ -49,7 +42,6 @@ _DETAILS |= {"reward_std"}
 
 def run(main: Callable[[], Any]) -> None:
     """Call a recipe's `main`, showing a mistake in its input as a message and not a traceback."""
-    quieten_loading()
     try:
         main()
     except (ValueError, OSError, ImportError, FloatingPointError) as error:
@@ -137,11 +129,6 @@ def _resume_command(args: TrainingArguments) -> str:
         words += ["--resume_from_checkpoint", "true"]
     words = [word.replace(args.hub_token, HIDDEN) if args.hub_token else word for word in words]
     return shlex.join(map(without_secrets, words))
-
-
-def quieten_loading() -> None:
-    """Loading and saving weights get a progress bar only once they have taken a few seconds."""
-    set_tqdm_hook(lambda factory, args, options: factory(*args, **{"delay": 3, "leave": False} | options))
 
 
 def shorten_ppo_logs(trainer: Trainer) -> None:

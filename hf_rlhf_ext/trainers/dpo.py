@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-import torch
 import trl
 from accelerate.utils import broadcast_object_list, is_peft_model
 from datasets import Dataset, IterableDataset
@@ -20,7 +19,7 @@ from transformers import DataCollator, PreTrainedTokenizerBase
 from ..collators.preference import DPOCollator
 from ..data.examples import PAIR_NUMBERS
 from ..models.layers import swapped_attributes
-from ..models.loading import fitted_to, keep_4bit_trainable, tokenizer_of, train_in_float32
+from ..models.loading import fitted_to, keep_4bit_trainable, tokenizer_of, train_in_float32, undo_bfloat16
 from ..records import Model, Rows
 from ..runtime.mixin import SafeTrainerMixin
 from ..runtime.processes import sealed, unsealed, uses_fsdp, will_shard
@@ -87,7 +86,7 @@ class DPOTrainer(SafeTrainerMixin, trl.DPOTrainer):
                 "DPO can't train tokens of a tied lm_head. Use modules_to_save, not trainable_token_indices."
             )
         if getattr(self.model, "is_quantized", False):
-            _undo_bfloat16(self.model, adapter)
+            undo_bfloat16(self.model, adapter)
         if train_dataset is not None and has_images(train_dataset):
             check_columns(train_dataset, self.data_collator, args)
 
@@ -173,13 +172,6 @@ class DPOTrainer(SafeTrainerMixin, trl.DPOTrainer):
         if not isinstance(self._collator, DPOCollator) and inputs.keys() - {*TOKENS, *self._columns, "position_ids"}:
             return {key: value for key, value in inputs.items() if key not in PAIR_NUMBERS}  # Images, for one.
         return dict(zip(TOKENS, right_padded(*(inputs[key] for key in TOKENS)), strict=True))
-
-
-def _undo_bfloat16(model: Model, earlier: Mapping[Tensor, Tensor]) -> None:
-    """TRL casts an adapter on quantised weights to bfloat16, in which most of its updates are rounded away."""
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data = earlier.get(parameter, parameter.data).to(parameter.device, torch.float32)
 
 
 def _needs_a_copy(model: Model, args: trl.DPOConfig) -> bool:

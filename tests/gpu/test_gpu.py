@@ -14,8 +14,8 @@ from peft import LoraConfig
 from hf_rlhf_ext import load_model
 from hf_rlhf_ext.generation.decoder import Stopping
 from hf_rlhf_ext.generation.graphs import GraphDecoder
+from hf_rlhf_ext.models.adapters import merge_adapter
 from hf_rlhf_ext.models.lm_head import Head, summed_token_loss
-from hf_rlhf_ext.models.loading import merge_adapter
 from tests.distributed import ppo_worker
 from tests.launching import ROOT, launch
 from tests.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
