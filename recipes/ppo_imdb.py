@@ -5,6 +5,7 @@ import random
 import re
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import cycle, islice, pairwise
 from pathlib import Path
@@ -51,7 +52,7 @@ WITH_WARM_UP = {
     "kl_target": 15.0,
     "style_weight": 2.0,
 }
-WITH_SENSE = {"sense_weight": 2.0, "total_episodes": 2048, "learning_rate": 4e-4}
+WITH_SENSE = {"sense_weight": 2.0, "total_episodes": 2048, "learning_rate": 4e-4, "cliprange_reward": None}
 WITH_POSITIVE = {"total_episodes": 768, "kl_coef": 0.1, "kl_target": None}
 WITH_LORA = {"learning_rate": 4e-3}
 BUILT_IN_OPENINGS = Path(__file__).parent / "samples" / "review_openings.txt"  # model-written
@@ -236,17 +237,27 @@ def on_topic(completion_texts: list[str], **_columns: Any) -> list[list[Span]]:
 @reach("span")
 def sense(completion_texts: list[str], **_columns: Any) -> list[list[Span]]:
     """A review can turn and not contradict itself: it faults the film briefly, and concedes that one part is good."""
-    rewards: list[list[Span]] = [[] for _ in completion_texts]
-    for spans, text in zip(rewards, completion_texts, strict=True):
-        if found := SENTENCE_BREAK.search(text):
-            first, second, start = text[: found.start()], text[found.end() :], found.end()
-            faulted, praised = parts_in(first.split()), parts_in(second.split())
-            rambling = [word.start() for word in re.finditer(r"\S+", first)][12:]
-            spans += [Span(rambling[0], len(first), -0.5)] if rambling else []
-            spans.append(Span(0, start, -0.75 * (not FILM_WORD.search(first))))
-            spans.append(Span(start, start + 1, -1.5 * (not second.startswith(tuple(f"{x} " for x in CONCESSIONS)))))
-            spans.append(Span(start, len(text), -0.75 * (not praised or bool(praised & faulted))))
-    return rewards
+    return [list(lapses(text)) for text in completion_texts]
+
+
+def lapses(text: str) -> Iterator[Span]:
+    said = set()
+    for word in re.finditer(r"\b(?!the\b|and\b)[a-z]{3,}\b", text):
+        if word[0] in said:
+            yield Span(*word.span(), -0.75)  # "boring and boring" pleases the judge
+        said.add(word[0])
+    if not (found := SENTENCE_BREAK.search(text)):
+        return
+    first, start = text[: found.start()], found.end()
+    if rambling := list(re.finditer(r"\S+", first))[12:]:
+        yield Span(rambling[0].start(), len(first), -0.5)
+    if not FILM_WORD.search(first):
+        yield Span(0, start, -0.75)
+    if not text.startswith(tuple(f"{words} " for words in CONCESSIONS), start):
+        yield Span(start, start + 1, -1.5)
+    if not (praised := list(FILM_PART.finditer(text, start))):
+        yield Span(start, len(text), -0.75)
+    yield from (Span(*part.span(), -1.5) for part in praised if part.lastindex in parts_in(first.split()))
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -17,8 +17,8 @@ BUILT_IN_SAMPLE = Path(__file__).parent / "samples" / "sft_kitchen.jsonl"  # mod
 @dataclass
 class Arguments(RecipeArguments):
     train_size: float = field(default=1000, metadata={"help": "Rows to train on; up to 1, a share of all rows."})
-    eval_size: float = field(default=200, metadata={"help": "Rows to evaluate on each epoch; 0 for none."})
-    test_size: float = field(default=200, metadata={"help": "Rows to test on at the end; 0 for none."})
+    eval_size: float | None = field(default=None, metadata={"help": "Rows to evaluate on each epoch: up to 200."})
+    test_size: float | None = field(default=None, metadata={"help": "Rows to test on at the end: up to 200."})
     max_length: int = field(default=256, metadata={"help": "Tokens in a row; longer rows are cut and counted."})
     padding_free: bool = field(default=False, metadata={"help": "Lay each batch out as one row."})
     packing: bool = field(default=False, metadata={"help": "Fill rows of max_length, padding-free."})
@@ -33,7 +33,9 @@ def main(argv: list[str] | None = None) -> None:
     if script.skip_unused_logits and args.label_smoothing_factor:
         raise ValueError("--skip_unused_logits does not work with --label_smoothing_factor, which reads all logits.")
     rows = load_rows(script.dataset or BUILT_IN_SAMPLE, kind="sft", seed=args.seed, on_error=script.on_error)
-    sizes = [int(size) if size > 1 else float(size) for size in (script.train_size, script.eval_size, script.test_size)]
+    held_out = 200 if script.train_size > 1 else min(200, math.ceil(len(rows) / 10))
+    given = script.train_size, script.eval_size, script.test_size
+    sizes = [held_out if size is None else int(size) if size > 1 else float(size) for size in given]
     parts = split_rows(rows, *sizes, seed=args.seed)
 
     model, tokenizer = script.load_model(), script.load_tokenizer()

@@ -11,6 +11,7 @@ _FIXED_IN_FORMAT_1 = {"num_generations": 1, "advantage_estimator": "gae", "value
 _RECIPE_DEFAULTS = {
     ("ppo_imdb", 1): {"warm_up": False, "stop_credit_at_spans": True},
     ("ppo_imdb", 2): {"stop_credit_at_spans": True, "sense_weight": 0.0},
+    **{("sft", version): {"eval_size": 200, "test_size": 200} for version in (1, 2)},
 }
 
 

@@ -236,13 +236,14 @@ def test_a_review_pays_where_it_stops_too_soon_or_starts_a_third_sentence():
         (" a bad plot.", {}),
         (" a bad day. But the cast is good.", {" a bad day. ": -0.75}),
         (" a bad plot. The songs are good.", {"T": -1.5}),
-        (" a bad plot. Still, the script is good.", {"Still, the script is good.": -0.75}),
+        (" a bad plot. Still, the script is good.", {"script": -1.5}),
+        (" a bad and bad film, the worst. But the cast is good and fine.", {"bad": -0.75}),
         (" a bad plot. Butter makes a film.", {"B": -1.5, "Butter makes a film.": -0.75}),
         (" a bad plot" + " so" * 9 + " and on. But the cast is good.", {"and on": -0.5}),
     ],
 )
 def test_a_review_makes_sense_if_it_faults_the_film_briefly_and_concedes_another_part(text, fined):
-    assert {text[start:end]: score for start, end, score in ppo_imdb.sense([text])[0] if score} == fined
+    assert {text[start:end]: score for start, end, score in ppo_imdb.sense([text])[0]} == fined
 
 
 def test_a_conceding_row_goes_on_to_another_part_of_the_film():

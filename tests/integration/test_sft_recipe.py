@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -54,3 +55,12 @@ def test_four_public_files_together_lower_distilgpt2s_test_loss(tmp_path, real_d
     batches = ["--per_device_train_batch_size", 2, "--per_device_eval_batch_size", 2]
     summary = summary_of(tmp_path, "--dataset", *(real_data / name for name in names), *sizes, *batches)
     assert summary["test_loss"] < summary["test_loss_before"]
+
+
+def test_training_on_all_of_a_small_file_holds_out_a_fifth_and_an_older_run_keeps_its_split(tmp_path, tiny):
+    summary = summary_of(tmp_path / "out", *tiny, "--train_size", 1, "--max_steps", 1)
+    assert summary["rows"] == {"train": 44, "eval": 6, "test": 6}
+    older = shutil.copytree(Path(__file__).parents[1] / "saved/format_2/groups", tmp_path / "older")
+    flags = ["--output_dir", str(older), "--resume_from_checkpoint", "true"]
+    script, _ = parse_arguments(sft.Arguments, TrainingArguments, flags, name="sft")
+    assert (script.eval_size, script.test_size) == (200, 200)
