@@ -11,6 +11,7 @@ from typing import Any
 
 from transformers import Trainer
 
+from ..data.errors import counted
 from ..records import check_version
 from ..rewards.protocol import prompt_text
 from ..rollout import Episode, Evaluation
@@ -83,7 +84,7 @@ def write_report(trainer: Trainer, *, before: Evaluation, after: Evaluation) -> 
     report.samples = {**samples, **report.samples}
     if trainer.args.should_save:
         report.save(folder)
-        lines = [f"\n{'':32}{'before':>9}{'after':>9}"]
+        lines = [f"\n{'Of ' + counted(len(after.episodes), 'completion'):32}{'before':>9}{'after':>9}"]
         lines += [f"{name:32}{was:9.3f}{now:9.3f}" for name, was, now in compared(before, after)]
         lines += [f"\n{label}:\n{as_lines(each.episodes)}" for label, each in samples.items()]
         print(*lines, f"\nReport: {report.write_page(folder)}", sep="\n")
@@ -92,10 +93,11 @@ def write_report(trainer: Trainer, *, before: Evaluation, after: Evaluation) -> 
 
 def as_lines(episodes: Sequence[Episode], count: int = 4) -> str:
     """The first few. By repr, as a completion may hold newlines, or codes that a terminal would obey."""
-    return "\n".join(
-        f"  {sum(one.rewards):+6.2f}  {prompt_text(one.prompt)[-80:]!r} -> {one.completion!r}"
-        for one in episodes[:count]
-    )
+    lines = []
+    for one in episodes[:count]:
+        prompt = text if len(text := prompt_text(one.prompt)) <= 80 else f"...{text[-77:]}"
+        lines.append(f"  {sum(one.rewards):+6.2f}  {prompt!r} -> {one.completion!r}")
+    return "\n".join(lines)
 
 
 def comparison_of(reports: Sequence[Report]) -> str:

@@ -44,7 +44,7 @@ def _lines(trainer: PPOTrainer) -> Iterator[str]:
         yield f"\n{prompt_text(episode.prompt).strip()[-200:]!r}"
         yield from (f"  {name}: {_marked(episode, name)}" for name in episode.by_function)
 
-    yield f"\nOf {len(shown)} completions, {int((~episodes.finished).sum())} were cut off."
+    yield f"\nOf {len(shown)} completions, the length limit cut off {int((~episodes.finished).sum())}."
     for index, name in enumerate(manager.names):
         own = [total for row in rewards.by_function if (total := row[name]) is not None]
         spread = f"mean {fmean(own):.3g}, from {min(own):.3g} to {max(own):.3g}" if own else "no score"
