@@ -175,7 +175,7 @@ def parts_in(words: list[str]) -> set[int | None]:
 def conceding_pairs(reviews: list[str]) -> list[tuple[list[str], list[str]]]:
     """A sentence, a concession, and a sentence on another part of a film. Their sentiments are left to chance.
 
-    The built-in reviews add second sentences: of a few hundred, the model learns some by heart.
+    The built-in reviews add second sentences, since the model learns a small set by heart.
     """
     firsts, more = ([x for text in texts for x in film_sentences(text)] for texts in (reviews, built_in_reviews()))
     seconds = sorted({tuple(x[1:]) for x in firsts + more if x[0] == "The" and len(x) <= 12 and parts_in(x[:3])})
@@ -241,7 +241,7 @@ def sense(completion_texts: list[str], **_columns: Any) -> list[list[Span]]:
 
 
 def lapses(text: str) -> Iterator[Span]:
-    said = set()
+    said: set[str] = set()
     for word in re.finditer(r"\b(?!the\b|and\b)[a-z]{3,}\b", text):
         if word[0] in said:
             yield Span(*word.span(), -0.75)  # "boring and boring" pleases the judge
