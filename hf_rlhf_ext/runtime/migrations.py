@@ -8,7 +8,7 @@ from torch import Tensor
 EARLIER_NUM_ROLLOUTS = 32
 """The default before format 3, whatever the minibatch."""
 _FIXED_IN_FORMAT_1 = {"num_generations": 1, "advantage_estimator": "gae", "value_model": None, "ref_model": None}
-_RECIPE_DEFAULTS = {
+_RECIPE_DEFAULTS: dict[tuple[str, int], dict[str, Any]] = {
     ("ppo_imdb", 1): {"warm_up": False, "stop_credit_at_spans": True},
     ("ppo_imdb", 2): {"stop_credit_at_spans": True, "sense_weight": 0.0},
     **{("sft", version): {"eval_size": 200, "test_size": 200} for version in (1, 2)},
