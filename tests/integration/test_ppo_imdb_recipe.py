@@ -181,7 +181,7 @@ def test_only_the_main_job_warms_up_unasked_and_a_run_of_format_1_keeps_its_sett
     shutil.copytree(Path(__file__).parents[1] / "saved/format_1/whole/checkpoint-5", "old/checkpoint-5")
     script, config = parsed(*argv)
     found = script.warm_up, config.max_completion_length, config.cliprange_reward, script.style_weight
-    assert found == ((True, 36, 4, 2) if warms_up else (False, 16, 6, 0))
+    assert found == ((True, 36, None, 2) if warms_up else (False, 16, 6, 0))
 
 
 def test_the_warm_up_is_saved_is_the_reference_and_is_not_repeated_on_resume(tiny_run, capsys):

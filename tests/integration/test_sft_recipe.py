@@ -57,9 +57,9 @@ def test_four_public_files_together_lower_distilgpt2s_test_loss(tmp_path, real_d
     assert summary["test_loss"] < summary["test_loss_before"]
 
 
-def test_training_on_all_of_a_small_file_holds_out_a_fifth_and_an_older_run_keeps_its_split(tmp_path, tiny):
+def test_training_on_all_of_a_small_file_holds_out_little_and_an_older_run_keeps_its_split(tmp_path, tiny):
     summary = summary_of(tmp_path / "out", *tiny, "--train_size", 1, "--max_steps", 1)
-    assert summary["rows"] == {"train": 44, "eval": 6, "test": 6}
+    assert summary["rows"] == {"train": 46, "eval": 5, "test": 5}
     older = shutil.copytree(Path(__file__).parents[1] / "saved/format_2/groups", tmp_path / "older")
     flags = ["--output_dir", str(older), "--resume_from_checkpoint", "true"]
     script, _ = parse_arguments(sft.Arguments, TrainingArguments, flags, name="sft")
