@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
-from hf_rlhf_ext.generation.decoder import Decoder, Stopping, eos_ids_of
+from hf_rlhf_ext.generation.decoder import Decoder
+from hf_rlhf_ext.generation.stopping import Stopping, eos_ids_of
 from hf_rlhf_ext.models.policy import Policy
 from hf_rlhf_ext.rollout import Prompts
 

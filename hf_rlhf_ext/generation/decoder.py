@@ -1,7 +1,6 @@
 """Sampling from the policy in this process, a token at a time, and recording all that an update needs."""
 
 import copy
-from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,19 +14,16 @@ from transformers import (
     LogitsProcessor,
     NoBadWordsLogitsProcessor,
     NoRepeatNGramLogitsProcessor,
-    PreTrainedTokenizerBase,
     RepetitionPenaltyLogitsProcessor,
     SuppressTokensLogitsProcessor,
 )
 
-from ..data.encoding import Encoder
 from ..models.lm_head import working_weight
 from ..models.packing import Packing
 from ..models.policy import Policy, Prediction, entropy_of
-from ..records import Model
-from ..rewards.protocol import decode
 from ..rollout import Episodes, Prompts
 from .cache import PackedCache, ReadPrompts, append_in_place, stacked
+from .stopping import Stopping
 
 _MOST_FROZEN_BYTES = 2**32
 
@@ -60,7 +56,7 @@ class Decoder:
     """
 
     policy: Policy
-    stopping: "Stopping"
+    stopping: Stopping
     top_k: int = 0
     top_p: float = 1.0
     batch_size: int = 64
@@ -284,44 +280,3 @@ def sample_tokens(
     point = uniforms[:, None].clamp(max=1 - 2**-22) * mass
     drawn = torch.searchsorted(cumulative, point, right=True).clamp(max=probs.shape[-1] - 1)
     return (drawn if candidates is None else candidates.gather(1, drawn))[:, 0], entropy
-
-
-class Stopping:
-    """A completion's last token is its first EOS, or the token that completes its first stop string."""
-
-    def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, eos_ids: Sequence[int], stop_strings: Sequence[str] = ()
-    ) -> None:
-        self.tokenizer, self.stop_strings = tokenizer, list(stop_strings)
-        # Decoded text has no special tokens, so a stop string that is one has to be looked for by its id.
-        added = tokenizer.added_tokens_decoder.items() if stop_strings else ()
-        self.eos_ids = {*eos_ids, *(i for i, token in added if token.special and token.content in stop_strings)}
-        self._longest = max((len(string.encode()) for string in stop_strings), default=0) + 1
-
-    def length(self, ids: list[int], unseen: int) -> int | None:
-        """The length at which `ids` ends, or None. An end before the last `unseen` tokens was ruled out earlier."""
-        first = len(ids) - unseen
-        end = next((count + 1 for count in range(first, len(ids)) if ids[count] in self.eos_ids), None)
-        ids = ids[:end]
-        # Decoding the tail first keeps the cost of a token from growing with the length.
-        if self.stop_strings and self._stops(ids[max(first - self._longest, 0) :]) and self._stops(ids):
-            return bisect_left(range(len(ids) + 1), True, key=lambda count: self._stops(ids[:count]))
-        return end
-
-    def _stops(self, ids: list[int]) -> bool:
-        text = decode(self.tokenizer, ids)
-        return any(string in text for string in self.stop_strings)
-
-
-def eos_ids_of(model: Model, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """Chat models often have several, and name them only in their generation config or their chat template."""
-    named = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-    found = [tokenizer.eos_token_id, *(named if isinstance(named, list | tuple) else [named])]
-    found.append(tokenizer.get_added_vocab().get(Encoder(tokenizer).end_of_turn))
-    return list(dict.fromkeys(token for token in found if token is not None))
-
-
-def stop_strings_of(tokenizer: PreTrainedTokenizerBase, given: Sequence[str] | None) -> list[str]:
-    """With what ends the chat template's turns, where the tokenizer has no one token for that."""
-    end = Encoder(tokenizer).end_of_turn
-    return list(dict.fromkeys([*(given or ()), *([end] if end and end not in tokenizer.get_added_vocab() else [])]))

@@ -31,7 +31,7 @@ from ..rollout import Episodes, Prompts
 from ..runtime.processes import all_reduce_sum, failing_together, interruptible
 from ..statistics import moments
 from ..terminal import without_secrets
-from .decoder import Stopping
+from .stopping import Stopping
 
 Completion = tuple[Sequence[int], Sequence[float | None], str]
 """Token ids, their log-probs, and vLLM's `finish_reason`."""

@@ -18,6 +18,7 @@ from transformers.utils import cached_file
 from ..records import Model
 from ..terminal import get_logger
 from .layers import causal_lm
+from .load_info import load_info
 from .loading import BASE_FOLDER, NEW_HEADS, with_adapter
 
 logger = get_logger(__name__)
@@ -109,11 +110,15 @@ def merge_adapter(model: Model) -> Any:
     """A plain `transformers` model that computes what `model` and its adapter do. `model` is used up.
 
     Quantised weights are first made floats again: merged into them, the adapter's small changes would be rounded away.
+    For the same reason, a base that a trainer stored in 16 bits becomes float32.
     """
+    needs_float32 = load_info(model).dtype_is_default
     if getattr(model, "is_quantized", False):
         adapter, config = get_peft_model_state_dict(model), model.active_peft_config
         model = with_adapter(_dequantized(model.unload()), config, config.task_type)
         set_peft_model_state_dict(model, adapter)
+    if needs_float32:
+        model.float()
     lm = causal_lm(model)
     embeddings, head = lm.get_input_embeddings(), lm.get_output_embeddings()
     if head is not None and any(next(layer.children(), None) is not None for layer in (embeddings, head)):

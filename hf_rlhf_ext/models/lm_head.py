@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .linear import add_product, product
+from .precision import has_native_bfloat16
 
 TokenLoss = Callable[[Tensor, slice], Tensor]
 """Takes the log-probs of a slice of the tokens, and that slice; returns a loss for each of them."""
@@ -145,11 +146,26 @@ def _mix_in_entropy(kept: list[tuple[slice, Tensor]], scales: Tensor, factor: Te
 
 
 def working_weight(weight: Tensor) -> Tensor:
-    """The head's weight in the precision of its products: 16 bits only where they can still give float32."""
-    weight = weight.detach()
-    if not weight.is_cuda:
-        return weight.float()
-    return weight.to(torch.get_autocast_dtype("cuda")) if torch.is_autocast_enabled("cuda") else weight
+    """The head's weight in the dtype in which it is multiplied."""
+    kind = weight.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+    return weight.detach().to(head_dtype(weight.device, dtype))
+
+
+def head_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """`dtype` where the device can multiply in it and give a float32 result, and float32 elsewhere.
+
+    Only CUDA has such products, and in bfloat16 only from Ampere on.
+    """
+    if not torch.empty(0, device=device).is_cuda:
+        return torch.float32
+    if dtype == torch.bfloat16 and not has_native_bfloat16(device):
+        return torch.float32
+    return dtype
+
+
+def logits_in_a_chunk(device: torch.device) -> int:
+    return _LOGITS_IN_A_CHUNK["cpu" if device.type == "cpu" else "other"]
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
@@ -222,6 +238,6 @@ def _find(targets: Tensor, vocab_slice: slice) -> tuple[Tensor, Tensor]:
 
 def _chunks(hidden: Tensor, weight: Tensor) -> Iterator[slice]:
     """Equal slices of the tokens: a small last one would still pay for reading the whole weight."""
-    most = max(_LOGITS_IN_A_CHUNK["cpu" if hidden.is_cpu else "other"] // len(weight), 1)
+    most = max(logits_in_a_chunk(hidden.device) // len(weight), 1)
     count = -(-len(hidden) // most)
     return (slice(i * len(hidden) // count, (i + 1) * len(hidden) // count) for i in range(count))

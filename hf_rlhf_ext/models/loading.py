@@ -3,7 +3,7 @@
 import copy
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -29,6 +29,8 @@ from transformers.utils import cached_file, find_adapter_config_file, logging
 from ..records import Model, check_version
 from ..terminal import get_logger
 from .layers import causal_lm
+from .load_info import load_info
+from .precision import store_frozen_weights
 
 logger = get_logger(__name__)
 
@@ -61,7 +63,8 @@ def load_model(
     peft_config: PeftConfig | None = None,
     load_in_8bit: bool = False,
     load_in_4bit: bool = False,
-    dtype: torch.dtype | str = torch.float32,
+    dtype: torch.dtype | str | None = None,
+    frozen_dtype: torch.dtype | None = None,
     **from_pretrained_kwargs: Any,
 ) -> Any:
     """A model that is ready to train.
@@ -72,7 +75,10 @@ def load_model(
         task: Which Auto class loads it.
         use_peft: Train a LoRA adapter of rank 16 in place of the weights. `peft_config` gives any other adapter.
         load_in_8bit, load_in_4bit: Quantise the base model with bitsandbytes. Needs an adapter.
-        dtype: Of the weights. Small updates vanish in 16-bit ones, so the default is float32 whatever was saved.
+        dtype: Of the weights. Small updates vanish in 16 bits, so the default is float32 whatever was saved. With the
+            default, our trainers store an adapter's frozen base in 16 bits when they run on an accelerator.
+        frozen_dtype: With no `dtype`, load an adapter's frozen base in this dtype straight away, so that the host never
+            holds a float32 copy. The trained weights are still float32.
     """
     if task not in _TASKS:
         raise ValueError(f"task is {task!r}; expected one of {', '.join(_TASKS)}.")
@@ -86,8 +92,15 @@ def load_model(
     if use_peft and peft_config is None:
         peft_config = LoraConfig(r=16, lora_alpha=32)
 
+    given_dtype = dtype
+    if given_dtype is not None or (peft_config is None and saved_adapter is None):
+        frozen_dtype = None
+    if given_dtype is None:
+        # A base that will be cast to `frozen_dtype` is first read as it was saved.
+        dtype = torch.float32 if frozen_dtype is None else "auto"
+
     if load_in_8bit or load_in_4bit:
-        kwargs.setdefault("quantization_config", quantization(load_in_8bit, dtype))
+        kwargs.setdefault("quantization_config", quantization(load_in_8bit, given_dtype or frozen_dtype))
     if saved_adapter is not None and "quantization_config" not in kwargs:
         kwargs["quantization_config"] = _saved_quantisation(name)
     if kwargs.get("quantization_config") is not None:
@@ -111,7 +124,10 @@ def load_model(
         model = PeftModel.from_pretrained(base, name, is_trainable=True, revision=revision)
         model.active_peft_config.base_model_name_or_path = base_name
         model.loaded_from = name  # its config names the base model, and PPO looks for a value head beside the adapter
-    causal_lm(model).keeps_dtype = dtype not in ("auto", None)
+    load_info(model).dtype_was_given = given_dtype not in ("auto", None)
+    load_info(model).dtype_is_default = given_dtype is None
+    if frozen_dtype is not None:
+        store_frozen_weights(model, frozen_dtype)
     return model
 
 
@@ -153,29 +169,6 @@ def _saved_quantisation(name: str) -> BitsAndBytesConfig | None:
     settings = json.loads(Path(path).read_text())
     check_version(settings.pop("format_version"), _QUANTISATION_FORMAT, path)
     return BitsAndBytesConfig.from_dict(settings)
-
-
-def train_in_float32(model: Model) -> bool:
-    """In 16 bits, small updates are rounded away. Says whether any weight was changed.
-
-    A dtype that was given to `load_model` stands. An adapter is cast alone, and any other model whole.
-    """
-    halves = [x for x in model.parameters() if x.requires_grad and x.dtype in (torch.bfloat16, torch.float16)]
-    if not halves or getattr(causal_lm(model), "keeps_dtype", False):
-        return False
-    if model is causal_lm(model):
-        model.float()
-        return True
-    for name, weight in model.named_parameters():  # peft casts what goes into LoRA's layers, and into no others
-        weight.data = weight.data.float() if weight.requires_grad and "lora_" in name else weight.data
-    return True
-
-
-def undo_bfloat16(model: Model, earlier: Mapping[torch.Tensor, torch.Tensor]) -> None:
-    """The same after TRL's DPO has cast an adapter on quantised weights. `earlier` holds its values from before."""
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data = earlier.get(parameter, parameter.data).to(parameter.device, torch.float32)
 
 
 def _pretrained(task: Task, name: str, **kwargs: Any) -> Any:
@@ -267,10 +260,10 @@ def task_of_adapter(peft_config: PeftConfig) -> Task:
     return next(task for task, (_, peft_task) in _TASKS.items() if peft_task == peft_config.task_type)
 
 
-def quantization(in_8bit: bool, dtype: torch.dtype | str) -> BitsAndBytesConfig:
+def quantization(in_8bit: bool, dtype: torch.dtype | str | None) -> BitsAndBytesConfig:
     if in_8bit:
         return BitsAndBytesConfig(load_in_8bit=True)
-    compute_dtype = torch.float32 if dtype == "auto" else dtype
+    compute_dtype = torch.float32 if dtype in ("auto", None) else dtype
     return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute_dtype)
 
 

@@ -9,7 +9,8 @@ from typing import Any, cast
 from transformers import TrainingArguments
 
 from ..records import as_reach
-from ..runtime.processes import check_launch, fill_in_device, take_one_gpu, will_shard
+from ..runtime.devices import fill_in_device, take_one_gpu
+from ..runtime.processes import check_launch, will_shard
 from ..terminal import get_logger, without_secrets
 
 logger = get_logger(__name__)
@@ -211,6 +212,7 @@ class PPOConfig(TrainingArguments):
     logging_steps: float = _setting(10, "Steps between logs, or a share of all steps if below 1.")
     use_cpu: bool | None = _setting(None, "By default, true where there is no accelerator.")
     bf16: bool | None = _setting(None, "Mixed precision in bfloat16. By default, true on a GPU that has it.")
+    fp16: bool | None = _setting(None, "Mixed precision in float16. By default, true on a GPU with no bfloat16.")
     ddp_find_unused_parameters: bool | None = _setting(False, "For DDP. Every trained weight is normally used.")
 
     def __post_init__(self) -> None:

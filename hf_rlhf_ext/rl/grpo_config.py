@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import trl
 
-from ..runtime.processes import fill_in_device
+from ..runtime.devices import fill_in_device
 from .config import PPOConfig
 
 HONOURED = (
@@ -32,6 +32,7 @@ class GRPOConfig(trl.GRPOConfig, PPOConfig):
         default="token_truncate", metadata=PPOConfig.__dataclass_fields__["vllm_importance_sampling_mode"].metadata
     )
     use_cpu: bool | None = field(default=None, metadata={"help": "By default, true where there is no accelerator."})
+    fp16: bool | None = field(default=None, metadata=PPOConfig.__dataclass_fields__["fp16"].metadata)
     ddp_find_unused_parameters: bool | None = field(default=False, metadata={"help": "Every trained weight is used."})
 
     # No fields here, so that no setting has two names.

@@ -35,16 +35,16 @@ from ..models.loading import (
     peft_task_of,
     quantise_rows_alike,
     tokenizer_of,
-    train_in_float32,
     unsharded_loading,
     with_adapter,
 )
 from ..models.policy import Policy, Reference
+from ..models.precision import train_in_float32
 from ..records import Model, Rows, as_reach, each_row
 from ..rewards.dense import Dense
 from ..rewards.protocol import RewardFunction, Run, call_if_present, check_arguments, is_reward_model
 from ..rewards.reward_model import RewardModel
-from ..runtime.processes import uses_fsdp
+from ..runtime.devices import engine_manages_dtype, fit_precision, frozen_dtype, mixed_precision
 from ..terminal import get_logger
 from .config import PPOConfig, loading_kwargs
 from .prompts import Schedule
@@ -72,7 +72,7 @@ def model_and_tokenizer(
     tokenizer = tokenizer or tokenizer_of(model, **{name: kwargs[name] for name in HUB_SETTINGS if name in kwargs})
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor's
     if isinstance(model, str | Path):
-        model = load_model(model, peft_config=peft_config, **kwargs)
+        model = load_model(model, peft_config=peft_config, frozen_dtype=frozen_dtype(args), **kwargs)
     elif peft_config is not None:
         if model is not causal_lm(model):
             raise ValueError("The model already has an adapter; leave out peft_config, or merge that adapter first.")
@@ -94,8 +94,10 @@ def model_and_tokenizer(
         raise ValueError(QUANTISED_WITHOUT_ADAPTER)
     if model is not lm and model.active_peft_config.is_prompt_learning:
         raise ValueError("Prompt and prefix tuning do not work with PPO, as they shift the positions. Use LoRA.")
-    has_float32_copy = args.deepspeed_plugin is not None or uses_fsdp(args)
-    _choose_trained_weights(model, args, has_float32_copy)
+    _choose_trained_weights(model, args)
+    fit_precision(model, args)
+    if not engine_manages_dtype(args):
+        _refuse_trained_float16(model)
     quantise_rows_alike(model)
     return model, tokenizer
 
@@ -135,7 +137,9 @@ def value_model_for(model: str | Model, policy: Model, tokenizer: PreTrainedToke
         model = with_adapter(model, config, peft_task_of(model))
     if model is causal_lm(model) and getattr(model, "is_quantized", False):
         raise ValueError(f"value_model: {QUANTISED_WITHOUT_ADAPTER}")
-    _choose_trained_weights(model, args, has_float32_copy=False)
+    _choose_trained_weights(model, args)
+    train_in_float32(model)
+    _refuse_trained_float16(model)
     for weight in causal_lm(model).base_model.parameters():
         if args.bf16 and weight.ndim > 1 and weight.dtype == torch.float32 and not weight.requires_grad:
             weight.data = weight.data.bfloat16()  # as autocast would for each product
@@ -167,7 +171,7 @@ def _check_companion(model: Model, name: str, policy: Model, tokenizer: PreTrain
     check_vocabulary(model, name, tokenizer)
 
 
-def _choose_trained_weights(model: Model, args: PPOConfig, has_float32_copy: bool) -> None:
+def _choose_trained_weights(model: Model, args: PPOConfig) -> None:
     if args.num_layers_unfrozen is not None:
         train_top_layers(model, args.num_layers_unfrozen)
     if args.train_attention_only:
@@ -176,14 +180,15 @@ def _choose_trained_weights(model: Model, args: PPOConfig, has_float32_copy: boo
 
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError("No weight of the model is trainable. Load a saved adapter with load_model(folder).")
-    if not has_float32_copy:
-        causal_lm(model).was_in_16_bits = train_in_float32(model)
-        if any(weight.requires_grad and weight.dtype == torch.float16 for weight in model.parameters()):
-            raise ValueError("The trained weights are float16, in which Adam's updates overflow. Load them in float32.")
     asked_for = list(decoder_layers(model) or [])[-(args.num_layers_unfrozen or 0) :]
     frozen = sum(not any(parameter.requires_grad for parameter in layer.parameters()) for layer in asked_for)
     if frozen and model is causal_lm(model):
         logger.warning(f"{frozen} of the {len(asked_for)} blocks to train were frozen before, and stay so.")
+
+
+def _refuse_trained_float16(model: Model) -> None:
+    if any(weight.requires_grad and weight.dtype == torch.float16 for weight in model.parameters()):
+        raise ValueError("The trained weights are float16, in which Adam's updates overflow. Load them in float32.")
 
 
 def prompt_limit(models: list[Any], args: PPOConfig) -> int | None:
@@ -206,13 +211,9 @@ def prompt_limit(models: list[Any], args: PPOConfig) -> int | None:
     return args.max_prompt_length or room
 
 
-def _mixed_precision(args: PPOConfig) -> torch.dtype | None:
-    return torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
-
-
 def reference_of(policy: Policy, ref_model: Model | None, args: PPOConfig) -> Reference:
     ref_policy = ref_model and Policy(ref_model, args.temperature, policy.max_new_tokens, batch_size=policy.batch_size)
-    return Reference(policy, args.device, ref_policy, _mixed_precision(args))
+    return Reference(policy, args.device, ref_policy, mixed_precision(args))
 
 
 def reward_manager_of(
@@ -222,7 +223,7 @@ def reward_manager_of(
     args: PPOConfig,
 ) -> RewardManager:
     own = environments.reward_functions() if environments else []
-    run = Run(tokenizer, args.temperature, _mixed_precision(args))
+    run = Run(tokenizer, args.temperature, mixed_precision(args))
     count = len(functions) + len(own)
     weights = [*(args.reward_weights or ()), *[1.0] * count][:count]
     reach = [*map(as_reach, args.reward_reach or ()), *[None] * count][:count]

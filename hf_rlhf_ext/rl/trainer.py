@@ -17,8 +17,9 @@ from torch.utils.data import DataLoader
 from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback, TrainerState
 from transformers.trainer_utils import speed_metrics
 
-from ..generation.decoder import Sampler, eos_ids_of
+from ..generation.decoder import Sampler
 from ..generation.environments import Environments
+from ..generation.stopping import eos_ids_of
 from ..generation.turns import FunctionSampler
 from ..generation.vllm import importance_correction
 from ..models.critic import Critic, HeadCritic, SeparateHead
@@ -31,13 +32,16 @@ from ..models.layers import (
     swapped_attributes,
     switch_dropout_off,
 )
+from ..models.load_info import load_info
 from ..models.policy import Policy, Reference
 from ..records import Model, Rows, each_row
 from ..rollout import Episodes, Evaluation, Prompts, Rewards, Rollout
 from ..runtime.checkpoints import FORMAT, read_marker, starting_point
+from ..runtime.devices import without_cudnn_attention
+from ..runtime.footprint import Workload
 from ..runtime.migrations import EARLIER_NUM_ROLLOUTS, began_before_format_3, clips_head_with_policy
 from ..runtime.mixin import SafeTrainerMixin
-from ..runtime.processes import all_reduce_sum, failing_together, without_cudnn_attention
+from ..runtime.processes import all_reduce_sum, failing_together
 from ..runtime.resuming import description_of_model, description_of_trained, hash_of_rows
 from ..statistics import explained_variance, masked_sum
 from ..terminal import printable
@@ -456,6 +460,9 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
     def _fixed_on_resume(self) -> dict[str, Any]:
         return self._fixed
 
+    def _workload(self) -> Workload:
+        return Workload()
+
     def _steps_through(self, dataset: Rows) -> int:
         args = self.args
         return self._schedule.steps_for(
@@ -570,7 +577,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
             if self._steps_taken == 0:
                 self._signature = self.reference.signature()
                 if self._resumed is not None:
-                    is_exact = is_float32(model := self.policy.model) and not getattr(model, "was_in_16_bits", False)
+                    is_exact = is_float32(self.policy.model) and not load_info(self.policy.model).was_in_16_bits
                     self._resumed.check_reference(self._signature, is_exact)
             self.policy.checked_tokens = 0
             if self.rollout is not None and self.state.global_step % self._schedule.steps_per_rollout:

@@ -2,7 +2,7 @@
 
 import shutil
 import signal
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -16,9 +16,13 @@ from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerContr
 
 from ..models.adapters import name_base, settle_base
 from ..models.layers import gather_weights, swapped_attributes
-from ..models.loading import keep_4bit_trainable, save_quantisation, train_in_float32
+from ..models.loading import keep_4bit_trainable, save_quantisation
+from ..models.precision import train_in_float32
 from ..terminal import HIDDEN, get_logger, without_secrets
 from . import checkpoints
+from .divergence import DivergenceCheck
+from .footprint import Workload
+from .memory import announce_device, explaining_out_of_memory, supervised_workload
 from .processes import (
     Signals,
     Stopped,
@@ -26,7 +30,6 @@ from .processes import (
     check_engine,
     check_launch,
     failing_together,
-    local_shard,
     pass_on,
     random_state,
     set_random_state,
@@ -37,12 +40,13 @@ logger = get_logger(__name__)
 
 _HOLDING: WeakSet[Trainer] = WeakSet()
 
-_MOST_SKIPPED = 64
-"""In a row. The scale has been halved for each, so it is not the cause."""
-
 
 class SafeTrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[misc]
     """Inherit from this before `Trainer`. After a signal, `train` raises KeyboardInterrupt or SystemExit."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        with explaining_out_of_memory():  # `Trainer` moves the model to the device here
+            super().__init__(*args, **kwargs)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         check_launch(self.args)
@@ -62,7 +66,8 @@ class SafeTrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[mi
                 stack.callback(self.remove_callback, callback)
             # Trainer would delete the old checkpoints before the new one is complete.
             stack.enter_context(swapped_attributes(self.args, save_total_limit=None))
-            with saver.signals.catching(), saver.saving_on_failure():
+            announce_device(self.model, self.args, self._workload())
+            with saver.signals.catching(), saver.saving_on_failure(), explaining_out_of_memory(self):
                 if checkpoint is not None:
                     self._restore(checkpoint)
                 output = super().train(checkpoint and str(checkpoint), *args, **kwargs)
@@ -123,6 +128,10 @@ class SafeTrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[mi
     def _fixed_on_resume(self) -> dict[str, Any]:
         """What must be the same in a run that resumes this one."""
         return fixed_on_resume(self)
+
+    def _workload(self) -> Workload:
+        """The largest batches that this trainer runs, from which its peak memory is estimated."""
+        return supervised_workload(self)
 
     def _restore(self, folder: Path) -> None:
         """Load whatever this trainer keeps in a checkpoint beyond what `Trainer` does."""
@@ -268,37 +277,6 @@ class CheckpointCallback(TrainerCallback):
 
     def _folder(self, step: int) -> Path:
         return Path(self.args.output_dir) / f"checkpoint-{step}"
-
-
-class DivergenceCheck(TrainerCallback):
-    """Stops a run whose numbers are no longer finite, before it can save them over a good checkpoint."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        self.trainer, self.losses, self.skipped = trainer, list[Tensor](), 0
-
-    def on_pre_optimizer_step(self, *_args: Any, **_kwargs: Any) -> None:
-        losses, self.losses = self.losses, []
-        if self.trainer.accelerator.mixed_precision != "fp16":  # whose scaler skips such a step, and scales down
-            self._check(loss=losses, gradient=(weight.grad for weight in self._trained() if weight.grad is not None))
-
-    def on_optimizer_step(self, *_args: Any, **_kwargs: Any) -> None:
-        self.skipped = self.skipped + 1 if self.trainer.accelerator.optimizer_step_was_skipped else 0
-        if self.skipped >= _MOST_SKIPPED:
-            raise FloatingPointError(f"The last {self.skipped} steps all overflowed float16. Use bf16 or float32.")
-        self._check(weight=self._trained())
-
-    def _trained(self) -> list[Tensor]:
-        return [weight for weight in self.trainer.model.parameters() if weight.requires_grad]
-
-    def _check(self, **kinds: Iterable[Tensor]) -> None:
-        norms = (torch.nn.utils.get_total_norm(list(map(local_shard, tensors))) for tensors in kinds.values())
-        faults = torch.stack([~norm.isfinite().to(self.trainer.args.device) for norm in norms])
-        for kind, count in zip(kinds, all_reduce_sum(faults.int()).tolist(), strict=True):
-            if count:
-                raise FloatingPointError(
-                    f"Training diverged in step {self.trainer.state.global_step + 1}: a {kind} is NaN or infinite. "
-                    "Nothing of it was saved. Lower learning_rate, and resume or start again."
-                )
 
 
 def _hide_secrets(args: TrainingArguments) -> None:

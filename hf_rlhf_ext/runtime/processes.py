@@ -1,6 +1,5 @@
 """The processes of one run: their device, the launches that would go wrong, signals, and what they agree on."""
 
-import json
 import os
 import random
 import signal
@@ -9,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -126,25 +124,6 @@ def pass_on(number: int) -> NoReturn:
     raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
 
-def fill_in_device(args: TrainingArguments) -> None:
-    """Settle `use_cpu`, `bf16` and activation checkpointing where they are None, before `__post_init__`."""
-    if args.use_cpu is None:
-        args.use_cpu = not torch.accelerator.is_available() or _is_set("ACCELERATE_USE_CPU")
-    if args.bf16 is None:
-        chosen = args.use_cpu or args.fp16 or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
-        args.bf16 = not chosen and torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-    if args.activation_checkpointing is None and args.gradient_checkpointing is None:
-        args.activation_checkpointing = not (args.use_cpu or _fsdp_checkpoints_activations(args.fsdp_config or {}))
-
-
-def _fsdp_checkpoints_activations(config: Any) -> bool:
-    """`config` is a dict, JSON, or a file of that."""
-    if isinstance(config, str):
-        config = json.loads(config if config.startswith("{") else Path(config).read_bytes())
-    in_config = config.get("activation_checkpointing") or config.get("fsdp_activation_checkpointing")
-    return bool(in_config) or _is_set("FSDP_ACTIVATION_CHECKPOINTING")
-
-
 def random_state(device: torch.device = _CPU) -> tuple[Any, ...]:
     """Of the global generators."""
     on_device = () if device.type == "cpu" else (torch.get_device_module(device).get_rng_state(device),)
@@ -159,26 +138,8 @@ def set_random_state(state: tuple[Any, ...], device: torch.device = _CPU) -> Non
         torch.get_device_module(device).set_rng_state(state[3], device)
 
 
-def take_one_gpu(args: TrainingArguments) -> None:
-    """`Trainer` would wrap several in DataParallel, which splits a packed batch and hides our hooks' results."""
-    if args.n_gpu > 1:
-        logger.warning(f"Using one of {args.n_gpu} GPUs. For all, start this with `accelerate launch --multi_gpu`.")
-        args._n_gpu = 1
-
-
-@contextmanager
-def without_cudnn_attention() -> Iterator[None]:
-    """cuDNN makes a plan for each new shape, and in sampling every token brings one."""
-    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    try:
-        yield
-    finally:
-        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
-
-
 def uses_fsdp(args: TrainingArguments) -> bool:
-    return bool(args.fsdp) or _is_set("ACCELERATE_USE_FSDP")
+    return bool(args.fsdp) or is_set("ACCELERATE_USE_FSDP")
 
 
 def will_shard(args: TrainingArguments) -> bool:
@@ -193,7 +154,7 @@ def check_launch(args: TrainingArguments) -> None:
             f"{launched} processes were launched, but this one is not connected to the others, so each would train "
             "a copy of its own. On a CPU, set use_cpu=True."
         )
-    if _is_set("ACCELERATE_USE_CPU") and (args.deepspeed or _is_set("ACCELERATE_USE_DEEPSPEED")):
+    if is_set("ACCELERATE_USE_CPU") and (args.deepspeed or is_set("ACCELERATE_USE_DEEPSPEED")):
         raise ValueError("With accelerate's use_cpu, DeepSpeed would be left out. Set DS_ACCELERATOR=cpu instead.")
     if args.device.type == "cpu" and uses_fsdp(args):
         raise ValueError("FSDP needs GPUs: on a CPU, Trainer would run DDP in its place. Use recipes/launch/cpu.yaml.")
@@ -214,7 +175,7 @@ def check_engine(trainer: Trainer) -> None:
         raise ValueError("FSDP would save no model at the end. Set fsdp_state_dict_type: FULL_STATE_DICT.")
 
 
-def _is_set(variable: str) -> bool:
+def is_set(variable: str) -> bool:
     return os.environ.get(variable, "").lower() in ("1", "true", "yes")
 
 

@@ -14,6 +14,8 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..models.layers import causal_lm
+from ..models.load_info import load_info
+from ..models.precision import HASHED_VALUES
 from ..records import Rows
 from .checkpoints import FORMAT, read_marker
 from .processes import local_shard
@@ -113,11 +115,12 @@ def description_of_model(model: nn.Module) -> str:
 def _hash(model: nn.Module, trained: bool | None = None) -> str:
     """Of the start of each weight, or of those that are, or are not, `trained`. Precision makes no difference."""
     digest, has_adapter = hashlib.sha256(), model is not causal_lm(model)
+    unrounded = {causal_lm(model).get_parameter(name): x for name, x in load_info(model).first_values.items()}
     for name, weight in model.named_parameters():
         # A new adapter or head is random, and a checkpoint replaces it.
         is_new = has_adapter and weight.requires_grad or ".original_module." in name
         if trained in (None, weight.requires_grad) and weight.is_floating_point() and not (is_new or weight.is_meta):
-            start = local_shard(weight).detach().flatten()[:64]
+            start = unrounded.get(weight, local_shard(weight).detach().flatten()[:HASHED_VALUES])
             digest.update(start.to(torch.bfloat16).float().cpu().numpy().tobytes())
     return digest.hexdigest()[:8]
 

@@ -16,6 +16,7 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import torch
 from accelerate.utils import broadcast_object_list, set_seed
 from datasets import Dataset
 from transformers import AutoTokenizer
@@ -35,8 +36,9 @@ from ..rewards.dense import PARTS, Dense
 from ..rewards.protocol import ARGUMENTS, RewardFunction
 from ..rl.config import PPOConfig, loading_kwargs
 from ..runtime.checkpoints import locked, read_marker, starting_point
+from ..runtime.devices import fill_in_device, frozen_dtype, take_one_gpu
 from ..runtime.migrations import earlier_defaults
-from ..runtime.processes import check_launch, failing_together, fill_in_device, take_one_gpu
+from ..runtime.processes import check_launch, failing_together
 from ..terminal import get_logger
 
 logger = get_logger(__name__)
@@ -59,6 +61,15 @@ class RecipeArguments(ModelConfig):
     merge_adapter: bool = field(
         default=False, metadata={"help": "With --use_peft, also save the adapter merged into its model, in merged/."}
     )
+    dtype: str | None = field(
+        default=None,
+        metadata={
+            "help": "The dtype of all weights. By default float32, but 16 bits for an adapter's frozen base on a GPU.",
+            "choices": ["auto", "bfloat16", "float16", "float32"],
+        },
+    )
+    # No flag: `parse_arguments` sets it from the run's device and precision.
+    _frozen_dtype = cast(torch.dtype | None, None)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -82,13 +93,14 @@ class RecipeArguments(ModelConfig):
 
     def load_model(self, task: Task = "causal_lm", **from_pretrained_kwargs: Any) -> Any:
         """`hf_rlhf_ext.load_model` with these flags."""
-        dtype = self.dtype or "auto"
-        in_4bit = get_quantization_config(replace(cast(Any, self), dtype="float32") if dtype == "auto" else self)
+        compute_dtype = self.dtype if self.dtype not in ("auto", None) else self._frozen_dtype or "float32"
+        in_4bit = get_quantization_config(replace(cast(Any, self), dtype=compute_dtype))
         settings = {
-            "dtype": dtype,
+            "dtype": self.dtype,
+            "frozen_dtype": self._frozen_dtype,
             "revision": self.model_revision,
             "attn_implementation": self.attn_implementation,
-            "quantization_config": quantization(True, dtype) if self.load_in_8bit else in_4bit,
+            "quantization_config": quantization(True, compute_dtype) if self.load_in_8bit else in_4bit,
         }
         given = {name: value for name, value in settings.items() if value is not None} | from_pretrained_kwargs
         adapter, name = get_peft_config(self), self.model_name_or_path
@@ -197,6 +209,8 @@ def parse_arguments(
         )
 
     take_one_gpu(config)
+    if isinstance(script, RecipeArguments):
+        script._frozen_dtype = frozen_dtype(config)
     check_launch(config)
     if "tensorboard" in config.report_to and not is_tensorboard_available():
         raise ValueError("--report_to tensorboard needs it installed: pip install tensorboard")
@@ -228,7 +242,7 @@ class _Parser(TrlParser):
         self.defaults_for, self.partial = defaults_for, partial
         self.from_json: dict[str, Any] = {}
         self.given: set[str] = set()
-        defaults = {"output_dir": _UNCHOSEN, "use_cpu": None, "bf16": None, **(defaults or {})}
+        defaults = {"output_dir": _UNCHOSEN, "use_cpu": None, "bf16": None, "fp16": None, **(defaults or {})}
         self.set_defaults(**{key: value for key, value in defaults.items() if key in self.names or not partial})
 
     def read(self, argv: list[str]) -> tuple[Any, ...]:

@@ -37,6 +37,7 @@ from ..rl.sampling import sampler_of, with_turns
 from ..rl.scoring import RewardManager
 from ..rollout import Episodes, Prompts
 from ..runtime.checkpoints import locked
+from ..runtime.devices import fit_precision
 from ..runtime.resuming import check_unchanged, description_of_model
 from .arguments import RecipeArguments
 
@@ -96,6 +97,7 @@ def write_samples(
     fixed |= {"the environment": environments.description(), "max_turns": config.max_turns} if environments else {}
     fixed["the dataset"] = f"{len(rows)} rows with hash {digest.hexdigest()[:12]}"
     accelerator = Accelerator(cpu=bool(config.use_cpu), mixed_precision=config.mixed_precision)
+    fit_precision(model, config)
     policy = setup.policy_of(setup.to_device(model, config), config, with_head=False, sharded=False)
     (folder := Path(config.output_dir)).mkdir(parents=True, exist_ok=True)
     with locked(folder), torch.no_grad():

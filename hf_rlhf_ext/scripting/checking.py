@@ -8,7 +8,7 @@ from statistics import fmean
 
 import torch
 
-from ..generation.decoder import eos_ids_of
+from ..generation.stopping import eos_ids_of
 from ..rewards.protocol import RewardError, prompt_text
 from ..rl.metrics import readable
 from ..rl.trainer import PPOTrainer

@@ -30,6 +30,7 @@ from ..reports.runs import write_report
 from ..rewards.protocol import RewardError
 from ..rl.trainer import PPOTrainer
 from ..runtime.checkpoints import checkpoints_in, is_complete, saving_into
+from ..runtime.memory import explaining_out_of_memory
 from ..runtime.mixin import holding_output_dir, with_safe_mixin
 from ..terminal import HIDDEN, printable, without_secrets
 from .arguments import RecipeArguments
@@ -43,8 +44,9 @@ _DETAILS |= {"reward_std"}
 def run(main: Callable[[], Any]) -> None:
     """Call a recipe's `main`, showing a mistake in its input as a message and not a traceback."""
     try:
-        main()
-    except (ValueError, OSError, ImportError, FloatingPointError) as error:
+        with explaining_out_of_memory():
+            main()
+    except (ValueError, OSError, ImportError, FloatingPointError, torch.OutOfMemoryError) as error:
         if os.environ.get("HF_RLHF_EXT_TRACEBACK"):
             raise
         has_own_code = isinstance(error, RewardError) and error.__cause__ is not None
@@ -110,7 +112,7 @@ def _save_merged(trainer: Trainer, script: RecipeArguments) -> None:
         config = copy.deepcopy(trained.config)  # it knows the labels of a new head
         vars(config).pop("quantization_config", None)
         with unsharded_loading():
-            merged = merge_adapter(load_model(folder, task=task, config=config, dtype=script.dtype or "auto"))
+            merged = merge_adapter(load_model(folder, task=task, config=config, dtype=script.dtype))
         if task == "causal_lm":
             is_ppo = isinstance(trainer, PPOTrainer)
             merged.generation_config = GenerationConfig.from_pretrained(folder) if is_ppo else trained.generation_config

@@ -19,10 +19,12 @@ from transformers import DataCollator, PreTrainedTokenizerBase
 from ..collators.preference import DPOCollator
 from ..data.examples import PAIR_NUMBERS
 from ..models.layers import swapped_attributes
-from ..models.loading import fitted_to, keep_4bit_trainable, tokenizer_of, train_in_float32, undo_bfloat16
+from ..models.loading import fitted_to, keep_4bit_trainable, tokenizer_of
+from ..models.precision import undo_bfloat16
 from ..records import Model, Rows
+from ..runtime.devices import fit_precision
 from ..runtime.mixin import SafeTrainerMixin
-from ..runtime.processes import sealed, unsealed, uses_fsdp, will_shard
+from ..runtime.processes import sealed, unsealed, will_shard
 from .dpo_config import DPOConfig
 from .pairs import TOKENS, PairPasses, right_padded
 
@@ -59,8 +61,8 @@ class DPOTrainer(SafeTrainerMixin, trl.DPOTrainer):
             multiple = 128 if args.pad_to_multiple_of == "auto" else args.pad_to_multiple_of
             tokenizer = getattr(processing_class, "tokenizer", processing_class)
             data_collator = DPOCollator(tokenizer, args.max_length, pad_to_multiple_of=multiple)
-        if not isinstance(model, str) and peft_config is None and not (args.deepspeed_plugin or uses_fsdp(args)):
-            train_in_float32(model)  # before it is copied as the reference
+        if not isinstance(model, str) and peft_config is None:
+            fit_precision(model, args)  # before it is copied as the reference
         if ref_model is None and peft_config is None and not isinstance(model, str) and _needs_a_copy(model, args):
             ref_model = copy.deepcopy(model).requires_grad_(False)
         if peft_config is not None:

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 import trl
 
-from ..runtime.processes import check_launch, fill_in_device, take_one_gpu
+from ..runtime.devices import fill_in_device, take_one_gpu
+from ..runtime.processes import check_launch
 
 
 @dataclass
@@ -18,6 +19,9 @@ class DPOConfig(trl.DPOConfig):
     use_cpu: bool | None = field(default=None, metadata={"help": "By default, true where there is no accelerator."})
     bf16: bool | None = field(
         default=None, metadata={"help": "Mixed precision in bfloat16. By default, true on a GPU that has it."}
+    )
+    fp16: bool | None = field(
+        default=None, metadata={"help": "Mixed precision in float16. By default, true on a GPU with no bfloat16."}
     )
 
     def __post_init__(self) -> None:

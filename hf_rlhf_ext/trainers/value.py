@@ -34,6 +34,7 @@ from ..models.loading import (
     with_adapter,
 )
 from ..records import Model, Rows
+from ..runtime.devices import fit_precision
 from ..runtime.mixin import SafeTrainerMixin
 from ..runtime.processes import all_reduce_sum, sealed, unsealed
 
@@ -95,6 +96,7 @@ class ValueTrainer(SafeTrainerMixin, Trainer):
         head.check(model, tokenizer)
         if peft_config is not None:
             model = with_adapter(model, peft_config, "TOKEN_CLS" if head.per_step else "SEQ_CLS")
+        fit_precision(model, args)
         # A decoder's head finds a row's last token by this id.
         causal_lm(model).config.get_text_config().pad_token_id = pad_id_of(tokenizer)
         record_settings(model, getattr(collator, "step_separator", step_separator), kinds)

@@ -151,8 +151,8 @@ def test_with_no_reference_trl_loads_one_by_the_models_name(tmp_path):
     assert plain_trainer(model, tmp_path).ref_model.lm_head.weight.any()
 
 
-def test_an_adapter_that_the_model_brings_is_copied_as_the_reference_and_the_copy_is_saved_too(tmp_path):
-    model = get_peft_model(tiny_model("llama", byte_tokenizer()), LoraConfig(task_type="CAUSAL_LM"))
+def test_a_trained_adapter_that_the_model_brings_is_copied_as_the_reference_and_the_copy_is_saved_too(tmp_path):
+    model = get_peft_model(tiny_model("llama", byte_tokenizer()), LoraConfig(init_lora_weights=False))
     trainer = plain_trainer(model, tmp_path)
     trainer.save_model()
     assert trainer.ref_model is None and list(model.peft_config) == ["default", "ref"]

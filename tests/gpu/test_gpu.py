@@ -12,8 +12,8 @@ import torch
 from peft import LoraConfig
 
 from hf_rlhf_ext import load_model
-from hf_rlhf_ext.generation.decoder import Stopping
 from hf_rlhf_ext.generation.graphs import GraphDecoder
+from hf_rlhf_ext.generation.stopping import Stopping
 from hf_rlhf_ext.models.adapters import merge_adapter
 from hf_rlhf_ext.models.lm_head import Head, summed_token_loss
 from tests.distributed import ppo_worker

@@ -5,7 +5,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_rlhf_ext import SFTCollator
-from hf_rlhf_ext.generation.decoder import Decoder, Stopping
+from hf_rlhf_ext.generation.decoder import Decoder
+from hf_rlhf_ext.generation.stopping import Stopping
 from tests.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
 from tests.tiny_ppo import logged, make_trainer, tiny_policy
 

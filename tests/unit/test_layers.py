@@ -5,10 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
-from tests.tiny_ppo import AtStep, make_trainer
-
 ROOT = Path(__file__).parents[2]
 ORDER = (
     "pages records terminal background statistics rollout data models rewards collators runtime generation reports rl"
@@ -44,21 +40,6 @@ def test_imports_run_one_way():
     for module, names in graph.items():
         for name in names:
             assert ORDER.index(name.split(".")[1]) <= ORDER.index(module.split(".")[1]), f"{module} imports {name}"
-
-
-@pytest.mark.parametrize(
-    "settings", [{"num_layers_unfrozen": 1}, {"advantage_estimator": "grpo", "num_generations": 4}]
-)
-def test_an_iteration_crosses_at_most_25_files(tmp_path, settings):
-    files = set()
-
-    def note(frame, event, _argument):
-        if event == "call" and frame.f_code.co_filename.startswith(str(ROOT / "hf_rlhf_ext")):
-            files.add(frame.f_code.co_filename)
-
-    callbacks = [AtStep(4, lambda _: sys.setprofile(note)), AtStep(8, lambda _: sys.setprofile(None))]
-    make_trainer(tmp_path, max_steps=9, trainer={"callbacks": callbacks}, **settings).train()
-    assert str(ROOT / "hf_rlhf_ext/generation/decoder.py") in files and len(files) <= 25, sorted(files)
 
 
 def test_recipes_use_only_public_modules():

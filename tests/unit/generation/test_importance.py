@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hf_rlhf_ext import GRPOConfig, PPOConfig
-from hf_rlhf_ext.generation.decoder import Stopping
+from hf_rlhf_ext.generation.stopping import Stopping
 from hf_rlhf_ext.generation.vllm import episodes_of, importance_correction, importance_weights
 from tests.tiny import byte_tokenizer
 from tests.tiny_ppo import make_trainer, prompts_of

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from hf_rlhf_ext.generation import decoder
-from hf_rlhf_ext.generation.decoder import Decoder, Stopping, eos_ids_of
+from hf_rlhf_ext.generation.decoder import Decoder
 from hf_rlhf_ext.generation.graphs import GraphDecoder
+from hf_rlhf_ext.generation.stopping import Stopping, eos_ids_of
 from hf_rlhf_ext.rollout import Episodes
 from tests.plain import plain_completion
 from tests.tiny import ARCHITECTURES, byte_tokenizer, tiny_model

@@ -6,7 +6,8 @@ import pytest
 import torch
 from peft import LoraConfig
 
-from hf_rlhf_ext.generation.decoder import Decoder, Stopping
+from hf_rlhf_ext.generation.decoder import Decoder
+from hf_rlhf_ext.generation.stopping import Stopping
 from hf_rlhf_ext.models import policy as policy_module
 from hf_rlhf_ext.models.linear import folded_adapter
 from hf_rlhf_ext.models.loading import with_adapter
