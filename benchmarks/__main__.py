@@ -14,7 +14,7 @@ from .harness import ON_GPU
 
 DEFAULT = ["grpo", "ppo", "dpo", "sft"]
 OTHERS = ["phases", "growth", "accuracy", "turns", "learning", "dense", "estimators", "sums", "reviews", "memory"]
-OTHERS += ["reach", "refill", "loops", "steps", "teacher", "ifeval", "ifeval_text", "rules", "paths"]
+OTHERS += ["reach", "refill", "loops", "steps", "teacher", "ifeval", "ifeval_text", "rules", "paths", "launches"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", default=DEFAULT, help=f"of {', '.join(DEFAULT + OTHERS)}; ppo:top picks a case")

@@ -34,7 +34,7 @@ def model_of(name: str, auto: Any = AutoModelForCausalLM, **settings: Any) -> An
 
 
 def tokenizer_of(name: str) -> Any:
-    tokenizer = _words(int(_QWEN2_5["vocab_size"])) if name in SHAPES else AutoTokenizer.from_pretrained(name)
+    tokenizer = word_tokenizer(int(_QWEN2_5["vocab_size"])) if name in SHAPES else AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return tokenizer
 
@@ -44,7 +44,10 @@ def judge_for(name: str) -> dict[str, Any]:
     if name not in SHAPES:
         return {"model": JUDGE}
     config = DistilBertConfig(id2label={0: "negative", 1: "positive"})
-    return {"model": AutoModelForSequenceClassification.from_config(config), "tokenizer": _words(config.vocab_size)}
+    return {
+        "model": AutoModelForSequenceClassification.from_config(config),
+        "tokenizer": word_tokenizer(config.vocab_size),
+    }
 
 
 def prompts_for(name: str) -> list[str]:
@@ -53,12 +56,12 @@ def prompts_for(name: str) -> list[str]:
     return (ROOT / "recipes/samples/review_openings.txt").read_text().splitlines()
 
 
-def random_words(count: int, seed: int) -> str:
+def random_words(count: int, seed: int, vocabulary: int = 30_000) -> str:
     """Text of exactly `count` tokens, for a model that was built from a config."""
-    return " ".join(f"w{index}" for index in random.Random(seed).choices(range(3, 30_000), k=count))
+    return " ".join(f"w{index}" for index in random.Random(seed).choices(range(3, vocabulary), k=count))
 
 
-def _words(count: int) -> Any:
+def word_tokenizer(count: int) -> Any:
     vocabulary = {
         word: index for index, word in enumerate(["<pad>", "<eos>", "<unk>", *(f"w{i}" for i in range(3, count))])
     }

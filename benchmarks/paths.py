@@ -13,7 +13,7 @@ import torch
 from transformers import PrinterCallback, TrainerCallback
 
 from hf_rlhf_ext import PPOTrainer
-from hf_rlhf_ext.generation import cache, decoder, turns
+from hf_rlhf_ext.generation import batch, cache, decoder, turns
 
 from .grpo import HEADLINE, arbitrary_scores, trainer_for, with_its_model
 from .models import model_of
@@ -22,19 +22,16 @@ Switch = Callable[[PPOTrainer], AbstractContextManager[Any]]
 
 
 def _policy(**values: Any) -> Switch:
-    return lambda trainer: patch.multiple(trainer.policy, **values)
+    return lambda trainer: patch.multiple(trainer.policy.fast_paths, **values)
 
 
 def _patched(owner: Any, **values: Any) -> Switch:
     return lambda _trainer: patch.multiple(owner, **values)
 
 
-def _copied(held: torch.Tensor, _buffer: torch.Tensor, new: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return (torch.cat([held, new], -2),) * 2
-
-
-def _no_refill(self: decoder.Decoder, prompts: Any, episodes: Any, waiting: Any, own: Any = decoder.Decoder._complete):
-    own(self, prompts, episodes, type(waiting)())
+def _copied(self: cache.GrowingStates, new: torch.Tensor) -> torch.Tensor:
+    self.states = torch.cat([self.states, new], -2)
+    return self.states
 
 
 def _scored_again(self: decoder.Decoder, prompts: Any, own: Any = decoder.Decoder.sample):
@@ -59,20 +56,20 @@ CASES: dict[str, tuple[dict[str, Any], dict[str, Any], dict[str, Switch]]] = {
         HEADLINE | {"updates": 4},
         {},
         {
-            "packed batches": _policy(packs=False),
+            "packed batches": _policy(packed_batches=False, packed_prompts=False),
             "whole groups in a minibatch": _shuffled_rows,
             "log-probs from sampling": _patched(decoder.Decoder, sample=_scored_again),
             "the LM head in chunks": _policy(chunked_head=False),
-            "the folded adapter": _policy(folds_adapter=False),
-            "keys written in place": _patched(cache, appended=_copied),
+            "the folded adapter": _policy(folded_adapter=False),
+            "keys written in place": _patched(cache.GrowingStates, append=_copied),
         },
     ),
     "uneven": (
         HEADLINE | {"prompts": "short", "tokens": 128, "questions": 8, "room": 16},
         {"stop_strings": [" and"], "num_layers_unfrozen": 4},
         {
-            "finished rows leave": _patched(decoder.Decoder, keep=lambda *_: None, _complete=_no_refill),
-            "waiting rows join": _patched(decoder.Decoder, _complete=_no_refill),
+            "finished rows leave": _patched(batch.DecodeBatch, keep=lambda *_: False, can_join=False),
+            "waiting rows join": _patched(batch.DecodeBatch, can_join=False),
         },
     ),
     "tools": (
@@ -80,10 +77,10 @@ CASES: dict[str, tuple[dict[str, Any], dict[str, Any], dict[str, Switch]]] = {
         {"num_layers_unfrozen": 12},
         {
             "a turn reads only what is new": _patched(turns, ReadPrompts=lambda: None),
-            "the frozen blocks' output": _policy(frozen_layers=None),
+            "the frozen blocks' output": _policy(frozen_layers=False),
         },
     ),
-    "long": (_SMALL | {"prompts": 512}, {}, {"keys written in place": _patched(cache, appended=_copied)}),
+    "long": (_SMALL | {"prompts": 512}, {}, {"keys written in place": _patched(cache.GrowingStates, append=_copied)}),
     "alike": (_SMALL, {"reward": _half_alike}, {"rows with no advantage are left out": _every_row}),
 }
 
@@ -101,7 +98,7 @@ class Laps(TrainerCallback):
             self.stack.close()
             if switch := next(self.switches, None):
                 self.stack.enter_context(switch(self.trainer))
-            self.trainer._draws, self.trainer.policy.check_if_due = 0, lambda *_, **__: True
+            self.trainer._draws, self.trainer.policy.checks.run_if_due = 0, lambda *_, **__: True
             self.started = time.perf_counter()
 
 

@@ -1,5 +1,6 @@
-"""Keys and values for decoding: written in place, where `DynamicCache` copies them all for each token."""
+"""Keys and values for decoding. They are written in place, where `DynamicCache` copies them all for each token."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,130 +11,188 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import Cache
 from transformers.cache_utils import DynamicLayer
 
-from ..models.packing import AttentionMask, Packing
+from ..models.attention import AttentionMask
+from ..models.layers import autocast_dtype
+from ..models.packing import Packing
 
 _SPARE_POSITIONS = 32
 
 
+class GrowingStates:
+    """Keys or values (batch, heads, positions, head size), at the start of a buffer that has room for more."""
+
+    def __init__(self, states: Tensor) -> None:
+        self.states = states
+        self._buffer = states
+
+    def append(self, new: Tensor) -> Tensor:
+        """Add the positions of `new`, and return all."""
+        start = self.states.shape[-2]
+        end = start + new.shape[-2]
+        if end > self._buffer.shape[-2]:
+            shape = *self.states.shape[:-2], end + _SPARE_POSITIONS, self.states.shape[-1]
+            self._buffer = self.states.new_empty(shape, dtype=torch.promote_types(self.states.dtype, new.dtype))
+            self._buffer[..., :start, :] = self.states
+        self._buffer[..., start:end, :] = new
+        self.states = self._buffer[..., :end, :]
+        return self.states
+
+    def keep(self, count: int, targets: Tensor, sources: Tensor) -> None:
+        """Copy the rows `sources` over the rows `targets`, and keep the first `count` rows."""
+        if len(targets):
+            self.states[targets] = self.states[sources]
+        self.states = self.states[:count]
+        self._buffer = self._buffer[:count]
+
+
 def append_in_place(cache: Cache) -> None:
-    """Replace the plain layers of a cache that has read its prompt. Other kinds of layer stay as they are."""
+    """Replace the plain layers of a model's own cache, once it has read its prompts. Other layers stay as they are."""
     for index, layer in enumerate(getattr(cache, "layers", ())):
         if type(layer) is DynamicLayer and layer.get_seq_length():
             cache.layers[index] = PreallocatedLayer(layer)
 
 
 class PreallocatedLayer(DynamicLayer):
-    """`keys` and `values` are views of longer tensors, until something else, such as `reorder_cache`, sets them."""
+    """A layer of a `DynamicCache` whose `keys` and `values` are `GrowingStates`."""
 
     def __init__(self, layer: DynamicLayer) -> None:
         super().__init__()
         self.lazy_initialization(layer.keys, layer.values)
-        self.key_buffer, self.value_buffer = self.keys, self.values = (
-            _as_attended(layer.keys),
-            _as_attended(layer.values),
-        )
+        self.keys = _in_autocast_dtype(layer.keys)
+        self.values = _in_autocast_dtype(layer.values)
+        self._start_buffers()
 
     def update(self, key_states: Tensor, value_states: Tensor, *_args: Any, **_kwargs: Any) -> tuple[Tensor, Tensor]:
-        self.keys, self.key_buffer = appended(self.keys, self.key_buffer, _as_attended(key_states))
-        self.values, self.value_buffer = appended(self.values, self.value_buffer, _as_attended(value_states))
+        if self.keys is not self._keys.states:  # one of `DynamicLayer`'s methods has set them
+            self._start_buffers()
+        self.keys = self._keys.append(_in_autocast_dtype(key_states))
+        self.values = self._values.append(_in_autocast_dtype(value_states))
         return self.keys, self.values
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         super().reorder_cache(beam_idx)
-        self.key_buffer, self.value_buffer = self.keys, self.values  # frees the old buffer
+        self._start_buffers()  # frees the old ones now
+
+    def _start_buffers(self) -> None:
+        self._keys = GrowingStates(self.keys)
+        self._values = GrowingStates(self.values)
 
 
-def _as_attended(states: Tensor) -> Tensor:
+def _in_autocast_dtype(states: Tensor) -> Tensor:
     """Rotary embeddings make keys float32 under autocast, and attention would cast them all back for each token."""
-    device = states.device.type
-    return states.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else states
-
-
-def appended(held: Tensor, buffer: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
-    """`held` and `new` (batch, heads, positions, size) joined, and the tensor of which that is the start."""
-    start, end = held.shape[-2], held.shape[-2] + new.shape[-2]
-    if end > buffer.shape[-2] or held.data_ptr() != buffer.data_ptr():
-        shape = *held.shape[:-2], end + _SPARE_POSITIONS, held.shape[-1]
-        buffer = held.new_empty(shape, dtype=torch.promote_types(held.dtype, new.dtype))
-        buffer[..., :start, :] = held
-    buffer[..., start:end, :] = new
-    return buffer[..., :end, :], buffer
+    return states.to(autocast_dtype(states.device) or states.dtype)
 
 
 def stacked(first: Tensor, second: Tensor, width: int) -> Tensor:
-    """Their rows, cut or padded on the left. They are (batch, positions) or (batch, heads, positions, size)."""
-    sizes = (0, 0) * (first.ndim > 2)
-    return torch.cat([pad(x, (*sizes, width - x.shape[x.ndim // 2], 0)) for x in (first, second)])
+    """The rows of both tensors, each cut or padded on the left to `width` positions.
+
+    The tensors are (batch, positions) or (batch, heads, positions, head size).
+    """
+    if first.ndim == 2:
+        return torch.cat([pad(rows, (width - rows.shape[1], 0)) for rows in (first, second)])
+    return torch.cat([pad(rows, (0, 0, width - rows.shape[2], 0)) for rows in (first, second)])
 
 
 @dataclass
 class ReadPrompts:
-    """What the model made of packed prompts. In an episode's next turn, it reads only what has been added to them."""
+    """The model's states for packed prompts. In an episode's next turn, the model reads only what has been added."""
 
     packing: Packing | None = None
-    states: dict[Any, Tensor] = field(default_factory=dict)
+    states: dict[Hashable, Tensor] = field(default_factory=dict)
 
-    def extended(self, name: Any, new: Tensor) -> Tensor:
-        """All of those states (..., tokens, size), with the `new` tokens'."""
+    def extended(self, name: Hashable, new: Tensor) -> Tensor:
+        """Append `new` (..., tokens, size) to the states of that name, and return them all."""
         self.states[name] = torch.cat([self.states[name], new], -2) if name in self.states else new.contiguous()
         return self.states[name]
 
+    def forget(self) -> None:
+        self.packing = None
+        self.states = {}
+
 
 class PackedCache:
-    """For prompts that were read packed, so a group's only once.
+    """The cache for prompts that were read as a `Packing`, so that a group's prompt was read once.
 
-    The model runs with no cache of its own. Its layers call `_read_prompts` or `_attend` in their order.
+    The model runs with no cache of its own. Its attention layers call `_read_prompts` or `_attend`, in their order.
     """
 
     def __init__(self, packing: Packing, read: ReadPrompts | None = None) -> None:
-        self.read = read
+        self.packing = packing
+        self._read = read
         if read is not None:
             read.packing = packing
         rows = [torch.tensor(row, dtype=torch.long) for row in packing.rows]
-        self.packing, self.indices = packing, pad_sequence(rows, True, -1, "left").to(packing.token_indices.device)
-        self.mask = self.indices >= 0
-        self.layers: list[list[tuple[Tensor, Tensor]]] = []
-        """For each layer, the keys and the values (batch, heads, positions, size), each with its buffer."""
+        self._indices = pad_sequence(rows, True, -1, "left").to(packing.token_indices.device)
+        self.mask = self._indices >= 0
+        """(batch, positions), false on the padding at the left of each row."""
+        self._padding = [self.mask.shape[1] - len(row) for row in rows]
+        """The same as a count for each row, which the host can read without waiting."""
+        self.layers: list[tuple[GrowingStates, GrowingStates]] = []
+        """The keys and the values of each layer."""
 
-    def prompt_inputs(self) -> dict[str, Tensor]:
+    def prompt_inputs(self) -> dict[str, Any]:
+        """The model's arguments for the pass that reads the prompts."""
         return self.packing.inputs(self._read_prompts)
 
-    def with_earlier(self, name: Any, states: Tensor) -> Tensor:
-        return states if self.read is None else self.read.extended(name, states)
+    def with_earlier(self, name: Hashable, states: Tensor) -> Tensor:
+        """`states` of this turn's packed tokens, after those of earlier turns."""
+        return states if self._read is None else self._read.extended(name, states)
 
     def next_mask(self, tokens: Tensor) -> Tensor:
-        """For a forward pass on `tokens` (batch, 1)."""
-        self.unread, self.mask = iter(self.layers), pad(self.mask, (0, 1), value=True)
+        """The `attention_mask` for a decoding pass on `tokens` (batch, 1)."""
+        self.mask = pad(self.mask, (0, 1), value=True)
+        self._layers_to_come = iter(self.layers)
+        self._bias: Tensor | None = None
         return AttentionMask.calling(self._attend, tokens)
 
-    def reorder_cache(self, rows: Tensor) -> None:
-        """Keep only `rows`. Only those that change their place are copied."""
-        self.mask, moved = self.mask[rows], (rows != torch.arange(len(rows), device=rows.device)).nonzero()[:, 0]
+    def keep(self, rows: list[int], indices: Tensor) -> None:
+        """Keep only `rows`, which `indices` holds on the device. Only the rows that change their place are copied."""
+        self.mask = self.mask[indices]
+        self._padding = [self._padding[row] for row in rows]
+        targets = indices.new_tensor([place for place, row in enumerate(rows) if row != place])
+        sources = indices[targets]
         for layer in self.layers:
-            for index, (held, buffer) in enumerate(layer):
-                held[moved] = held[rows[moved]]
-                layer[index] = held[: len(rows)], buffer[: len(rows)]
+            for states in layer:
+                states.keep(len(rows), targets, sources)
 
     def join(self, other: "PackedCache") -> None:
-        """Add its rows. Positions that are then padding in all rows are dropped."""
-        width = max(int(cache.mask.sum(1).max()) for cache in (self, other))
+        """Append the rows of `other`. Positions that are then padding in all rows are dropped."""
+        lengths = [cache.mask.shape[1] - padding for cache in (self, other) for padding in cache._padding]
+        width = max(lengths)
+        self._padding = [width - length for length in lengths]
         self.mask = stacked(self.mask, other.mask, width)
-        for layer, others in zip(self.layers, other.layers, strict=True):
-            layer[:] = [(stacked(own[0], new[0], width),) * 2 for own, new in zip(layer, others, strict=True)]
+        for index, (other_keys, other_values) in enumerate(other.layers):
+            keys, values = self.layers[index]
+            self.layers[index] = (
+                GrowingStates(stacked(keys.states, other_keys.states, width)),
+                GrowingStates(stacked(values.states, other_values.states, width)),
+            )
 
     def _read_prompts(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        key, value = (
-            self.with_earlier((len(self.layers), index), self.packing.unrepeated(x).to(value.dtype))
-            for index, x in enumerate((key, value))
-        )
-        self.layers.append([(x[0][:, self.indices].transpose(0, 1),) * 2 for x in (key, value)])
+        layer = len(self.layers)
+        key = self.with_earlier((layer, "keys"), self.packing.unrepeated(key).to(value.dtype))
+        value = self.with_earlier((layer, "values"), self.packing.unrepeated(value))
+        # Each row gets its own copy of its prompt's keys and values, to which it appends.
+        self.layers.append((self._for_each_row(key), self._for_each_row(value)))
         return self.packing.attend(query, key, value, scale)
 
+    def _for_each_row(self, packed: Tensor) -> GrowingStates:
+        return GrowingStates(packed[0][:, self._indices].transpose(0, 1))
+
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        layer = next(self.unread)
-        for index, new in enumerate((key, value)):
-            layer[index] = appended(*layer[index], self.packing.unrepeated(new).to(value.dtype))
-        (keys, _), (values, _) = layer
-        queries = query.reshape(*keys.shape[:2], -1, keys.shape[3])  # the heads that share a key become its queries
-        output = scaled_dot_product_attention(queries, keys, values, self.mask[:, None, None], scale=scale)
+        cached_keys, cached_values = next(self._layers_to_come)
+        keys = cached_keys.append(self.packing.unrepeated(key).to(value.dtype))
+        values = cached_values.append(self.packing.unrepeated(value))
+        # The query heads that share a key head become that head's queries, so the keys need no repeating.
+        queries = query.reshape(*keys.shape[:2], -1, keys.shape[3])
+        output = scaled_dot_product_attention(queries, keys, values, self._padding_bias(values.dtype), scale=scale)
         return output.reshape(*query.shape[:3], -1)
+
+    def _padding_bias(self, dtype: torch.dtype) -> Tensor | None:
+        """The mask as the additive bias that attention needs, made once for all layers.
+
+        With no padding there is no mask, and FlashAttention can take the call.
+        """
+        if self._bias is None and any(self._padding):
+            self._bias = torch.where(self.mask, 0.0, -torch.inf).to(dtype)[:, None, None]
+        return self._bias

@@ -1,282 +1,264 @@
 """Sampling from the policy in this process, a token at a time, and recording all that an update needs."""
 
-import copy
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import ceil
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
-from transformers import (
-    DynamicCache,
-    LogitsProcessor,
-    NoBadWordsLogitsProcessor,
-    NoRepeatNGramLogitsProcessor,
-    RepetitionPenaltyLogitsProcessor,
-    SuppressTokensLogitsProcessor,
-)
+from transformers import LogitsProcessor
 
-from ..models.lm_head import working_weight
-from ..models.packing import Packing
-from ..models.policy import Policy, Prediction, entropy_of
+from ..models.policy import Policy
 from ..rollout import Episodes, Prompts
-from .cache import PackedCache, ReadPrompts, append_in_place, stacked
+from ..runtime.memory import is_out_of_memory
+from ..terminal import get_logger
+from .batch import DecodeBatch, Step
+from .cache import ReadPrompts
+from .capacity import Capacity
 from .stopping import Stopping
+from .tokens import TokenFilters
+
+logger = get_logger(__name__)
 
 _MOST_FROZEN_BYTES = 2**32
-
-_STEPS_BETWEEN_LOOKS = 16
-"""On an accelerator, looking for finished rows means waiting for it."""
+_MOST_STEPS_BETWEEN_LOOKS = 16
 
 
 class Sampler(Protocol):
+    """What the trainer needs of anything that writes completions. `rl/sampling.py` builds the one for a run."""
+
     def sample(self, prompts: Prompts) -> Episodes:
-        """An episode for each prompt, in their order. `Episodes.from_ids` makes them from token ids."""
+        """An episode for each prompt, in the same order.
+
+        A sampler that has only token ids returns `Episodes.from_ids(...)`, and the policy adds their log-probs.
+        """
 
     def sync_weights(self) -> None:
         """Take over the policy's weights as they are now. All processes call it together, before they sample."""
 
 
-class Step(NamedTuple):
-    """One new token for each row. All are (batch)."""
-
-    tokens: Tensor
-    logprobs: Tensor
-    values: Tensor
-    entropy: Tensor
-
-
-@dataclass
+@dataclass(frozen=True)
 class Decoder:
-    """Follows its own settings alone, whatever the model's generation config says.
+    """The built-in `Sampler`. It follows its own settings, whatever the model's generation config says.
 
-    Finished rows leave the batch. Where its prompts were packed, rows that have waited take their places.
+    Finished rows leave the batch. Where the prompts were packed, waiting rows take their places.
     """
 
     policy: Policy
     stopping: Stopping
     top_k: int = 0
     top_p: float = 1.0
-    batch_size: int = 64
+    batch_size: int | None = None
+    """The most rows that are decoded together. None leaves it to `capacity`."""
     min_p: float = 0.0
     processors: Sequence[LogitsProcessor] = ()
-    cache: Any = field(default=None, init=False)
-    read: ReadPrompts | None = field(default=None, init=False)
-    will_refill: bool = field(default=False, init=False)
-    num_generated: Tensor = field(init=False, repr=False)
-    head_weight: Tensor | None = field(default=None, init=False)
-    frozen_hidden_states: Tensor | None = field(default=None, init=False)
+    capacity: Capacity = field(default_factory=Capacity, repr=False)
 
     def sync_weights(self) -> None:
-        """It has no weights but the policy's own."""
+        """The decoder runs the policy's own model, so it has nothing to take over."""
 
     @torch.no_grad()
     def sample(self, prompts: Prompts) -> Episodes:
-        policy, count = self.policy, len(prompts.ids)
-        episodes = Episodes.from_ids(prompts, [[]] * count, [False] * count, policy.device)
-        # Prompts of like length go together, so that little of each batch is padding.
-        waiting = deque(sorted(range(count), key=lambda row: -len(prompts.ids[row])))
-        decoder = copy.copy(self)  # which holds the batch
-        decoder.top_k, decoder.will_refill = 1 if prompts.greedy else self.top_k, count > self.batch_size
-        decoder.read = None if decoder.will_refill else prompts.read  # it would grow past the bound on memory
-        with policy.sampling():
-            while waiting:
-                decoder._begin(prompts, episodes, waiting, ceil(len(waiting) / ceil(len(waiting) / self.batch_size)))
-                decoder._complete(prompts, episodes, waiting)
-
-        episodes.loss_mask, episodes.has_logprobs = episodes.completion_mask, True
-        for tensor in (episodes.logprobs, episodes.values, episodes.entropy):
-            tensor.masked_fill_(~episodes.loss_mask, 0)
-        if not episodes.logprobs.isfinite().all():
-            raise FloatingPointError("The model gives NaN or infinite logits. If it has trained, lower learning_rate.")
-        # A fast path that decoded wrongly is switched off, and the episodes are sampled again.
-        if policy.check_if_due(episodes, just_sampled=True):
-            return episodes
-        if prompts.read is not None:
-            prompts.read.packing, prompts.read.states = None, {}
-        return self.sample(prompts)
-
-    def _begin(self, prompts: Prompts, episodes: Episodes, waiting: deque[int], most: int) -> None:
-        """Make a batch of the first rows that are `waiting`, and sample its first tokens."""
-        rows, device = [waiting.popleft() for _ in range(min(most, len(waiting)))], self.policy.device
-        self.rows, self.all_uniforms = torch.tensor(rows, device=device), prompts.uniforms.to(device)
-        width = episodes.input_ids.shape[1] - prompts.uniforms.shape[1]
-        prompt = self.rows, slice(width - max(len(prompts.ids[row]) for row in rows), width)
-        self.start(episodes.input_ids[prompt], episodes.attention_mask[prompt])
-        self._add_token(episodes)
-
-    def _complete(self, prompts: Prompts, episodes: Episodes, waiting: deque[int]) -> None:
-        limits, length = prompts.max_new_tokens, prompts.uniforms.shape[1]
-        seen, ends = Counter[int](), dict[int, int | None]()
+        # A row's tokens follow from its own random numbers, so another attempt gives the same episodes.
         while True:
-            going, counts = [], self.num_generated.tolist()
-            so_far = episodes.input_ids[:, -length:][self.rows, : max(counts)].tolist()
-            for index, (row, ids, count) in enumerate(zip(self.rows.tolist(), so_far, counts, strict=True)):
-                if row not in ends:
-                    count = min(count, limits[row])
-                    end, seen[row] = self.stopping.length(ids[:count], count - seen[row]), count
-                    if end is None and count < limits[row]:
-                        going.append(index)
-                    else:
-                        ends[row] = end
-            if not going:
-                break
-            if len(going) < len(counts):
-                self.keep(self.rows.new_tensor(_with_fewest_moves(going)))
-            free = self.batch_size - len(going)
-            if isinstance(self.cache, PackedCache) and waiting and free >= min(len(waiting), self.batch_size / 4):
-                self._refill(prompts, episodes, waiting, free)
+            episodes = self._sample_if_it_fits(prompts)
+            # If a fast path decoded wrongly, the check switches it off.
+            if episodes is not None and self.policy.checks.run_if_due(episodes, just_sampled=True):
+                return episodes
+            if prompts.read is not None:
+                prompts.read.forget()
+
+    def new_batch(
+        self, filters: TokenFilters, input_ids: Tensor, mask: Tensor, *, read: ReadPrompts | None, will_join: bool
+    ) -> DecodeBatch:
+        return DecodeBatch(self.policy, filters, input_ids, mask, read=read, will_join=will_join)
+
+    def _sample_if_it_fits(self, prompts: Prompts) -> Episodes | None:
+        """Returns None after running out of memory, having lowered the capacity."""
+        with self.policy.sampling():
+            size = self.batch_size or self.capacity.rows(self.policy, prompts)
+            try:
+                return _Decoding(self, prompts, size).run()
+            except RuntimeError as error:
+                if not is_out_of_memory(error) or self.batch_size or size == 1:
+                    raise
+        self.capacity.most_rows = size // 2
+        logger.warning(f"Sampling {size} completions at once ran out of memory, so it goes on with {size // 2}.")
+        return None
+
+
+class _Rows:
+    """A `DecodeBatch`, with the episode that each of its rows belongs to."""
+
+    def __init__(self, batch: DecodeBatch, episodes: list[int], indices: Tensor) -> None:
+        self.batch = batch
+        self.episodes = episodes
+        self.indices = indices
+        """`episodes`, on the device."""
+
+    def keep(self, places: list[int]) -> None:
+        if self.batch.keep(places):
+            self.episodes = [self.episodes[place] for place in places]
+            self.indices = self.indices.new_tensor(self.episodes)
+
+    def join(self, other: "_Rows") -> None:
+        self.batch.join(other.batch)
+        self.episodes += other.episodes
+        self.indices = torch.cat([self.indices, other.indices])
+
+
+class _Decoding:
+    """One call of `Decoder.sample`: it fills in an episode for each prompt, at most `size` rows at a time."""
+
+    def __init__(self, decoder: Decoder, prompts: Prompts, size: int) -> None:
+        count, self.length = prompts.uniforms.shape
+        self.decoder = decoder
+        self.prompts = prompts
+        self.size = size
+        self.device = decoder.policy.device
+        self.filters = TokenFilters(
+            1 if prompts.greedy else decoder.top_k, decoder.top_p, decoder.min_p, decoder.processors
+        )
+        self.episodes = Episodes.from_ids(prompts, [[]] * count, [False] * count, self.device)
+        self.prompt_width = self.episodes.input_ids.shape[1] - self.length
+        self.uniforms = prompts.uniforms.to(self.device)
+        # Prompts of like length go together, so that little of each batch is padding.
+        self.waiting = deque(sorted(range(count), key=lambda row: -len(prompts.ids[row])))
+        self.generated = [0] * count
+        """For each episode, the tokens drawn so far. Those after its end are dropped later."""
+        self.looked_at = [0] * count
+        """Of those, the tokens in which an end has been looked for."""
+        self.ends: dict[int, int | None] = {}
+        """For each episode that is over, its length, or None if it was cut off at its limit."""
+
+    def run(self) -> Episodes:
+        while self.waiting:
+            batches_left = ceil(len(self.waiting) / self.size)
+            self._decode(self._start(ceil(len(self.waiting) / batches_left)))
+        return self._finished_episodes()
+
+    def _start(self, most: int) -> _Rows:
+        """Make a batch of the first waiting rows, and draw its first tokens."""
+        rows = [self.waiting.popleft() for _ in range(min(most, len(self.waiting)))]
+        indices = torch.tensor(rows, device=self.device)
+        columns = slice(self.prompt_width - max(len(self.prompts.ids[row]) for row in rows), self.prompt_width)
+        will_join = len(self.prompts.ids) > self.size
+        batch = self.decoder.new_batch(
+            self.filters,
+            self.episodes.input_ids[indices, columns],
+            self.episodes.attention_mask[indices, columns],
+            read=None if will_join else self.prompts.read,  # it would hold more rows than `size` allows
+            will_join=will_join,
+        )
+        started = _Rows(batch, rows, indices)
+        self._add_token(started)
+        return started
+
+    def _decode(self, rows: _Rows) -> None:
+        """Go on until every row of the batch is over, including those that join it."""
+        while going := self._look_for_ends(rows):
+            unfinished = [rows.episodes[place] for place in going]
+            if len(going) < len(rows.episodes):
+                rows.keep(_with_fewest_moves(going))
+
+            free = self.size - len(going)
+            if rows.batch.can_join and self.waiting and free >= min(len(self.waiting), self.size / 4):
+                newcomers = self._start(free)
+                if newcomers.batch.can_join:
+                    rows.join(newcomers)
+                else:
+                    self._decode(newcomers)
+                del newcomers  # frees their cache, of which `rows` has a copy
                 continue
-            room = length - max(counts[index] for index in going)
-            for _ in range(min(room, _STEPS_BETWEEN_LOOKS) if self.must_not_wait else 1):
-                self._add_token(episodes)
-        self.cache = self.head_weight = self.frozen_hidden_states = None
 
-        rows, lengths = list(ends), self.rows.new_tensor([end or limits[row] for row, end in ends.items()])
-        episodes.attention_mask[rows, -length:] = (
-            torch.arange(length, device=lengths.device) < lengths[:, None]
-        ).long()
-        episodes.finished[rows] = episodes.finished.new_tensor([end is not None for end in ends.values()])
+            counts = [self.generated[row] for row in unfinished]
+            tokens_left = max(self.prompts.max_new_tokens[row] - self.generated[row] for row in unfinished)
+            room = self.length - max(counts)
+            for _ in range(min(steps_before_next_look(self.device, min(counts)), tokens_left, room)):
+                self._add_token(rows)
 
-    def _refill(self, prompts: Prompts, episodes: Episodes, waiting: deque[int], free: int) -> None:
-        new = copy.copy(self)
-        new._begin(prompts, episodes, waiting, free)
-        if not isinstance(new.cache, PackedCache):
-            return new._complete(prompts, episodes, deque())
-        self.cache.join(new.cache)
-        for name in ("input_ids", "attention_mask"):
-            setattr(self, name, stacked(getattr(self, name), getattr(new, name), self.cache.mask.shape[1] + 1))
-        self.rows = torch.cat([self.rows, new.rows])
-        self.num_generated = torch.cat([self.num_generated, new.num_generated])
+    def _look_for_ends(self, rows: _Rows) -> list[int]:
+        """Note the episodes that are over. Returns the places in the batch of the others."""
+        longest = max(self.generated[row] for row in rows.episodes)
+        completions = self.episodes.input_ids[rows.indices, self.prompt_width : self.prompt_width + longest].tolist()
+        going = []
+        for place, (row, ids) in enumerate(zip(rows.episodes, completions, strict=True)):
+            if row in self.ends:
+                continue
+            limit = self.prompts.max_new_tokens[row]
+            count = min(self.generated[row], limit)
+            end = self.decoder.stopping.length(ids[:count], count - self.looked_at[row])
+            self.looked_at[row] = count
+            if end is None and count < limit:
+                going.append(place)
+            else:
+                self.ends[row] = end
+        return going
 
-    def start(self, input_ids: Tensor, attention_mask: Tensor) -> None:
-        """Begin a batch, from prompts that are padded on the left."""
-        self.input_ids, self.attention_mask, self.is_padded = input_ids, attention_mask, not attention_mask.all()
-        self.cache, self.num_generated, self.unread = None, input_ids.new_zeros(len(input_ids)), input_ids.shape[1]
-        self.head_weight = working_weight(self.policy.head.weight) if self.policy.chunked_head else None
+    def _add_token(self, rows: _Rows) -> None:
+        """Take a step, and write it into the episodes. The host waits for none of this."""
+        episodes = self.episodes
+        column = rows.batch.num_generated.clone()
+        step = rows.batch.step(self.uniforms[rows.indices, column])
+        episodes.input_ids[:, self.prompt_width :][rows.indices, column] = step.tokens
+        episodes.logprobs[rows.indices, column] = step.logprobs
+        episodes.values[rows.indices, column] = step.values
+        episodes.entropy[rows.indices, column] = step.entropy
+        self._keep_frozen_states(step, rows.indices, column)
+        for row in rows.episodes:
+            self.generated[row] += 1
 
-    def step(self, uniforms: Tensor) -> Step:
-        policy, is_first = self.policy, self.cache is None
-        may_pack = is_first and policy.use_cache and policy.packs_prompts
-        rows, earlier = (self.input_ids, self.attention_mask), self.read.packing if self.read else None
-        if packing := may_pack and policy.packing(*rows, policy.max_new_tokens, earlier, always=self.will_refill):
-            self.cache = PackedCache(packing, self.read)
-            prediction = self._predict(self.cache.prompt_inputs(), packing)
-        else:
-            prediction = self._predict(self._inputs())
-        if not isinstance(self.cache, PackedCache):
-            self.cache = prediction.cache
-            if is_first:
-                append_in_place(self.cache)
-        step = self._choose(prediction, uniforms)
-        self.input_ids = torch.cat([self.input_ids, step.tokens[:, None]], 1)
-        self.attention_mask = torch.nn.functional.pad(self.attention_mask, (0, 1), value=1)
-        return step
+    def _keep_frozen_states(self, step: Step, rows: Tensor, column: Tensor) -> None:
+        """A step's states belong to the tokens that it read, which end just before the `column` that it wrote."""
+        episodes = self.episodes
+        hidden = step.frozen_hidden_states
+        if hidden is None or not may_keep_frozen_states(episodes, hidden):
+            return
+        if episodes.frozen_hidden_states is None:
+            shape = len(episodes), episodes.input_ids.shape[1] - 1, hidden.shape[-1]
+            episodes.frozen_hidden_states = hidden.new_zeros(shape)
+        offsets = torch.arange(self.prompt_width - hidden.shape[1], self.prompt_width, device=self.device)
+        episodes.frozen_hidden_states[rows[:, None], column[:, None] + offsets] = hidden
 
-    def keep(self, rows: Tensor) -> None:
-        """Go on with at least these rows of the batch."""
-        for name in ("rows", "input_ids", "attention_mask", "num_generated"):
-            setattr(self, name, getattr(self, name)[rows])
-        if self.cache is not None:
-            self.cache.reorder_cache(rows)
-
-    @property
-    def must_not_wait(self) -> bool:
-        return self.policy.device.type != "cpu"
-
-    def _inputs(self) -> dict[str, Any]:
-        ids = self.input_ids if self.cache is None else self.input_ids[:, -1:]
-        inputs = self.policy.inputs(ids, self.attention_mask)
-        if isinstance(self.cache, PackedCache):
-            return inputs | {"attention_mask": self.cache.next_mask(ids)}
-        if self.must_not_wait and self.policy.has_fixed_shapes and isinstance(self.cache, DynamicCache):
-            # The model would look whether its mask is all ones, and the host would wait for the answer.
-            inputs["attention_mask"] = self.attention_mask.bool()[:, None, None] if self.is_padded else None
-        return inputs | ({"use_cache": True, "cache": self.cache} if self.policy.use_cache else {})
-
-    def _predict(self, inputs: dict[str, Any], packing: Packing | None = None) -> Prediction:
-        """Keeps the frozen blocks' output for the positions that it read."""
-        last = packing.token_indices[:, -1] - packing.start if packing else None
-        with self.policy.recording_frozen_layers() as outputs:
-            prediction = self.policy.predict(last, self.num_generated, **inputs)
-        if outputs and packing:
-            outputs = [self.cache.with_earlier("frozen", outputs[0])[0, packing.token_indices]]
-        self.frozen_hidden_states, self.unread = outputs[0][:, -self.unread :] if outputs else None, 1
-        return prediction
-
-    def _choose(self, prediction: Prediction, uniforms: Tensor) -> Step:
-        self.num_generated += 1
-        logits = self.policy.logits(prediction, self.head_weight)
-        logprobs, cuts = logits.log_softmax(-1), (self.top_k, self.top_p, self.min_p)
-        if self.processors:  # the padding must not count as a token that was seen
-            mask = self.attention_mask.bool()
-            seen = self.input_ids.where(mask, self.input_ids.gather(1, (~mask).sum(1, keepdim=True)))
-            for processor in self.processors:
-                logits = processor(seen, logits)
-            tokens, entropy = sample_tokens(logits.log_softmax(-1), uniforms, *cuts)[0], entropy_of(logprobs)
-        else:
-            tokens, entropy = sample_tokens(logprobs, uniforms, *cuts)
-        return Step(tokens, logprobs.gather(1, tokens[:, None])[:, 0], prediction.values, entropy)
-
-    def _add_token(self, episodes: Episodes) -> None:
-        rows, index, width = self.rows, self.num_generated.clone(), episodes.input_ids.shape[1]
-        step, column = self.step(self.all_uniforms[rows, index]), index + (width - episodes.loss_mask.shape[1])
-        episodes.input_ids[rows, column], episodes.logprobs[rows, index] = step.tokens, step.logprobs
-        episodes.values[rows, index], episodes.entropy[rows, index] = step.values, step.entropy
-        if (hidden := self.frozen_hidden_states) is not None and may_keep_frozen_states(episodes, hidden):
-            if episodes.frozen_hidden_states is None:
-                episodes.frozen_hidden_states = hidden.new_zeros(len(episodes), width - 1, hidden.shape[-1])
-            before = torch.arange(-hidden.shape[1], 0, device=rows.device)
-            episodes.frozen_hidden_states[rows[:, None], column[:, None] + before] = hidden
+    def _finished_episodes(self) -> Episodes:
+        episodes = self.episodes
+        ends = [self.ends[row] for row in range(len(episodes))]
+        lengths = [end or limit for end, limit in zip(ends, self.prompts.max_new_tokens, strict=True)]
+        is_token = torch.arange(self.length, device=self.device) < torch.tensor(lengths, device=self.device)[:, None]
+        episodes.attention_mask[:, self.prompt_width :] = is_token
+        episodes.loss_mask = is_token
+        episodes.finished = episodes.finished.new_tensor([end is not None for end in ends])
+        episodes.has_logprobs = True
+        for recorded in (episodes.logprobs, episodes.values, episodes.entropy):
+            recorded.masked_fill_(~is_token, 0)
+        if not episodes.logprobs.isfinite().all():
+            raise FloatingPointError(
+                "The model gives NaN or infinite logits. If it has trained, lower learning_rate. "
+                "Some models, such as Gemma, overflow in float16: for those, set fp16=False."
+            )
+        return episodes
 
 
-def may_keep_frozen_states(episodes: Episodes, some: Tensor) -> bool:
-    return episodes.input_ids.numel() * some.shape[-1] * some.itemsize <= _MOST_FROZEN_BYTES
+def steps_before_next_look(device: torch.device, generated: int) -> int:
+    """How many tokens to draw before looking for finished rows again, when the shortest row has `generated` tokens.
 
-
-def _with_fewest_moves(rows: list[int]) -> list[int]:
-    """`rows`, which are sorted, with the last ones in the gaps among the first, so that the others stay in place."""
-    staying, last = set(rows), reversed(rows)
-    return [place if place in staying else next(last) for place in range(len(rows))]
-
-
-def logits_processors(settings: dict[str, Any]) -> list[LogitsProcessor]:
-    """None of these depends on the logits' scale, so they may follow the temperature."""
-    kinds = {"no_repeat_ngram_size": NoRepeatNGramLogitsProcessor, "bad_words_ids": NoBadWordsLogitsProcessor}
-    kinds |= {"suppress_tokens": SuppressTokensLogitsProcessor}
-    penalty = float(settings["repetition_penalty"])
-    first = [RepetitionPenaltyLogitsProcessor(penalty)] if penalty != 1 else []
-    return first + [kind(settings[name]) for name, kind in kinds.items() if settings.get(name)]
-
-
-def sample_tokens(
-    logprobs: Tensor, uniforms: Tensor, top_k: int, top_p: float, min_p: float = 0.0
-) -> tuple[Tensor, Tensor]:
-    """A token for each row of `logprobs` (batch, vocabulary), and the row's entropy before any cut.
-
-    `uniforms` (batch) in [0, 1) are the only randomness, so a row's token does not depend on the rest of the batch.
-    Inverting the cumulative sum needs one random number a row; `multinomial` needs one for each vocabulary entry.
+    A look makes the host wait for an accelerator, so the looks grow apart: after 1, 2, 4, 8, 16, 32, 48, ... tokens.
+    A short answer then costs under twice its own passes, and a long one costs one wait in 16 tokens.
     """
-    probs = logprobs.exp()
-    entropy = -(probs * logprobs).nansum(-1)
+    if device.type == "cpu":
+        return 1
+    return min(generated, _MOST_STEPS_BETWEEN_LOOKS)
 
-    candidates = None
-    if 0 < top_k < probs.shape[-1]:
-        probs, candidates = probs.topk(top_k)
-    elif top_p < 1:
-        probs, candidates = probs.sort(descending=True)
-    whole = None
-    if min_p:  # as in transformers, top_p is a share of what there was before this cut
-        whole, probs = probs.sum(-1, keepdim=True), probs.where(probs >= min_p * probs.amax(-1, keepdim=True), 0)
-    cumulative = probs.cumsum_(-1)
-    mass = cumulative[:, -1:]
-    if top_p < 1:
-        last_kept = torch.searchsorted(cumulative, (top_p * (mass if whole is None else whole)).minimum(mass))
-        mass = cumulative.gather(1, last_kept)
 
-    # Strictly below the mass even after rounding, or a token that was cut could be drawn.
-    point = uniforms[:, None].clamp(max=1 - 2**-22) * mass
-    drawn = torch.searchsorted(cumulative, point, right=True).clamp(max=probs.shape[-1] - 1)
-    return (drawn if candidates is None else candidates.gather(1, drawn))[:, 0], entropy
+def may_keep_frozen_states(episodes: Episodes, example: Tensor) -> bool:
+    """Whether states of `example`'s width and dtype are small enough to keep for all tokens of `episodes`."""
+    return episodes.input_ids.numel() * example.shape[-1] * example.itemsize <= _MOST_FROZEN_BYTES
+
+
+def _with_fewest_moves(places: list[int]) -> list[int]:
+    """Order the sorted `places` so that the last ones fill the gaps among the first, and the others need no copy."""
+    staying = set(places)
+    from_the_end = reversed(places)
+    return [place if place in staying else next(from_the_end) for place in range(len(places))]

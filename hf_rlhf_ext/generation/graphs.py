@@ -2,90 +2,116 @@
 
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import StaticCache
 
-from .decoder import Decoder, Step
+from ..models.policy import Policy
+from .batch import DecodeBatch, Step
+from .cache import ReadPrompts
+from .decoder import Decoder
+from .tokens import TokenFilters
 
 _FEWEST_STEPS = 8
+"""Recording a graph costs about as much as this many steps."""
 
 
 @dataclass
-class GraphDecoder(Decoder):
-    """Reads the prompt and one token as usual, then replays a CUDA graph. Finished rows stay, as shapes are fixed.
+class GraphMemory:
+    """Keeps the last graph, never replayed again, so that the next takes over its memory pool.
 
-    The graph lives for one batch only, so it never holds the address of a weight that has since moved. `latest`
-    keeps the last graph, never replayed again, so that the next takes over its memory: the pool of a dead graph
-    would stay reserved. Where graphs are switched off or would not pay, it decodes as usual.
+    The pool of a graph that was deleted would stay reserved.
     """
 
-    latest: list[Any] = field(default_factory=list)
+    last_graph: torch.cuda.CUDAGraph | None = None
 
-    def start(self, input_ids: Tensor, attention_mask: Tensor) -> None:
-        super().start(input_ids, attention_mask)
-        self.is_static = False
-        if self.policy.use_graphs and input_ids.is_cuda and self.policy.max_new_tokens >= _FEWEST_STEPS:
-            self._make_static()
 
-    def _make_static(self) -> None:
-        length, self.is_static = self.policy.max_new_tokens, True
-        self.cache = StaticCache(config=self.policy.model.config, max_cache_len=self.input_ids.shape[1] + length)
+@dataclass(frozen=True)
+class GraphDecoder(Decoder):
+    """A `Decoder` that replays CUDA graphs. Where they are switched off or would not pay, it decodes as usual."""
+
+    memory: GraphMemory = field(default_factory=GraphMemory, repr=False)
+
+    def new_batch(
+        self, filters: TokenFilters, input_ids: Tensor, mask: Tensor, *, read: ReadPrompts | None, will_join: bool
+    ) -> DecodeBatch:
+        is_on_cuda = input_ids.device.type == "cuda"
+        if is_on_cuda and self.policy.fast_paths.cuda_graphs and self.policy.max_new_tokens >= _FEWEST_STEPS:
+            return GraphBatch(self.policy, filters, input_ids, mask, self.memory)
+        return super().new_batch(filters, input_ids, mask, read=read, will_join=will_join)
+
+
+class GraphBatch(DecodeBatch):
+    """Reads the prompt and one token as usual, then replays a graph. Its shapes are fixed, so finished rows stay.
+
+    The graph lives for this batch only, so it never holds the address of a weight that has since moved.
+    """
+
+    def __init__(
+        self, policy: Policy, filters: TokenFilters, input_ids: Tensor, attention_mask: Tensor, memory: GraphMemory
+    ) -> None:
+        super().__init__(policy, filters, input_ids, attention_mask)
+        self.cache = StaticCache(config=policy.model.config, max_cache_len=input_ids.shape[1] + policy.max_new_tokens)
+        self._memory = memory
+        self._steps = 0
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._replayed: Step
+
+        # A graph reads and writes the same memory each time, so these are changed in place.
+        self.uniforms = torch.zeros(len(input_ids), device=input_ids.device)
+        self._tokens = torch.zeros_like(input_ids[:, -1:])
+        self._positions = attention_mask.sum(1, keepdim=True)
         # Later positions are already 1: the causal mask hides them until they are written.
-        self.whole_mask = torch.nn.functional.pad(self.attention_mask, (0, length), value=1)
-        self.tokens = torch.zeros_like(self.input_ids[:, -1:])
-        self.positions = self.attention_mask.sum(1, keepdim=True)
-        self.uniforms = torch.zeros(len(self.input_ids), device=self.input_ids.device)
-        self.steps = 0
-        self.graph: Any = None
-        self.replayed: Step
+        self._whole_mask = pad(attention_mask, (0, policy.max_new_tokens), value=1)
 
     def step(self, uniforms: Tensor) -> Step:
-        if not self.is_static:
-            return super().step(uniforms)
         self.uniforms.copy_(uniforms)
-        self.steps += 1
-        if self.steps == 1:
+        self._steps += 1
+        if self._steps == 1:
             return self._advance(self.policy.inputs(self.input_ids, self.attention_mask))
-        if self.steps == 2:  # for real, so that the libraries choose their kernels before any is recorded
-            return self._next_token()
-        if self.graph is None:
-            self._capture()
-        self.graph.replay()
-        return self.replayed
+        if self._steps == 2:  # run for real, so that the libraries choose their kernels before any is recorded
+            return self.next_token()
+        if self._graph is None:
+            self._graph = self._capture()
+        self._graph.replay()
+        return self._replayed
 
-    def keep(self, rows: Tensor) -> None:
-        if not self.is_static:
-            super().keep(rows)
+    def keep(self, rows: list[int]) -> bool:
+        return False
 
-    def _capture(self) -> None:
+    def next_token(self) -> Step:
+        """The step that the graph records."""
+        step = self._advance({"input_ids": self._tokens, "position_ids": self._positions})
+        self._positions += 1
+        return step
+
+    def _advance(self, inputs: dict[str, Tensor]) -> Step:
+        fixed = {"attention_mask": self._whole_mask, "use_cache": True, "cache": self.cache}
+        prediction, frozen = self._predict(inputs | fixed)
+        step = self._choose(prediction, frozen, self.uniforms)
+        self._tokens.copy_(step.tokens[:, None])
+        return step
+
+    def _capture(self) -> torch.cuda.CUDAGraph:
         # Not `torch.cuda.graph`, which would collect garbage and empty the allocator's cache for each batch.
-        self.graph, stream = torch.cuda.CUDAGraph(), _side_stream(self.tokens.device)
+        graph = torch.cuda.CUDAGraph()
+        earlier = self._memory.last_graph
+        stream = _side_stream(self._tokens.device)
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            self.graph.capture_begin(self.latest[0].pool() if self.latest else None, capture_error_mode="thread_local")
+            graph.capture_begin(None if earlier is None else earlier.pool(), capture_error_mode="thread_local")
             try:
-                self.replayed = self._next_token()
+                self._replayed = self.next_token()
             finally:
-                self.graph.capture_end()
+                graph.capture_end()
         torch.cuda.current_stream().wait_stream(stream)
-        self.latest[:] = [self.graph]
-
-    def _next_token(self) -> Step:
-        step = self._advance({"input_ids": self.tokens, "position_ids": self.positions})
-        self.positions += 1
-        return step
-
-    def _advance(self, inputs: dict[str, Any]) -> Step:
-        fixed = {"attention_mask": self.whole_mask, "use_cache": True, "cache": self.cache}
-        step = self._choose(self._predict(inputs | fixed), self.uniforms)
-        self.tokens.copy_(step.tokens[:, None])
-        return step
+        self._memory.last_graph = graph
+        return graph
 
 
 @cache
-def _side_stream(device: torch.device) -> Any:
-    """One for good: each new stream would get its own cuBLAS workspace."""
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One stream for the whole process: each new stream would get its own cuBLAS workspace."""
     return torch.cuda.Stream(device)

@@ -17,7 +17,8 @@ from ..rollout import Episodes, Rollout
 from ..statistics import AllReduce, moments_of_parts
 from .layers import causal_lm, dropout_restored, is_float32, model_inputs, switch_dropout_off, takes_positions
 from .loading import save_beside_adapter
-from .policy import Policy, Prediction
+from .policy import Policy
+from .predictor import Prediction
 from .value_head import ValueHead
 
 FOLDER = "value_model"
@@ -232,7 +233,7 @@ class ValueModel(Critic):
     def _hidden(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         # Never float16, whose gradients would need a scaler.
         with torch.autocast(input_ids.device.type, torch.bfloat16, enabled=bool(self.args.bf16)):
-            inputs = model_inputs(input_ids, attention_mask, self.takes_positions)
+            inputs = model_inputs(input_ids, attention_mask, with_positions=self.takes_positions)
             return self.body(**inputs, use_cache=False).last_hidden_state
 
 

@@ -55,15 +55,41 @@ def _freeze_all_but(model: nn.Module, modules: list[nn.Module]) -> None:
             parameter.requires_grad_(False)
 
 
-def switch_dropout_off(model: nn.Module) -> None:
-    """Evaluation mode, except that blocks with activation checkpointing keep the flag that it depends on."""
-    model.eval()
+def switch_dropout_off(model: Model) -> None:
+    """Prepare the model for an update with no dropout.
+
+    `model.eval()` would not do: it switches activation checkpointing off, and picks the Hub's kernels for inference.
+    """
+    use_training_kernels(model)
     for module in model.modules():
-        if getattr(module, "gradient_checkpointing", False):
-            module.training = True
+        # Checkpointing needs the training flag, so such a block's dropout rates are set to 0 instead.
+        module.training = bool(getattr(module, "gradient_checkpointing", False))
+        if module.training:
             for name, rate in vars(module).items():
                 if _is_dropout_rate(name, rate):
                     setattr(module, name, 0.0)
+
+
+def use_training_kernels(model: Model) -> None:
+    """A model in evaluation mode has the Hub's kernels for inference, some of which have no backward pass."""
+    lm = causal_lm(model)
+    if getattr(lm, "use_kernels", False):
+        from kernels import Mode
+
+        lm.kernels_mode = Mode.TRAINING
+
+
+@contextmanager
+def without_hub_kernels(model: Model) -> Iterator[None]:
+    """Inside, every layer runs the torch code of its own class."""
+    lm = causal_lm(model)
+    mode = lm.kernels_mode
+    had_kernels = lm.use_kernels and lm.reset_kernels()
+    try:
+        yield
+    finally:
+        if had_kernels:
+            lm.set_use_kernels(True, mode=mode)
 
 
 @contextmanager
@@ -102,7 +128,7 @@ def runs_blocks_again(model: nn.Module) -> bool:
     return torch.is_grad_enabled() and any(vars(module).get("gradient_checkpointing") for module in model.modules())
 
 
-def model_inputs(input_ids: Tensor, attention_mask: Tensor, with_positions: bool) -> dict[str, Any]:
+def model_inputs(input_ids: Tensor, attention_mask: Tensor, *, with_positions: bool) -> dict[str, Tensor]:
     """A model's arguments for a padded batch, of which `input_ids` may be the last few columns."""
     inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
     if with_positions:
@@ -128,6 +154,11 @@ def rounding_limit(model: Model, logprobs: Callable[[], Tensor], plain: Tensor) 
 
     with model.get_input_embeddings().register_forward_hook(nudge):
         return max(3 * float((logprobs() - plain).abs().mean()), _FLOAT32_LIMIT)
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """The dtype of mixed precision on `device`, or None outside autocast."""
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
 def is_float32(model: Model) -> bool:

@@ -138,9 +138,7 @@ def folded_adapter(model: nn.Module) -> Iterator[None]:
     peft's own merging writes into the weights, and unmerging does not give back the same bits. It is for float32
     alone: in 16 bits the adapter's small changes would be rounded away.
     """
-    from peft.tuners import lora  # which loads bitsandbytes
-
-    layers: list[Any] = [layer for layer in model.modules() if type(layer) is lora.Linear and _is_plain(layer)]
+    layers = plain_lora_layers(model)
     with ExitStack() as stack:
         for layer in layers if layers and is_float32(model) and fits_a_copy(layers) else ():
             name, weight = layer.active_adapters[0], layer.weight.T if layer.fan_in_fan_out else layer.weight
@@ -149,6 +147,16 @@ def folded_adapter(model: nn.Module) -> Iterator[None]:
             )
             stack.enter_context(replaced_forward(layer, frozen_affine(folded.T, layer.bias)))
         yield
+
+
+def plain_lora_layers(model: nn.Module) -> list[Any]:
+    """The layers that compute base(x) + scaling × B(A(x)) and nothing else, and whose `forward` is still their own."""
+    adapted = [layer for layer in model.modules() if hasattr(layer, "lora_A")]
+    if not adapted:
+        return []
+    from peft.tuners import lora  # which loads bitsandbytes
+
+    return [layer for layer in adapted if type(layer) is lora.Linear and _is_plain(layer)]
 
 
 def _is_plain(layer: Any) -> bool:

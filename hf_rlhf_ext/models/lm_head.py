@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 
+from .layers import autocast_dtype
 from .linear import add_product, product
 from .precision import has_native_bfloat16
 
@@ -24,6 +26,28 @@ class Head(NamedTuple):
     bias: Tensor | None = None
     scale: float = 1.0
     cap: float | None = None
+
+
+class LogitTransform(NamedTuple):
+    """What a model does to its LM head's output. See `Head`."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+
+def find_logit_transform(config: PreTrainedConfig, output: Tensor, logits: Tensor) -> LogitTransform | None:
+    """The transform that turns the head's `output` into the model's `logits`, or None if the config names no such."""
+    if torch.equal(logits.float(), output.float()):
+        return LogitTransform()
+    scale = (getattr(config, "logit_scale", None) or 1) * (getattr(config, "lm_head_multiplier", None) or 1)
+    scale /= getattr(config, "logits_scaling", None) or 1
+    cap = getattr(config, "final_logit_softcapping", None)
+    expected = output.float() * scale
+    if cap:
+        expected = cap * torch.tanh(expected / cap)
+    if expected.shape == logits.shape and expected.allclose(logits.float(), rtol=4 * torch.finfo(output.dtype).eps):
+        return LogitTransform(scale, cap)
+    return None
 
 
 def logits_of(hidden: Tensor, head: Head, temperature: float, weight: Tensor | None = None) -> Tensor:
@@ -147,8 +171,7 @@ def _mix_in_entropy(kept: list[tuple[slice, Tensor]], scales: Tensor, factor: Te
 
 def working_weight(weight: Tensor) -> Tensor:
     """The head's weight in the dtype in which it is multiplied."""
-    kind = weight.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+    dtype = autocast_dtype(weight.device) or weight.dtype
     return weight.detach().to(head_dtype(weight.device, dtype))
 
 

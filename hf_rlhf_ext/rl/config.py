@@ -120,7 +120,9 @@ class PPOConfig(TrainingArguments):
     generation_kwargs: dict[str, Any] | str | None = _setting(None, "More sampling settings: see docs/ppo.md.")
     stop_strings: list[str] | None = _setting(None, "A completion ends with the token that completes one of these.")
     chat_template_kwargs: dict[str, Any] | str | None = _setting(None, "For the chat template. A row's own win.")
-    local_rollout_forward_batch_size: int = _count(64, "Most completions that a process samples together.")
+    local_rollout_forward_batch_size: int | None = _count(
+        None, "Most completions that a process samples together. By default 64 on a CPU, and on a GPU all that fit."
+    )
 
     max_turns: int | None = _count(None, "Most turns of the model's in an episode with an environment or tools.")
     max_tool_calling_iterations: int | None = _not_negative(None, "Most turns whose tool calls are answered.")

@@ -93,8 +93,8 @@ class GRPOTrainer(PPOTrainer):
         weight = ratio_of(logprobs, batch) if self.args.use_bias_correction_kl else 1
         return weight * kl_estimate((logprobs - batch.ref_logprobs).where(batch.loss_mask, 0))
 
-    def _needs_kl(self) -> bool:
-        return self.args.beta > 0 or super()._needs_kl()
+    def _always_needs_kl(self) -> bool:
+        return self.args.beta > 0 or super()._always_needs_kl()
 
     def _averages_micro_batches(self) -> bool:
         return bool(self.args.entropy_coef) or super()._averages_micro_batches()

@@ -6,10 +6,11 @@ from typing import Any, cast
 from accelerate import Accelerator
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
-from ..generation.decoder import Decoder, Sampler, logits_processors
+from ..generation.decoder import Decoder, Sampler
 from ..generation.environments import Environments
 from ..generation.graphs import GraphDecoder
 from ..generation.stopping import Stopping, eos_ids_of, stop_strings_of
+from ..generation.tokens import logits_processors
 from ..generation.tools import Toolbox
 from ..generation.turns import TurnSampler
 from ..generation.vllm import Server, VLLMSampler, VLLMServerSampler, sampling_settings

@@ -38,8 +38,9 @@ from ..models.loading import (
     unsharded_loading,
     with_adapter,
 )
-from ..models.policy import Policy, Reference
+from ..models.policy import Policy
 from ..models.precision import train_in_float32
+from ..models.reference import Reference
 from ..records import Model, Rows, as_reach, each_row
 from ..rewards.dense import Dense
 from ..rewards.protocol import RewardFunction, Run, call_if_present, check_arguments, is_reward_model

@@ -33,7 +33,8 @@ from ..models.layers import (
     switch_dropout_off,
 )
 from ..models.load_info import load_info
-from ..models.policy import Policy, Reference
+from ..models.policy import Policy
+from ..models.reference import Reference
 from ..records import Model, Rows, each_row
 from ..rollout import Episodes, Evaluation, Prompts, Rewards, Rollout
 from ..runtime.checkpoints import FORMAT, read_marker, starting_point
@@ -153,6 +154,9 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
             self.rollout = self._report.rollout = None  # frees the frozen blocks' output first
             self.rollout = self._next_rollout()
         assert self.rollout is not None
+        if self._steps_taken == 0:  # after the checks of the forward pass, which find the head's scale and cap
+            with self.accelerator.autocast():
+                self.policy.checks.check_gradient()
         self._steps_taken += 1
 
         rollout, rows = self.rollout, schedule.minibatch_rows(step).to(device)
@@ -162,13 +166,17 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         self._minibatch = batches, tokens
         return [{"rollout": batch, "rows": size} for batch in batches], tokens
 
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        with self.policy.updating():
+            return super().training_step(*args, **kwargs)
+
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Tensor:
         args, batch, tokens = self.args, inputs["rollout"], num_items_in_batch
         is_warmup = self.state.global_step < args.critic_warmup_steps
         self.policy.detach_critic = args.detach_critic or is_warmup
-        switch_dropout_off(self.policy.model)
+        switch_dropout_off(self.policy.model)  # `Trainer` has just switched it on
         weights = token_weights(args.loss_type, batch.loss_mask, tokens, inputs["rows"], args.max_completion_length)
         weights = weights * self._even_weight(batch, tokens) if args.loss_type == "bnpo" else weights
 
@@ -358,6 +366,8 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         with self._gather_weights():
             self.critic = setup.critic_of(self.policy, value_model, args)
             self.reference = setup.reference_of(self.policy, ref_model, args)
+        if not self._always_needs_kl():
+            self.reference.move_to_host()
         self.reward_manager = setup.reward_manager_of(functions, tokenizer, environments, args)
         self.estimator = AdvantageEstimator(args)
         self.add_callback(_CriticCallback(self))
@@ -579,13 +589,16 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
                 if self._resumed is not None:
                     is_exact = is_float32(self.policy.model) and not load_info(self.policy.model).was_in_16_bits
                     self._resumed.check_reference(self._signature, is_exact)
-            self.policy.checked_tokens = 0
+            self.policy.checks.checked_tokens = 0
             if self.rollout is not None and self.state.global_step % self._schedule.steps_per_rollout:
                 self.policy.check(self.rollout)
 
     def _needs_kl(self) -> bool:
         is_logged = self.state.global_step // self._schedule.steps_per_rollout % _ROLLOUTS_BETWEEN_KLS == 0
-        return self.args.kl_coef > 0 or is_logged or self._overrides("compute_advantages")
+        return is_logged or self._always_needs_kl()
+
+    def _always_needs_kl(self) -> bool:
+        return self.args.kl_coef > 0 or self._overrides("compute_advantages")
 
     def _overrides(self, method: str) -> bool:
         return not str(getattr(getattr(self, method), "__module__", "")).startswith(f"{__package__}.")

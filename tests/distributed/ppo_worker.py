@@ -176,7 +176,7 @@ def large_logits_in_bf16(folder):
         model.transformer.ln_f.weight[0], model.transformer.ln_f.bias[0], model.lm_head.weight[:, 0] = 0, 100, -1
     trainer = trainer_for(folder, model=model, bf16=True, temperature=0.7, max_steps=1)
     trainer.train()
-    assert trainer.policy.chunked_head and logged(trainer, "approx_kl")[0] < 0.05**2 / 2
+    assert trainer.policy.fast_paths.chunked_head and logged(trainer, "approx_kl")[0] < 0.05**2 / 2
     return logged(trainer, "clip_fraction")[0]
 
 
@@ -223,7 +223,7 @@ def sft(folder):
 
 def shard(trainer):
     """Trainer has no FSDP on a CPU."""
-    model, trainer.policy.sharded, trainer.policy.frozen_layers = trainer.model, True, None
+    model, trainer.policy.sharded, trainer.policy.fast_paths.frozen_layers = trainer.model, True, False
     for unit in [*model.model.layers, model.model.embed_tokens, [model.model.norm, model.lm_head], model]:
         fully_shard(unit, reshard_after_forward=True)
 

@@ -14,6 +14,7 @@ from peft import LoraConfig
 from hf_rlhf_ext import load_model
 from hf_rlhf_ext.generation.graphs import GraphDecoder
 from hf_rlhf_ext.generation.stopping import Stopping
+from hf_rlhf_ext.generation.tokens import TokenFilters
 from hf_rlhf_ext.models.adapters import merge_adapter
 from hf_rlhf_ext.models.lm_head import Head, summed_token_loss
 from tests.distributed import ppo_worker
@@ -48,9 +49,9 @@ def sampler_for(architecture, **settings):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_cuda_graphs_record_what_plain_decoding_does(architecture, cut):
     sampler, uniforms = sampler_for(architecture, **cut), torch.rand(4, 40, generator=torch.manual_seed(0))
-    assert sampler.policy.use_graphs
+    assert sampler.policy.fast_paths.cuda_graphs
     replayed = sampler.sample(prompts_of(PROMPTS, uniforms))
-    sampler.policy.use_graphs = sampler.policy.use_cache = False
+    sampler.policy.fast_paths.cuda_graphs = sampler.policy.fast_paths.cache = False
     plain = sampler.sample(prompts_of(PROMPTS, uniforms))
     assert replayed.ids() == plain.ids()
     for name in ("logprobs", "values", "entropy"):
@@ -61,13 +62,13 @@ def test_cuda_graphs_record_what_plain_decoding_does(architecture, cut):
 
 def test_a_decoding_step_never_waits_for_the_gpu():
     ids = torch.ones(4, 5, dtype=torch.long, device="cuda")
-    decoder, uniforms = sampler_for("llama", top_k=5, top_p=0.9), torch.rand(4, device="cuda")
-    decoder.start(ids, ids)
+    batch = sampler_for("llama").new_batch(TokenFilters(top_k=5, top_p=0.9), ids, ids, read=None, will_join=False)
+    uniforms = torch.rand(4, device="cuda")
     with torch.no_grad():
         for step in range(20):
             torch.cuda.set_sync_debug_mode("error" if step > 2 else "default")
             try:
-                tokens = decoder.step(uniforms).tokens
+                tokens = batch.step(uniforms).tokens
             finally:
                 torch.cuda.set_sync_debug_mode("default")
     assert tokens.shape == (4,)
@@ -77,11 +78,15 @@ def test_a_decoding_step_never_waits_for_the_gpu():
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_fast_paths_make_the_update_of_the_plain_ones(tmp_path, architecture, unfrozen):
     fast, plain = (on_gpu(tmp_path, architecture, num_layers_unfrozen=unfrozen, optim="sgd") for _ in range(2))
-    plain.policy.chunked_head = plain.policy.use_cache = plain.policy.use_graphs = False
-    plain.policy.frozen_layers = None
+    plain.policy.fast_paths.chunked_head = plain.policy.fast_paths.cache = plain.policy.fast_paths.cuda_graphs = False
+    plain.policy.fast_paths.frozen_layers = False
     fast.train()
     plain.train()
-    assert fast.policy.chunked_head and fast.policy.use_graphs and bool(fast.policy.frozen_layers) == bool(unfrozen)
+    assert (
+        fast.policy.fast_paths.chunked_head
+        and fast.policy.fast_paths.cuda_graphs
+        and bool(fast.policy.fast_paths.frozen_layers) == bool(unfrozen)
+    )
     assert_same_weights(weights(fast), weights(plain), atol=1e-5)
 
 
@@ -98,7 +103,11 @@ def test_mixed_precision_starts_at_ratio_one_and_learns(tmp_path, precision, kin
     model = model.bfloat16() if kind == "weights in bf16" else model
     trainer = on_gpu(tmp_path, model, temperature=0.7, top_k=200, learning_rate=1e-2, trainer=extra, **settings)
     trainer.train()
-    assert first_log_ratio(trainer) < 0.05 and trainer.policy.use_graphs and trainer.policy.chunked_head
+    assert (
+        first_log_ratio(trainer) < 0.05
+        and trainer.policy.fast_paths.cuda_graphs
+        and trainer.policy.fast_paths.chunked_head
+    )
     assert logged(trainer, "reward")[-1] > logged(trainer, "reward")[0] + 1
 
 
@@ -108,7 +117,7 @@ def test_logits_far_from_zero_keep_their_precision_in_bf16(tmp_path):
         model.transformer.ln_f.weight[0], model.transformer.ln_f.bias[0], model.lm_head.weight[:, 0] = 0, 100, -1
     trainer = on_gpu(tmp_path, model, bf16=True, temperature=0.7, max_steps=1)
     trainer.train()
-    assert first_log_ratio(trainer) < 0.05 and trainer.policy.use_graphs
+    assert first_log_ratio(trainer) < 0.05 and trainer.policy.fast_paths.cuda_graphs
 
 
 @pytest.mark.parametrize("dtype, tolerance", [(None, 1e-5), (torch.bfloat16, 2e-2)])

@@ -37,7 +37,7 @@ def test_a_loss_over_sequences_makes_a_plain_loops_updates_on_ragged_rows_off_po
     settings = {"num_ppo_epochs": 4, "max_steps": 4, "gradient_accumulation_steps": 2, "max_completion_length": 12}
     settings |= {"cliprange": 0.1, "entropy_coef": entropy_coef}
     trainer = make_trainer(tmp_path, with_early_ends("llama"), kind=GSPOTrainer, **settings | GROUPS | SGD)
-    model, trainer.policy.chunked_head = copy.deepcopy(trainer.model), chunked
+    model, trainer.policy.fast_paths.chunked_head = copy.deepcopy(trainer.model), chunked
     trainer.train()
     assert len(set(trainer.rollout.loss_mask.sum(1).tolist())) > 3 and logged(trainer, "approx_kl")[-1] > 1e-3
 
@@ -48,7 +48,7 @@ def test_a_loss_over_sequences_makes_a_plain_loops_updates_on_ragged_rows_off_po
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-    assert trainer.policy.chunked_head == chunked
+    assert trainer.policy.fast_paths.chunked_head == chunked
     assert_same_weights(weights(trainer), model.state_dict(), atol=2e-6)
 
 

@@ -81,7 +81,7 @@ def test_a_model_samples_updates_saves_loads_and_resumes(tmp_path, caplog, name,
     first.train()
     first.save_model()
     assert logged(first, "approx_kl")[0] < 1e-8 < logged(first, "approx_kl")[-1]
-    assert first.policy.chunked_head and "switched off" not in caplog.text
+    assert first.policy.fast_paths.chunked_head and "switched off" not in caplog.text
     saved = plain_logprobs(AutoModelForCausalLM.from_pretrained(tmp_path / "first"), rollout)
     torch.testing.assert_close(saved, plain_logprobs(first.model.eval(), rollout), atol=1e-5, rtol=0)
 
@@ -95,7 +95,7 @@ def test_capped_or_scaled_logits_give_the_plain_update_and_no_pass_makes_them_al
     found, widest = [], []
     for chunked in (False, True):
         trainer = make_trainer(tmp_path, model_of(name), max_steps=2, optim="sgd", max_completion_length=100)
-        trainer.policy.chunked_head, widest = chunked, []
+        trainer.policy.fast_paths.chunked_head, widest = chunked, []
         trainer.model.lm_head.register_forward_hook(lambda _, __, output, seen=widest: seen.append(output.shape))
         trainer.train()
         found.append(weights(trainer))

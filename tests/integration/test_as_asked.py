@@ -13,7 +13,7 @@ from trl.chat_template_utils import qwen2_5_chat_template
 
 from hf_rlhf_ext import PPOConfig, cli, load_rows
 from hf_rlhf_ext.data import sources
-from hf_rlhf_ext.generation.decoder import sample_tokens
+from hf_rlhf_ext.generation.tokens import sample_tokens
 from hf_rlhf_ext.pages import PAGES
 from hf_rlhf_ext.rl.prompts import PromptEncoder
 from hf_rlhf_ext.scripting import RecipeArguments, parse_arguments

@@ -1,51 +1,24 @@
 """What costs time or memory on a GPU, as far as a CPU can show it."""
 
-import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_rlhf_ext import SFTCollator
-from hf_rlhf_ext.generation.decoder import Decoder
-from hf_rlhf_ext.generation.stopping import Stopping
-from tests.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
+from hf_rlhf_ext.generation.batch import DecodeBatch
+from hf_rlhf_ext.generation.tokens import TokenFilters
+from tests.tiny import byte_tokenizer, tiny_model
 from tests.tiny_ppo import logged, make_trainer, tiny_policy
-
-
-def started(architecture, padding):
-    decoder, ids = Decoder(tiny_policy(architecture), Stopping(byte_tokenizer(), [])), torch.arange(1, 11).view(2, 5)
-    decoder.start(ids, (ids > padding).long())
-    decoder.step(torch.tensor([0.3, 0.6]))
-    return decoder
 
 
 @torch.no_grad()
 def test_keys_and_values_are_kept_in_the_precision_of_autocast():
+    policy = tiny_policy("llama")
+    policy.fast_paths.packed_prompts = False
+    ids = torch.arange(1, 11).view(2, 5)
     with torch.autocast("cpu", torch.bfloat16):
-        decoder = started("llama", 2)
-        decoder.step(torch.rand(2))
-    assert {x.dtype for layer in decoder.cache.layers for x in (layer.keys, layer.values)} == {torch.bfloat16}
-
-
-@pytest.mark.parametrize("padding", [0, 2])
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-@torch.no_grad()
-def test_a_decoding_step_reads_no_number_back_from_the_device(monkeypatch, architecture, padding):
-    class Reads(TorchDispatchMode):
-        count = 0
-
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            self.count += function in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default)
-            return function(*args, **kwargs or {})
-
-    steps, counts = [], []
-    for as_on_a_gpu in (False, True):
-        monkeypatch.setattr(Decoder, "must_not_wait", as_on_a_gpu)
-        decoder = started(architecture, padding)
-        with Reads() as reads:
-            steps.append([decoder.step(torch.tensor([0.2, 0.9])) for _ in range(3)])
-        counts.append(reads.count)
-    torch.testing.assert_close(*steps)
-    assert counts[0] > counts[1] == 0
+        batch = DecodeBatch(policy, TokenFilters(), ids, (ids > 2).long())
+        batch.step(torch.tensor([0.3, 0.6]))
+        batch.step(torch.rand(2))
+    assert {x.dtype for layer in batch.cache.layers for x in (layer.keys, layer.values)} == {torch.bfloat16}
 
 
 def test_the_reference_is_kept_in_16_bits_and_is_still_the_first_policy(tmp_path):

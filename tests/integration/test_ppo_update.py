@@ -62,9 +62,9 @@ def test_two_rollouts_of_updates_match_a_plain_loop_over_single_rows(tmp_path, a
     model, reference = copy.deepcopy(trainer.model).eval(), copy.deepcopy(trainer.model).eval()
     trainer.train()
     assert (
-        trainer.policy.chunked_head
-        and trainer.policy.use_cache
-        and bool(trainer.policy.frozen_layers) == bool(unfrozen)
+        trainer.policy.fast_paths.chunked_head
+        and trainer.policy.fast_paths.cache
+        and bool(trainer.policy.fast_paths.frozen_layers) == bool(unfrozen)
     )
     head = model.value_head
     head.center, head.scale = trainer.model.value_head.center, trainer.model.value_head.scale
@@ -140,6 +140,7 @@ def test_activation_checkpointing_recomputes_and_changes_nothing(tmp_path, lora)
         extra = {"peft_config": LoraConfig()} if lora else {}
         settings = {"activation_checkpointing": checkpointing, "num_layers_unfrozen": 2} | PLAIN_SGD
         trainer, calls = make_trainer(tmp_path, "llama", trainer=extra, **settings), []
+        trainer.policy.checks.check_gradient = lambda: None  # it has backward passes of its own
         trainer.model.get_decoder().layers[-1].input_layernorm.register_forward_hook(lambda *_: calls.append(1))
         trainer.train()
         return weights(trainer), len(calls)
@@ -151,6 +152,7 @@ def test_activation_checkpointing_recomputes_and_changes_nothing(tmp_path, lora)
 
 def test_only_the_top_blocks_and_the_critic_move_and_the_rest_runs_only_while_sampling(tmp_path):
     trainer, training_calls = make_trainer(tmp_path, num_layers_unfrozen=1), []
+    trainer.policy.checks.check_gradient = lambda: None  # it runs the whole model, on made-up rows
     trainer.model.transformer.h[0].mlp.register_forward_hook(lambda *_: training_calls.append(torch.is_grad_enabled()))
     before = weights(trainer)
     trainer.train()
@@ -180,7 +182,7 @@ def test_frozen_blocks_that_change_after_the_first_update_are_no_longer_reused(t
     trainer = make_trainer(tmp_path, with_early_ends("gpt2"), num_layers_unfrozen=1)
     trainer.add_callback(AtStep(1, lambda _: trainer.model.transformer.wpe.weight.data.mul_(3)))
     trainer.train()
-    assert "frozen blocks' output does not match" in caplog.text and trainer.policy.frozen_layers is None
+    assert "frozen blocks' output does not match" in caplog.text and trainer.policy.fast_paths.frozen_layers is False
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -223,7 +225,7 @@ def first_returns(tmp_path, reward, **settings):
     trainer = make_trainer(
         tmp_path, model, reward, max_steps=1, num_rollouts=2, max_completion_length=4, lam=1.0, kl_coef=0, **settings
     )
-    trainer.policy.chunked_head = False  # so that the hook leaves only printable ASCII: a character a token
+    trainer.policy.fast_paths.chunked_head = False  # so that the hook leaves only printable ASCII: a character a token
     trainer.train()
     return trainer.rollout.returns.tolist()
 

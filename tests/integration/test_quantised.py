@@ -25,7 +25,7 @@ def test_an_adapter_trains_on_quantised_weights_and_merges_without_being_rounded
     trainer = make_trainer(tmp_path / "out", model, temperature=0.7, top_k=50, learning_rate=5e-3)
     trainer.train()
     trainer.save_model()
-    assert math.sqrt(2 * logged(trainer, "approx_kl")[0]) < 0.05 and trainer.policy.use_cache
+    assert math.sqrt(2 * logged(trainer, "approx_kl")[0]) < 0.05 and trainer.policy.fast_paths.cache
 
     saved, ids = load_model(tmp_path / "out", **{bits: True}).eval(), torch.arange(30)[None]
     adapted = saved(ids).logits
@@ -99,7 +99,7 @@ def test_under_lora_only_the_adapter_is_copied_and_the_reference_is_the_base_mod
 def test_bf16_on_a_cpu_starts_near_ratio_one(tmp_path):
     trainer = make_trainer(tmp_path, bf16=True, temperature=0.7, max_steps=2)
     trainer.train()
-    assert math.sqrt(2 * logged(trainer, "approx_kl")[0]) < 0.05 and trainer.policy.chunked_head
+    assert math.sqrt(2 * logged(trainer, "approx_kl")[0]) < 0.05 and trainer.policy.fast_paths.chunked_head
 
 
 def test_8_bit_weights_keep_their_outlier_threshold_outside_ppo(tmp_path):

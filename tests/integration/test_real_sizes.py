@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, Qwen2Config, TrainingArguments
 
 from benchmarks.memory import COMPUTED
 from hf_rlhf_ext import DPOConfig, GRPOConfig, PPOConfig
-from hf_rlhf_ext.models import packing
+from hf_rlhf_ext.models import attention
 from hf_rlhf_ext.rewards import Teacher
 from hf_rlhf_ext.scripting import RecipeArguments, parse_arguments
 from hf_rlhf_ext.statistics import moments, moments_of_parts
@@ -122,13 +122,13 @@ def test_a_teacher_and_a_critics_frozen_weights_are_kept_in_the_runs_precision(t
 
 @pytest.mark.parametrize("queries, shared", [(9, 0), (3, 2), (9, 2), (3, 20), (13, 20)])
 def test_each_way_to_attend_after_a_shared_prefix_is_plain_attention(monkeypatch, queries, shared):
-    monkeypatch.setattr(packing, "_FEW_QUERIES", 4)
-    monkeypatch.setattr(packing, "_MOST_QUERIES", 5)
+    monkeypatch.setattr(attention, "_FEW_QUERIES", 4)
+    monkeypatch.setattr(attention, "_MOST_QUERIES", 5)
     query, (key, value) = torch.randn(1, 4, queries, 8), torch.randn(2, 1, 2, queries + shared, 8)
     scores = query @ key.repeat_interleave(2, 1).mT * 0.3
     scores = scores.masked_fill(torch.ones(queries, queries + shared).triu(shared + 1).bool(), -torch.inf)
     torch.testing.assert_close(
-        packing._causal(query, key, value, 0.3), scores.softmax(-1) @ value.repeat_interleave(2, 1)
+        attention.causal_after_prefix(query, key, value, 0.3), scores.softmax(-1) @ value.repeat_interleave(2, 1)
     )
 
 
@@ -138,6 +138,6 @@ def test_a_packed_row_of_131072_tokens_needs_no_mask_of_that_size(monkeypatch, s
         assert mask is None or mask.untyped_storage().nbytes() == 0 and mask.seq_len_q * mask.seq_len_kv <= 2**28
         return query
 
-    monkeypatch.setattr(packing, "scaled_dot_product_attention", attend)
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", attend)
     keys = torch.zeros(1, 1, 2**17, 1)
-    assert packing._causal(keys[:, :, shared:], keys, keys, None).shape[2] == 2**17 - shared
+    assert attention.causal_after_prefix(keys[:, :, shared:], keys, keys, None).shape[2] == 2**17 - shared

@@ -5,7 +5,7 @@ import torch
 from datasets import Dataset
 
 from hf_rlhf_ext import DPOConfig, DPOTrainer
-from hf_rlhf_ext.generation.decoder import Decoder
+from hf_rlhf_ext.generation.batch import DecodeBatch
 from hf_rlhf_ext.models.packing import Packing
 from tests.integration.test_architectures import SIZES
 from tests.plain import plain_logprobs
@@ -29,7 +29,11 @@ def test_layers_with_different_numbers_of_key_heads_are_packed(tmp_path, caplog)
     model = tiny_model("gemma4_text", byte_tokenizer(), initializer_range=0.1, pad_token_id=0, **settings)
     (trainer := make_trainer(tmp_path, model, max_steps=2, **GROUPS)).train()
     dpo_steps(tmp_path / "dpo", model, ["a long prompt that both share"])
-    assert trainer.policy.packs and logged(trainer, "approx_kl")[0] < 1e-9 and "not exact" not in caplog.text
+    assert (
+        trainer.policy.fast_paths.packed_batches
+        and logged(trainer, "approx_kl")[0] < 1e-9
+        and "not exact" not in caplog.text
+    )
 
 
 def test_llama_4_is_exact_where_a_packed_batch_would_pass_the_index_at_which_its_attention_is_scaled(tmp_path, caplog):
@@ -40,7 +44,7 @@ def test_llama_4_is_exact_where_a_packed_batch_would_pass_the_index_at_which_its
     rollout = trainer._next_rollout()
     for found in (rollout.logprobs, trainer.policy.logprobs(rollout)):
         torch.testing.assert_close(found[rollout.loss_mask], plain_logprobs(model, rollout), atol=1e-4, rtol=0)
-    assert trainer.policy.packs and "switched off" not in caplog.text
+    assert trainer.policy.fast_paths.packed_batches and "switched off" not in caplog.text
 
 
 def wrong_from_the_hundredth_token():
@@ -82,7 +86,7 @@ def test_in_bfloat16_rounding_passes(tmp_path, caplog, architecture):
 
 @pytest.mark.parametrize("path", ["cache", "packing"])
 def test_in_bfloat16_positions_that_are_off_by_one_do_not(tmp_path, caplog, monkeypatch, path):
-    owner, name = (Decoder, "_inputs") if path == "cache" else (Packing, "inputs")
+    owner, name = (DecodeBatch, "_inputs") if path == "cache" else (Packing, "inputs")
     plain = getattr(owner, name)
 
     def off_by_one(self, *args):
@@ -94,4 +98,6 @@ def test_in_bfloat16_positions_that_are_off_by_one_do_not(tmp_path, caplog, monk
     model = tiny_model("llama", byte_tokenizer(), initializer_range=0.1)
     trainer = make_trainer(tmp_path, model, bf16=True, max_steps=1, max_completion_length=24, **GROUPS)
     trainer.train()
-    assert "switched off" in caplog.text and not (trainer.policy.use_cache if path == "cache" else trainer.policy.packs)
+    assert "switched off" in caplog.text and not (
+        trainer.policy.fast_paths.cache if path == "cache" else trainer.policy.fast_paths.packed_batches
+    )

@@ -315,10 +315,10 @@ def test_a_turn_reads_only_what_is_new_and_gives_the_log_probs_of_a_plain_pass(t
     settings = {"advantage_estimator": "grpo", "local_rollout_forward_batch_size": room, "seed": seed}
     trainer, read = trainer_of(tmp_path, rows=[{"prompt": [user("long " * 40)]}], **settings), []
     trainer._next_rollout()  # which checks the fast paths
-    trainer.policy.checked_tokens = 10**6
+    trainer.policy.checks.checked_tokens = 10**6
     with trainer.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(ids[0].shape[1])):
         episodes = trainer.sampler.sample(trainer._report.rollout.origin[0])
-    assert trainer.policy.packs_prompts and max(episodes.metrics["completions/mean_turns"]) == 3
+    assert trainer.policy.fast_paths.packed_prompts and max(episodes.metrics["completions/mean_turns"]) == 3
     assert (sum(count > 200 for count in read) == 1) == (room == 64)
     for row, trained in enumerate(episodes.loss_mask):
         ids, own = episodes.input_ids[row][episodes.attention_mask[row] == 1], trained[episodes.completion_mask[row]]

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from hf_rlhf_ext.generation import decoder
-from hf_rlhf_ext.generation.decoder import Decoder
-from hf_rlhf_ext.generation.graphs import GraphDecoder
+from hf_rlhf_ext.generation.batch import DecodeBatch
+from hf_rlhf_ext.generation.graphs import GraphBatch, GraphDecoder, GraphMemory
 from hf_rlhf_ext.generation.stopping import Stopping, eos_ids_of
+from hf_rlhf_ext.generation.tokens import TokenFilters, logits_processors
 from hf_rlhf_ext.rollout import Episodes
 from tests.plain import plain_completion
 from tests.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
@@ -53,7 +54,7 @@ def test_a_prompt_gets_the_same_completion_padded_alone_or_without_a_cache(archi
     assert [
         sampler.sample(prompts_of([prompt], uniforms()[[i]])).ids()[0] for i, prompt in enumerate(PROMPTS)
     ] == together
-    sampler.policy.use_cache = False
+    sampler.policy.fast_paths.cache = False
     assert sampler.sample(prompts_of(PROMPTS, uniforms())).ids() == together
 
 
@@ -64,21 +65,22 @@ def test_rows_that_wait_take_the_places_of_finished_ones_and_get_the_same_comple
     ids = [own for _ in range(8) for own in [rng.choice(PROMPTS)] * rng.randint(1, 4)]
     prompts = prompts_of(ids, torch.rand(len(ids), 12, generator=torch.Generator().manual_seed(seed)))
     prompts.max_new_tokens = [rng.choice([1, 5, 12, 12]) for _ in ids]
-    penalty = decoder.logits_processors({"repetition_penalty": 1 + seed % 2})
+    penalty = logits_processors({"repetition_penalty": 1 + seed % 2})
     together = make_sampler("llama", processors=penalty).sample(prompts)
 
-    def step(self, uniforms, own=Decoder.step):
+    def step(self, uniforms, own=DecodeBatch.step):
         batches.append(self.num_generated.tolist())
         return own(self, uniforms)
 
-    monkeypatch.setattr(Decoder, "step", step)
-    monkeypatch.setattr(Decoder, "must_not_wait", interval > 1)
-    monkeypatch.setattr(decoder, "_STEPS_BETWEEN_LOOKS", interval)
+    monkeypatch.setattr(DecodeBatch, "step", step)
+    monkeypatch.setattr(decoder, "steps_before_next_look", lambda *_: interval)
     sampler = make_sampler("llama", batch_size=4, processors=penalty)
     in_turn, read = sampler.sample(prompts), together.attention_mask[:, 1:] * together.attention_mask[:, :-1] == 1
     assert max(map(len, batches)) == 4 and any(len(set(counts)) > 1 for counts in batches)
     assert (
-        in_turn.ids() == together.ids() and in_turn.finished.equal(together.finished) and sampler.policy.packs_prompts
+        in_turn.ids() == together.ids()
+        and in_turn.finished.equal(together.finished)
+        and sampler.policy.fast_paths.packed_prompts
     )
     for name in ("logprobs", "values", "entropy"):
         torch.testing.assert_close(getattr(in_turn, name), getattr(together, name), atol=1e-4, rtol=0)
@@ -155,14 +157,13 @@ def test_a_stop_string_ends_on_the_token_that_completes_it(smol_tokenizer, unsee
 @torch.no_grad()
 def test_the_steps_that_a_cuda_graph_records_decode_like_the_plain_ones(architecture):
     policy, ids = tiny_policy(architecture), torch.tensor([[0, 0, 5, 6], [7, 8, 9, 10]])
-    assert policy.use_graphs
-    plain, fixed = (kind(policy, Stopping(TOKENIZER, [])) for kind in (Decoder, GraphDecoder))
-    plain.start(ids, ids.sign())
-    fixed.start(ids, ids.sign())
-    fixed._make_static()
+    assert policy.fast_paths.cuda_graphs
+    policy.fast_paths.packed_prompts = False  # a packed prompt has no states for its padding
+    plain = DecodeBatch(policy, TokenFilters(), ids, ids.sign())
+    fixed = GraphBatch(policy, TokenFilters(), ids, ids.sign(), GraphMemory())
     for index, draws in enumerate(uniforms(6)[:2].T):
         fixed.uniforms.copy_(draws)
-        found, expected = fixed._next_token() if index else fixed.step(draws), plain.step(draws)
+        found, expected = fixed.next_token() if index else fixed.step(draws), plain.step(draws)
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 

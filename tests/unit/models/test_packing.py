@@ -8,7 +8,7 @@ from peft import LoraConfig
 
 from hf_rlhf_ext.generation.decoder import Decoder
 from hf_rlhf_ext.generation.stopping import Stopping
-from hf_rlhf_ext.models import policy as policy_module
+from hf_rlhf_ext.models import fast_paths
 from hf_rlhf_ext.models.linear import folded_adapter
 from hf_rlhf_ext.models.loading import with_adapter
 from hf_rlhf_ext.models.packing import Packing
@@ -98,7 +98,7 @@ def test_a_run_with_groups_makes_the_plain_paths_updates_from_far_fewer_tokens(t
         return weights(trainer), sum(counts)
 
     found, tokens = run()
-    monkeypatch.setattr(policy_module, "longest_packed_row", lambda model: 0)
+    monkeypatch.setattr(fast_paths, "longest_packed_row", lambda model: 0)
     expected, plain_tokens = run()
     assert_same_weights(found, expected, atol=1e-5)
     assert tokens < 0.5 * plain_tokens
@@ -108,15 +108,15 @@ def test_a_model_whose_tokens_meet_outside_attention_is_found_out(tmp_path, capl
     model = tiny_model("llama", byte_tokenizer(), initializer_range=0.2)
     model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output.cumsum(1))
     policy = Policy(model, 1.0, 4)
-    policy.check_packing()
-    assert policy.packing(torch.ones(4, 9).long(), torch.ones(4, 9)) is None
+    policy.checks.check_packing_once()
+    assert not policy.fast_paths.packed_batches and not policy.fast_paths.packed_prompts
     assert "one packed sequence does not match" in caplog.text
 
 
 def test_mixed_precision_keeps_the_packing(tmp_path):
     trainer = make_trainer(tmp_path, "llama", bf16=True, num_generations=4, max_steps=2)
     trainer.train()
-    assert trainer.policy.packs and trainer.policy.packs_prompts
+    assert trainer.policy.fast_paths.packed_batches and trainer.policy.fast_paths.packed_prompts
 
 
 def test_with_no_kl_penalty_the_reference_runs_only_now_and_then(tmp_path):

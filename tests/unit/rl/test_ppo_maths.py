@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from hf_rlhf_ext.generation.decoder import sample_tokens
+from hf_rlhf_ext.generation.tokens import sample_tokens
 from hf_rlhf_ext.models.critic import value_loss
 from hf_rlhf_ext.rl.advantages import RunningStd, adapted_kl_coef, center_by_order, generalized_advantages
 from hf_rlhf_ext.rl.losses import clipped_loss, is_clipped
