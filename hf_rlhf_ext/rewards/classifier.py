@@ -1,91 +1,141 @@
 """Running a sequence-classification model on many texts."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
-from accelerate import PartialState
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedTokenizerBase
-from transformers.utils import find_adapter_config_file
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from ..data.errors import count_and_warn
 from ..models.linear import faster_linear_layers
-from ..models.loading import load_with_its_head, longest_input, unsharded_loading
+from ..models.loading import is_value_model, longest_input, span_kinds
 from ..records import Model
+from .frozen import load_frozen, move_to_accelerator
 
-_TOKENS_IN_A_BATCH = {"cpu": 256, "other": 16384}
-_LOADED: WeakValueDictionary[str, Any] = WeakValueDictionary()
-
-
-def move_to_accelerator(model: Model) -> None:
-    """Called on use, not on loading: a reward is built before the trainer has chosen this process's device."""
-    if model.device.type == "cpu" and PartialState().device.type != "cpu":
-        model.to(PartialState().device)
+_TOKENS_IN_A_CPU_BATCH = 256
+_TOKENS_IN_A_GPU_BATCH = 16384
+_LOADED: WeakValueDictionary[str, Model] = WeakValueDictionary()
 
 
-def _identity(name: Path) -> str:
-    """Changes when a folder's files are written again."""
-    files = sorted((path.name, path.stat()) for path in name.glob("*") if path.is_file())
-    return f"{name} {[(file, stat.st_ino, stat.st_size, stat.st_ctime_ns) for file, stat in files]}"
+class EncodedText(NamedTuple):
+    """A text's token ids, apart from the special tokens that the tokenizer puts around every text."""
+
+    opening: list[int]
+    body: list[int]
+    closing: list[int]
+
+    def enclose(self, ids: list[int]) -> list[int]:
+        """A part of `body` as a model's input."""
+        return self.opening + ids + self.closing
 
 
 class Classifier:
-    """`model` is a Hub id, a folder or a loaded model. Rewards that name the same one share its weights."""
+    """A frozen sequence-classification model with its tokenizer.
 
-    def __init__(self, model: str | Model, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
+    Args:
+        model: A Hub id, a folder or a loaded model. Rewards that name the same model share its weights.
+        tokenizer: By default, the one that is saved with the model.
+    """
+
+    def __init__(self, model: str | Path | Model, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
         if isinstance(model, str | Path):
-            name, key = str(model), _identity(Path(model))
-            load = (
-                load_with_its_head
-                if find_adapter_config_file(name)
-                else AutoModelForSequenceClassification.from_pretrained
-            )
-            with unsharded_loading():
-                model = _LOADED.get(key) or load(name)
-            _LOADED[key] = model
+            model = _load_shared(model)
         self.model = model.eval()
-        self.name = getattr(model, "loaded_from", None) or model.config.name_or_path or type(model).__name__
+        config = model.config
+        self.name = getattr(model, "loaded_from", None) or config.name_or_path or type(model).__name__
+        if "ForToken" in (config.architectures or [""])[0]:
+            if not is_value_model(config):
+                raise ValueError(f"{self.name} classifies each token; expected a model that classifies a whole text.")
+            reward, unit = ("SpanModel", "span") if span_kinds(config) else ("StepModel", "step")
+            raise ValueError(f"{self.name} values each {unit}. Use it as {reward}({self.name!r}).")
         self.tokenizer = tokenizer or AutoTokenizer.from_pretrained(self.name)
-        self.max_length = longest_input(model.config, self.tokenizer)
-        self._cut: Counter[str] = Counter()
+        self.max_length = longest_input(config, self.tokenizer)
+        self._counts: Counter[str] = Counter()
 
     def index_of(self, label: str) -> int:
+        """The column of the logits for `label`, which may be written in any case."""
         labels = self.model.config.id2label
         for index, name in labels.items():
             if name.casefold() == label.casefold() and len(labels) > 1:
                 return int(index)
         raise ValueError(f"{self.name} has no label {label!r} to choose; its labels are {', '.join(labels.values())}.")
 
-    @torch.no_grad()
-    def logits(self, texts: Sequence[str], *, add_special_tokens: bool = True) -> Tensor:
-        """(texts, labels), on the CPU. A text that is too long for the model loses its end."""
-        logits = torch.zeros(len(texts), self.model.config.num_labels)
-        if not texts:
-            return logits
-        move_to_accelerator(self.model)
-        rows = self.tokenizer(
-            list(texts), add_special_tokens=add_special_tokens, truncation=True, max_length=self.max_length
-        )["input_ids"]
-        cut = Counter({f"cut to its {self.max_length} tokens": sum(len(ids) == self.max_length for ids in rows)})
-        count_and_warn(self.name, self._cut, +cut)
+    def logits(self, texts: Sequence[str]) -> Tensor:
+        """(texts, labels), on the CPU.
 
-        # A decoder's head finds the last token by its pad id; without one, it can take only a row at a time.
-        pad_id = self.model.config.get_text_config().pad_token_id
-        budget = 0 if pad_id is None else _TOKENS_IN_A_BATCH["cpu" if self.model.device.type == "cpu" else "other"]
-        order = sorted((row for row, ids in enumerate(rows) if ids), key=lambda row: -len(rows[row]))
-        while order:
-            size = max(budget // len(rows[order[0]]), 1)
-            batch, order = order[:size], order[size:]
-            ids = [torch.tensor(rows[row], device=self.model.device) for row in batch]
-            inputs = {
-                "input_ids": pad_sequence(ids, batch_first=True, padding_value=pad_id or 0),
-                "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], batch_first=True),
-            }
-            with faster_linear_layers(self.model):
-                logits[batch] = self.model(**inputs).logits.float().cpu()
+        A text that is longer than the model's context is read in windows of equal length, and gets the mean of their
+        logits. So no part of a text goes unread.
+        """
+        windows = [self._split_into_windows(text) for text in self.encode(texts)]
+        too_long = sum(len(parts) > 1 for parts in windows)
+        count_and_warn(self.name, self._counts, +Counter({f"read in windows of {self.max_length} tokens": too_long}))
+
+        window_logits = self.forward([ids for parts in windows for ids in parts])
+        logits = torch.zeros(len(texts), self.model.config.num_labels)
+        for row, parts in enumerate(window_logits.split([len(parts) for parts in windows])):
+            logits[row] = parts.mean(0)
         return logits
+
+    def encode(self, texts: Sequence[str], *, add_special_tokens: bool = True) -> list[EncodedText]:
+        """All of each text's tokens, however many they are."""
+        if not texts:
+            return []
+        batch = self.tokenizer(
+            list(texts), add_special_tokens=add_special_tokens, return_special_tokens_mask=True, verbose=False
+        )
+        encoded = []
+        for ids, is_added in zip(batch["input_ids"], batch["special_tokens_mask"], strict=True):
+            body = [position for position, added in enumerate(is_added) if not added]
+            start, stop = (body[0], body[-1] + 1) if body else (len(ids), len(ids))
+            encoded.append(EncodedText(ids[:start], ids[start:stop], ids[stop:]))
+        return encoded
+
+    def room(self, text: EncodedText) -> int:
+        """How many tokens of `text.body` the model can read at once."""
+        return self.max_length - len(text.opening) - len(text.closing)
+
+    def _split_into_windows(self, text: EncodedText) -> list[list[int]]:
+        count = max(math.ceil(len(text.body) / self.room(text)), 1)
+        edges = [len(text.body) * window // count for window in range(count + 1)]
+        return [text.enclose(text.body[start:stop]) for start, stop in pairwise(edges)]
+
+    @torch.no_grad()
+    def forward(self, rows: Sequence[list[int]]) -> Tensor:
+        """The logits (rows, labels) of token ids that fit the model's context, on the CPU. An empty row gets zeros."""
+        logits = torch.zeros(len(rows), self.model.config.num_labels)
+        move_to_accelerator(self.model)
+        pad_id = self.model.config.get_text_config().pad_token_id
+        tokens_in_a_batch = _TOKENS_IN_A_CPU_BATCH if self.model.device.type == "cpu" else _TOKENS_IN_A_GPU_BATCH
+        if pad_id is None:
+            # A decoder's head finds a row's last token by the pad id. Without one, it takes only a row at a time.
+            tokens_in_a_batch = 0
+
+        # The longest rows come first, so that rows of like length share a batch.
+        waiting = sorted((row for row, ids in enumerate(rows) if ids), key=lambda row: -len(rows[row]))
+        while waiting:
+            size = max(tokens_in_a_batch // len(rows[waiting[0]]), 1)
+            batch = waiting[:size]
+            waiting = waiting[size:]
+            ids = [torch.tensor(rows[row], device=self.model.device) for row in batch]
+            input_ids = pad_sequence(ids, batch_first=True, padding_value=pad_id or 0)
+            attention_mask = pad_sequence([torch.ones_like(row) for row in ids], batch_first=True)
+            with faster_linear_layers(self.model):
+                logits[batch] = self.model(input_ids=input_ids, attention_mask=attention_mask).logits.float().cpu()
+        return logits
+
+
+def _load_shared(name: str | Path) -> Model:
+    """Load a model, unless another reward holds it and its folder has not been written to since."""
+    files = sorted((path.name, path.stat()) for path in Path(name).glob("*") if path.is_file())
+    key = f"{Path(name)} {[(file, stat.st_ino, stat.st_size, stat.st_ctime_ns) for file, stat in files]}"
+    model = _LOADED.get(key)
+    if model is None:
+        model = _LOADED[key] = load_frozen(name, "sequence_classification")
+    return model

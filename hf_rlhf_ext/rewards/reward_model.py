@@ -1,20 +1,23 @@
 """A model that scores prompt and completion together, and the text that it is given, in training and as a reward."""
 
-import copy
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
+from jinja2 import TemplateError
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..data.encoding import pad_id_of, template_options
+from ..data.errors import count_and_warn
 from ..data.examples import split_pair
 from ..data.messages import as_turns, tools_as_text
-from ..models.loading import is_value_model, longest_input, span_kinds
-from ..records import Content, Message
+from ..models.loading import is_value_model, longest_input
+from ..records import Content, Message, Row
 from ..terminal import get_logger
-from .classifier import Classifier
+from .classifier import Classifier, EncodedText
 from .protocol import prompt_text, template_columns, texts_of
 from .step_model import StepModel
 
@@ -22,32 +25,67 @@ logger = get_logger(__name__)
 
 
 class RewardModel:
-    """One with a single output, as TRL's `RewardTrainer` makes; or one of `ValueTrainer`'s, whose value is paid."""
+    """Scores a prompt and its completion together.
+
+    A long prompt loses its start. A completion that still does not fit the model's context gets None, and so does one
+    that the model's chat template cannot render.
+
+    Args:
+        model: A Hub id, a folder or a loaded model. It has a single output, as TRL's `RewardTrainer` makes; or it is
+            one of `ValueTrainer`'s, and its value for the whole completion is the score.
+        tokenizer: By default, the one that is saved with the model.
+    """
 
     def __init__(self, model: str | Path | PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
         self.classifier = classifier = Classifier(model, tokenizer)
-        self.__name__, config, self._valuer = Path(classifier.name).name, classifier.model.config, None
-        if is_value_model(config) and "ForToken" in config.architectures[0]:
-            kind, unit = ("SpanModel", "span") if span_kinds(config) else ("StepModel", "step")
-            raise ValueError(f"{classifier.name} values each {unit}. Use it as {kind}({classifier.name!r}).")
-        if config.num_labels != 1 and is_value_model(config):
-            self._valuer = StepModel(classifier.model, tokenizer=classifier.tokenizer)
-        elif config.num_labels != 1:
-            raise ValueError(
-                f"{classifier.name} has the labels {', '.join(config.id2label.values())}, where a reward model has one "
-                f"output. Choose a label with Sentiment(label, model={classifier.name!r})."
-            )
-        # A prompt that is too long must not push the completion out.
-        classifier.tokenizer = copy.deepcopy(classifier.tokenizer)
-        classifier.tokenizer.truncation_side = "left"
+        self.__name__ = Path(classifier.name).name
+        self._value_model: StepModel | None = None
+        self._counts: Counter[str] = Counter()
+        config = classifier.model.config
+        if config.num_labels != 1:
+            if not is_value_model(config):
+                raise ValueError(
+                    f"{classifier.name} has the labels {', '.join(config.id2label.values())}, where a reward model has "
+                    f"one output. Choose a label with Sentiment(label, model={classifier.name!r})."
+                )
+            self._value_model = StepModel(classifier.model, tokenizer=classifier.tokenizer)
 
-    def __call__(self, prompts: list[Content], completions: list[Content], **columns: Any) -> list[float]:
+    def __call__(
+        self, prompts: Sequence[Content], completions: Sequence[Content], **columns: object
+    ) -> list[float | None]:
         rows = template_columns(columns, len(prompts))
-        if self._valuer is not None:
-            return self._valuer._whole_values(prompts, texts_of(completions, None), rows)
-        tokenizer, config = self.classifier.tokenizer, self.classifier.model.config
-        texts = [_text(*each, tokenizer, config) for each in zip(prompts, completions, rows, strict=True)]
-        return self.classifier.logits(texts, add_special_tokens=not _is_templated(prompts[0], tokenizer))[:, 0].tolist()
+        if self._value_model is not None:
+            return self._value_model._whole_values(prompts, texts_of(completions, None), rows)
+
+        counts: Counter[str] = Counter()
+        ids = [self._input_ids(*example, counts) for example in zip(prompts, completions, rows, strict=True)]
+        count_and_warn(self.classifier.name, self._counts, counts)
+        scores = self.classifier.forward(ids)[:, 0].tolist()
+        return [score if row_ids else None for score, row_ids in zip(scores, ids, strict=True)]
+
+    def _input_ids(self, prompt: Content, completion: Content, row: Row, counts: Counter[str]) -> list[int]:
+        """The model's input, which is empty if the model cannot read all of the completion."""
+        try:
+            text = self._encode(prompt, completion, row)
+        except (TemplateError, TypeError, RecursionError):
+            self._encode(prompt, "", row)  # raises again, unless the fault lies in what the policy wrote
+            counts["scored None, as the chat template cannot render the completion"] += 1
+            return []
+
+        excess = len(text.body) - self.classifier.room(text)
+        if excess <= 0:
+            return text.enclose(text.body)
+        prompt_length = len(commonprefix([text.body, self._encode(prompt, "", row).body]))
+        if excess > prompt_length:
+            counts[f"scored None, as the completion is longer than {self.classifier.max_length} tokens"] += 1
+            return []
+        counts[f"cut to its {self.classifier.max_length} tokens, at the start of the prompt"] += 1
+        return text.enclose(text.body[excess:])
+
+    def _encode(self, prompt: Content, completion: Content, row: Row) -> EncodedText:
+        tokenizer = self.classifier.tokenizer
+        text = _text(prompt, completion, row, tokenizer, self.classifier.model.config)
+        return self.classifier.encode([text], add_special_tokens=not _is_templated(prompt, tokenizer))[0]
 
 
 def reward_pairs(

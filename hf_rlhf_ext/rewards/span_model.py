@@ -1,10 +1,10 @@
-"""A model that has learned where a text's faults lie, as a reward."""
+"""A token classifier that has learned where a text's faults lie, as a reward."""
 
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -12,20 +12,44 @@ from transformers import PreTrainedTokenizerBase
 from ..data.encoding import Encoder, Padder, fit_spans, pad_id_of
 from ..data.errors import count_and_warn
 from ..data.messages import as_content
-from ..models.loading import load_config, load_with_its_head, longest_input, span_kinds, tokenizer_of, unsharded_loading
-from ..records import Model, Span
-from .classifier import move_to_accelerator
+from ..models.loading import load_config, longest_input, span_kinds, tokenizer_of
+from ..records import Content, Model, Row, Span
+from .frozen import load_frozen, move_to_accelerator
 from .protocol import DenseReward, template_columns, texts_of
 
 
+class _Word(NamedTuple):
+    start: int
+    end: int
+    """Offsets in the completion's text."""
+    tokens: range
+    """Positions in the span model's input."""
+
+
+class _Input(NamedTuple):
+    """A prompt and its completion, as the span model reads them."""
+
+    ids: list[int]
+    words: list[_Word]
+
+
 class SpanModel(DenseReward):
-    """Fines each word by the chance that it lies in a fault, with a model that `ValueTrainer` made from marked spans.
+    """Penalises each word by the probability that it lies in a fault.
+
+        reward(word) = -(mean over the word's tokens of: sum over kinds k of weights[k] * P(token is in a fault of k))
+
+    The model is one that `ValueTrainer` made from rows with marked spans.
 
     Args:
         model: A folder or Hub id, or a loaded model with its `tokenizer`.
-        weights: The fine for a sure fault of each kind, where it is not 1. A negative one pays.
-        max_length: By default, what the model reads. A word past it gets the largest fine, so no fault hides there.
+        weights: The penalty for a certain fault of each kind, where it is not 1. A negative weight gives a reward.
+        tokenizer: By default, the one that is saved with the model.
+        max_length: The most tokens to read; by default, the model's context. A long prompt loses its start, and a
+            completion that still does not fit gets None.
         batch_size: Texts in one forward pass.
+
+    Example:
+        reward = SpanModel("runs/value_model", weights={"Irrelevant": 0.5})
     """
 
     reach = "span"
@@ -40,44 +64,79 @@ class SpanModel(DenseReward):
         batch_size: int = 8,
     ) -> None:
         config = load_config(str(model)) if isinstance(model, str | Path) else model.config
-        if not (kinds := span_kinds(config)):
+        kinds = span_kinds(config)
+        weights = weights or {}
+        if not kinds:
             raise ValueError(f"{config.name_or_path or 'This'} is no span model. Train one on rows with spans.")
-        if unknown := set(weights or ()) - set(kinds):
+        if unknown := set(weights) - set(kinds):
             raise ValueError(f"weights names {min(unknown)!r}, and the model's kinds are {', '.join(kinds)}.")
         if batch_size < 1:
             raise ValueError("batch_size must be 1 or more.")
-        tokenizer = tokenizer or tokenizer_of(model)
-        with unsharded_loading():
-            self._model = (load_with_its_head(model) if isinstance(model, str | Path) else model).eval()
-        self._scores = -torch.tensor([0.0, *((weights or {}).get(kind, 1.0) for kind in kinds)])
-        self._encoder, self._padder = Encoder(tokenizer), Padder(pad_id_of(tokenizer))
-        self._max_length, self._batch_size = max_length or longest_input(config, tokenizer), batch_size
-        self._cut: Counter[str] = Counter()
 
-    @torch.no_grad()
+        tokenizer = tokenizer or tokenizer_of(model)
+        if isinstance(model, str | Path):
+            model = load_frozen(model, "token_classification", torch.float32)
+        self._model = model.eval()
+        # Class 0 is "in no span", and the kinds follow.
+        self._class_rewards = -torch.tensor([0.0, *(weights.get(kind, 1.0) for kind in kinds)])
+        self._encoder = Encoder(tokenizer)
+        self._padder = Padder(pad_id_of(tokenizer))
+        self._max_length = max_length or longest_input(config, tokenizer)
+        self._batch_size = batch_size
+        self._counts: Counter[str] = Counter()
+
     def __call__(
         self,
         *,
-        prompts: Sequence[Any],
-        completions: Sequence[Any] | None = None,
+        prompts: Sequence[Content],
+        completions: Sequence[Content] | None = None,
         completion_texts: Sequence[str] | None = None,
-        **columns: Any,
-    ) -> list[list[Span]]:
-        move_to_accelerator(self._model)
-        texts, encoder, counts = texts_of(completions, completion_texts), self._encoder, Counter[str]()
-        words = [[word.span() for word in re.finditer(r"\S+", text)] for text in texts]
-        rows = zip(prompts, texts, words, template_columns(columns, len(texts)), strict=True)
-        marked = [encoder.spans(as_content(prompt, "prompt"), text, own, row) for prompt, text, own, row in rows]
-        fitted = [fit_spans(x, self._max_length, encoder.bos_count(x.ids), counts) for x in encoder.tokenize(marked)]
-        count_and_warn(f"SpanModel(max_length={self._max_length})", self._cut, counts)
+        **columns: object,
+    ) -> list[list[Span] | None]:
+        """For each completion, a span for each word; or None if the completion is too long to read."""
+        texts = texts_of(completions, completion_texts)
+        inputs = self._encode(prompts, texts, template_columns(columns, len(texts)))
+        rewards: list[list[Span] | None] = [[] if row in inputs else None for row in range(len(texts))]
 
-        rewards: list[list[Span]] = [[] for _ in texts]
-        order = sorted((row for row, own in enumerate(words) if own), key=lambda row: len(fitted[row][0]))
-        for batch in (order[start : start + self._batch_size] for start in range(0, len(order), self._batch_size)):
-            inputs = self._padder.inputs([fitted[row][0] for row in batch])
-            logits = self._model(**{name: x.to(self._model.device) for name, x in inputs.items()}).logits
-            for row, scores in zip(batch, (logits.float().cpu().softmax(-1) @ self._scores).tolist(), strict=True):
-                for word, tokens in zip(words[row], fitted[row][1][1:], strict=True):
-                    score = sum(scores[token] for token in tokens) / len(tokens) if tokens else self._scores.min()
-                    rewards[row].append(Span(*word, float(score)))
+        # Rows of like length share a batch.
+        order = sorted((row for row in inputs if inputs[row].words), key=lambda row: len(inputs[row].ids))
+        for start in range(0, len(order), self._batch_size):
+            batch = order[start : start + self._batch_size]
+            for row, token_rewards in zip(batch, self._token_rewards([inputs[row].ids for row in batch]), strict=True):
+                rewards[row] = [
+                    Span(word.start, word.end, sum(token_rewards[token] for token in word.tokens) / len(word.tokens))
+                    for word in inputs[row].words
+                ]
         return rewards
+
+    def _encode(self, prompts: Sequence[Content], texts: Sequence[str], rows: Sequence[Row]) -> dict[int, _Input]:
+        """The inputs of the completions that can be read whole, by their positions in the batch."""
+        places = [[word.span() for word in re.finditer(r"\S+", text)] for text in texts]
+        marked = [
+            self._encoder.spans(as_content(prompt, "prompt"), text, words, row)
+            for prompt, text, words, row in zip(prompts, texts, places, rows, strict=True)
+        ]
+        inputs = {}
+        counts: Counter[str] = Counter()
+        for row, tokens in enumerate(self._encoder.tokenize(marked)):
+            cuts: Counter[str] = Counter()
+            ids, ranges = fit_spans(tokens, self._max_length, self._encoder.bos_count(tokens.ids), cuts)
+            # The first range is the whole completion, and one for each word follows.
+            first, stop = tokens.ranges[0]
+            if len(ranges[0]) < stop - first:
+                counts["scored None, as the completion does not fit"] += 1
+                continue
+            counts += cuts
+            words = [_Word(*place, positions) for place, positions in zip(places[row], ranges[1:], strict=True)]
+            # A tokenizer may drop a word of control characters, which then has no token to score.
+            inputs[row] = _Input(ids, [word for word in words if word.tokens])
+        count_and_warn(f"SpanModel(max_length={self._max_length})", self._counts, counts)
+        return inputs
+
+    @torch.no_grad()
+    def _token_rewards(self, ids: list[list[int]]) -> list[list[float]]:
+        """Each token's expected reward under the model's class probabilities."""
+        move_to_accelerator(self._model)
+        inputs = {name: tensor.to(self._model.device) for name, tensor in self._padder.inputs(ids).items()}
+        probabilities = self._model(**inputs).logits.float().cpu().softmax(-1)
+        return (probabilities @ self._class_rewards).tolist()

@@ -1,72 +1,123 @@
 """On-policy distillation as a reward."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, cast
 
 import torch
-from transformers import PreTrainedModel
 
+from ..data.errors import count_and_warn
 from ..models.layers import causal_lm
-from ..models.loading import check_vocabulary, load_model, unsharded_loading
+from ..models.loading import check_vocabulary
 from ..models.policy import Policy
+from ..records import Model, Row
 from ..rollout import Episodes, Prompts
-from .classifier import move_to_accelerator
+from .frozen import load_frozen, move_to_accelerator
 from .protocol import Run
 
 
 class Teacher:
-    """Pays each sampled token the teacher's log-prob less the policy's. The sum estimates minus the reverse KL.
+    """Rewards each sampled token by how much likelier a teacher model finds it than the policy does.
+
+        reward[t] = log teacher(token t | tokens before t) - log policy(token t | tokens before t)
+
+    The tokens were sampled from the policy, so a completion's total estimates -KL(policy || teacher), the reverse KL
+    of on-policy distillation (Agarwal et al., 2024, "On-Policy Distillation of Language Models").
 
     Args:
-        model: A causal language model with the policy's vocabulary, or its Hub id or folder. That is loaded in
-            the run's precision.
+        model: A causal language model with the policy's vocabulary, or its Hub id or folder. A model that is given by
+            name is loaded in the run's precision.
         temperature: Divides the teacher's logits. By default the run's, so that a copy of the teacher earns 0.
         batch_size: Completions in one forward pass.
+
+    Example:
+        PPOTrainer("HuggingFaceTB/SmolLM2-135M-Instruct", Teacher("HuggingFaceTB/SmolLM2-360M-Instruct"), args, rows)
     """
 
     reach = "span"
 
-    def __init__(
-        self, model: str | Path | PreTrainedModel, *, temperature: float | None = None, batch_size: int = 8
-    ) -> None:
+    def __init__(self, model: str | Path | Model, *, temperature: float | None = None, batch_size: int = 8) -> None:
         if batch_size < 1 or not (temperature is None or temperature > 0):
             raise ValueError("temperature must be above 0, and batch_size 1 or more.")
-        self._is_ours = isinstance(model, str | Path)
-        with unsharded_loading():
-            self._model: Any = load_model(str(model), dtype="auto").requires_grad_(False) if self._is_ours else model
-        if causal_lm(cast(Any, self._model).eval()).get_output_embeddings() is None:
-            raise ValueError(f"A Teacher must be a causal language model, and {type(self._model).__name__} is not.")
+        self._awaits_dtype = isinstance(model, str | Path)
+        if isinstance(model, str | Path):
+            model = load_frozen(model, "causal_lm")
+        self._model = model.eval()
+        if causal_lm(model).get_output_embeddings() is None:
+            raise ValueError(f"A Teacher must be a causal language model, and {type(model).__name__} is not.")
         self._temperature = temperature
         self._run_temperature: float | None = None
-        self.policy = Policy(self._model, 1.0, 1, batch_size=batch_size)
+        self._counts: Counter[str] = Counter()
+        self.policy = Policy(model, 1.0, 1, batch_size=batch_size)
 
     def __call__(
-        self, *, prompt_ids: list[list[int]], completion_ids: list[list[int]], logprobs: list[list[float]], **_: Any
-    ) -> list[list[float]]:
-        if (temperature := self._temperature or self._run_temperature) is None:
+        self,
+        *,
+        prompt_ids: list[list[int]],
+        completion_ids: list[list[int]],
+        logprobs: list[list[float]],
+        **_columns: object,
+    ) -> list[list[float] | None]:
+        """For each completion, a reward for each token; or None if the teacher cannot read the completion."""
+        temperature = self._temperature or self._run_temperature
+        if temperature is None:
             raise ValueError("This Teacher is not one of a run's own rewards, so give it the run's temperature=.")
-        self._take_dtype(None)
+        self._cast_once(torch.float32)
         move_to_accelerator(self._model)
-        count, policy = len(prompt_ids), self.policy
-        policy.temperature = temperature
-        shape = torch.zeros(count, max(map(len, completion_ids)))
-        prompts = Prompts(list(range(count)), [{}] * count, prompt_ids, torch.arange(count), shape)
-        episodes = Episodes.from_ids(prompts, completion_ids, [True] * count, policy.device)
-        rows = zip(episodes.lists(policy.frozen_logprobs(episodes)), logprobs, strict=True)
-        return [[theirs - ours for theirs, ours in zip(*row, strict=True)] for row in rows]
+        self.policy.temperature = temperature
 
-    def check_dataset(self, dataset: Sequence[dict[str, Any]]) -> None:
+        rewards: list[list[float] | None] = [None] * len(prompt_ids)
+        rows = self._readable_rows(prompt_ids, completion_ids)
+        if not rows:
+            return rewards
+        teacher_logprobs = self._logprobs([prompt_ids[row] for row in rows], [completion_ids[row] for row in rows])
+        for row, by_teacher in zip(rows, teacher_logprobs, strict=True):
+            rewards[row] = [teacher - policy for teacher, policy in zip(by_teacher, logprobs[row], strict=True)]
+        return rewards
+
+    def _readable_rows(self, prompt_ids: list[list[int]], completion_ids: list[list[int]]) -> list[int]:
+        """The rows that fit the teacher's context and vocabulary. The others are counted."""
+        context = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
+        # Models of one family pad their embeddings to different sizes, and a policy can sample a padding id.
+        vocabulary = len(self._model.get_input_embeddings().weight)
+        rows = []
+        unread: Counter[str] = Counter()
+        for row, (prompt, completion) in enumerate(zip(prompt_ids, completion_ids, strict=True)):
+            ids = [*prompt, *completion]
+            if context and len(ids) - 1 > context:  # the last token is only predicted
+                unread[f"scored None, as longer than the teacher's {context} tokens"] += 1
+            elif max(ids) >= vocabulary:
+                unread["scored None, for a token id that the teacher lacks"] += 1
+            else:
+                rows.append(row)
+        count_and_warn("Teacher", self._counts, unread)
+        return rows
+
+    def _logprobs(self, prompt_ids: list[list[int]], completion_ids: list[list[int]]) -> list[list[float]]:
+        """The teacher's log-prob of each completion token."""
+        count = len(prompt_ids)
+        # Nothing is sampled, so only the shape of `uniforms` matters.
+        uniforms = torch.zeros(count, max(map(len, completion_ids)))
+        prompts = Prompts(list(range(count)), [{}] * count, prompt_ids, torch.arange(count), uniforms)
+        episodes = Episodes.from_ids(prompts, completion_ids, [True] * count, self.policy.device)
+        return episodes.lists(self.policy.frozen_logprobs(episodes))
+
+    def check_dataset(self, dataset: Sequence[Row]) -> None:
+        """Refuse a dataset whose columns would replace the arguments that the teacher needs."""
         if taken := {"prompt_ids", "logprobs"} & dataset[0].keys():
             raise ValueError(f"Teacher needs the run's own {min(taken)}. Rename the dataset's column of that name.")
 
     def bind(self, run: Run) -> None:
+        """Take the run's temperature and precision, and refuse a policy with another vocabulary."""
         check_vocabulary(self._model, "Teacher", run.tokenizer)
         self._run_temperature = run.temperature
-        self._take_dtype(run.dtype)
+        self._cast_once(run.dtype or torch.float32)
 
-    def _take_dtype(self, dtype: torch.dtype | None) -> None:
-        """Once, for a model given by name. Its buffers stay: in 16 bits, rotary frequencies would shift positions."""
-        for weight in self._model.parameters() if self._is_ours else ():
-            weight.data = weight.data.to(dtype or torch.float32) if weight.is_floating_point() else weight.data
-        self._is_ours = False
+    def _cast_once(self, dtype: torch.dtype) -> None:
+        """Cast a model that was given by name. Buffers stay: rotary frequencies in 16 bits would shift positions."""
+        if not self._awaits_dtype:
+            return
+        self._awaits_dtype = False
+        for weight in self._model.parameters():
+            if weight.is_floating_point():
+                weight.data = weight.data.to(dtype)

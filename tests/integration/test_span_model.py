@@ -96,8 +96,9 @@ def test_the_recipe_learns_marked_words_and_the_result_fines_them(tmp_path, flag
     spans, none = SpanModel(tmp_path / "out", weights={"rude": 3})(prompts=["Q"] * 2, completions=texts)
     assert [span[:2] for span in spans] == [(0, 2), (3, 5), (6, 8)] and none == []
     assert [span.score for span in spans] == pytest.approx([0, -3, -1], abs=0.2)
-    (cut,) = SpanModel(tmp_path / "out", max_length=8)(prompts=["Q"], completions=["ab ab ab ab ab"])
-    assert cut[0].score > -0.2 and cut[-1].score == -1
+    short = SpanModel(tmp_path / "out", max_length=12)
+    too_long, behind_a_long_prompt = short(prompts=["Q", "Q" * 40], completions=["ab ab ab ab ab", "ab xx"])
+    assert too_long is None and [span[:2] for span in behind_a_long_prompt] == [(0, 2), (3, 5)]
     with pytest.raises(ValueError, match="Use it as a SpanModel"):
         StepModel(str(tmp_path / "out"))
     if "peft" not in flags:

@@ -122,9 +122,11 @@ def test_labels_are_found_by_name_or_listed():
         SentimentArc(**judge(["LABEL_0", "LABEL_1"]))
 
 
-def test_text_past_the_judges_length_is_cut_and_counted(arc, caplog):
-    assert Sentiment()(completions=["a truly wonderful film " * 400])[0] > 0
-    assert "1 row cut to its 512 tokens" in caplog.text
+def test_text_past_the_judges_length_is_read_in_windows_and_counted(arc, caplog):
+    good, bad = "a truly wonderful film " * 120, "a truly dreadful film " * 120
+    first, second, both = Sentiment()(completions=[good, bad, good + bad])
+    assert first > 5 > -5 > second and both == pytest.approx((first + second) / 2, abs=1e-3)
+    assert "1 row read in windows of 512 tokens" in caplog.text
 
 
 def test_the_scalar_form_takes_trls_arguments_and_adds_up_the_parts(arc):

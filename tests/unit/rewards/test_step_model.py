@@ -66,12 +66,14 @@ def test_rewards_add_up_to_the_scalar_form_and_another_step_never_pays(reduce, f
 
 
 @pytest.mark.parametrize("auto", [AutoModelForTokenClassification, AutoModelForSequenceClassification])
-def test_steps_that_the_model_cannot_read_are_worth_nothing_and_counted(caplog, auto):
+def test_a_completion_with_a_step_that_the_model_cannot_read_is_none_and_counted(caplog, auto):
     tokenizer = byte_tokenizer()
     reward = StepModel(judge(tokenizer, auto), tokenizer=tokenizer, max_length=16)
-    [[seen, unseen]] = reward.step_values(["Q: "], ["good\n\n" + "junk" * 10])
-    assert seen.score > 0 and unseen.score == 0
-    assert "in 1 of 1 completions" in caplog.text
+    arguments = {"prompts": ["Q: "] * 3, "completions": ["good\n\n" + "junk" * 10, "good", "good" + "\n" * 40]}
+    too_long, short, padded = reward(**arguments)
+    assert too_long is None and short[0].score > 0 and padded[0].score == pytest.approx(short[0].score, abs=1e-5)
+    assert reward.scalar()(**arguments)[0] is None
+    assert "1 row scored None, as the completion does not fit" in caplog.text
 
 
 def test_several_classes_give_their_expected_rank_and_a_float_is_kept_within_0_and_1():
