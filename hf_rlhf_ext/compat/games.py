@@ -1,65 +1,106 @@
-"""GEM's and TextArena's environments, each as a `text_environment`: `partial(GEM, "game:GuessTheNumber-v0-easy")`."""
+"""GEM's and TextArena's games, each as a `text_environment`: `partial(GEM, "game:GuessTheNumber-v0-easy")`."""
 
 import logging
+from collections import Counter
 from importlib import import_module
+from types import ModuleType
 from typing import Any
+
+from ..data.errors import count_and_warn
 
 __all__ = ["GEM", "TextArena"]
 
-Step = tuple[str, float | None, bool, bool, dict[str, Any]]
+Info = dict[str, Any]
+Step = tuple[str, float | None, bool, bool, Info]
+"""The observation, the reward, terminated, truncated and the info, as in Gymnasium."""
+
+_PLAYER = 0
+_FAILED_MOVES: Counter[str] = Counter()
 
 
 class GEM:
-    """`options` go to `gem.make`. An observation comes between the prefix and the suffix that GEM's `info` gives."""
+    """An environment of GEM's. Each observation comes between the prefix and the suffix that GEM's `info` gives.
 
-    def __init__(self, env_id: str, **options: Any) -> None:
-        self.env_id, self.env = env_id, _package("gem").make(env_id, **options)
+    Args:
+        env_id: GEM's name for the environment.
+        options: Passed to `gem.make`.
+    """
 
-    def reset(self, seed: int) -> tuple[str, dict[str, Any]]:
+    def __init__(self, env_id: str, **options: object) -> None:
+        self.env_id = env_id
+        self.env = _import_extra("gem").make(env_id, **options)
+
+    def reset(self, seed: int) -> tuple[str, Info]:
+        """Begin the task that `seed` chooses, and return the first observation."""
         text, info = self.env.reset(seed=seed)
-        return _framed(text, info), info
+        return _with_prefix_and_suffix(text, info), info
 
     def step(self, text: str) -> Step:
-        text, reward, terminated, truncated, info = self.env.step(text)
-        return _framed(text, info), reward, terminated, truncated, info
+        """Play the model's `text` as a move."""
+        try:
+            observation, reward, terminated, truncated, info = self.env.step(text)
+        except Exception as error:
+            return _end_unscored(self.env_id, error)
+        return _with_prefix_and_suffix(observation, info), reward, terminated, truncated, info
 
 
 class TextArena:
-    """A game for one player; `options` go to `textarena.make`. Its reward comes with the last move."""
+    """A TextArena game for one player. The reward comes with the last move.
 
-    def __init__(self, env_id: str, **options: Any) -> None:
-        self.env_id, self.env = env_id, _package("textarena").make(env_id, **options)
+    Args:
+        env_id: TextArena's name for the game.
+        options: Passed to `textarena.make`.
+    """
+
+    def __init__(self, env_id: str, **options: object) -> None:
+        self.env_id = env_id
+        self.env = _import_extra("textarena").make(env_id, **options)
         try:
             self.reset(0)
         except AssertionError as error:
             raise ValueError(f"TextArena's {env_id} is not a game for one player: {error}") from None
 
-    def reset(self, seed: int) -> tuple[str, dict[str, Any]]:
+    def reset(self, seed: int) -> tuple[str, Info]:
+        """Begin the game that `seed` chooses, and return the first observation."""
         self.env.reset(num_players=1, seed=seed)
-        return self._news(), {}
+        return self._new_messages(), {}
 
     def step(self, text: str) -> Step:
-        done, info = self.env.step(text)
+        """Play the model's `text` as a move."""
+        try:
+            done, info = self.env.step(text)
+        except Exception as error:
+            return _end_unscored(self.env_id, error)
         if not done:
-            return self._news(), None, False, False, info
-        rewards, about = self.env.close()
-        return self._news(), rewards[0], True, False, info | about[0]
+            return self._new_messages(), None, False, False, info
+        rewards, game_info = self.env.close()
+        return self._new_messages(), rewards[_PLAYER], True, False, info | game_info[_PLAYER]
 
-    def _news(self) -> str:
-        """The game's wrappers would give the whole history each time, and the chat has that already."""
+    def _new_messages(self) -> str:
+        """TextArena's wrappers would give the whole history each time, and the chat holds that already."""
         messages = self.env.state.get_current_player_observation()
-        return "\n".join(str(text) for sender, text, _ in messages if sender != 0)
+        return "\n".join(str(text) for sender, text, _ in messages if sender != _PLAYER)
 
 
-def _framed(text: str, info: dict[str, Any]) -> str:
+def _end_unscored(env_id: str, error: Exception) -> Step:
+    """End an episode whose move the game could not handle, such as a number of 5,000 digits.
+
+    The user cannot mend another package's game, and nothing that a model writes may end the run.
+    """
+    cause = f"ended with no reward for the last move, on which the game raised {type(error).__name__}"
+    count_and_warn(env_id, _FAILED_MOVES, Counter([cause]))
+    return "", None, False, True, {"error": repr(error)}
+
+
+def _with_prefix_and_suffix(text: str, info: Info) -> str:
     return "\n".join(part.strip("\n") for part in (info.get("prefix"), text, info.get("suffix")) if part)
 
 
-def _package(name: str) -> Any:
+def _import_extra(name: str) -> ModuleType:
     level = logging.root.level
     try:
         return import_module(name)
     except ImportError as error:
         raise ImportError(f"This environment needs pip install 'hf-rlhf-ext[{name}]' ({error}).") from None
     finally:
-        logging.root.setLevel(level)  # GEM turns on every library's INFO lines
+        logging.root.setLevel(level)  # importing GEM turns on every library's INFO lines

@@ -3,11 +3,13 @@
 import asyncio
 import inspect
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
+from ..data.errors import count_and_warn
 from ..records import Content, Span
 from ..terminal import get_logger
 from .protocol import (
@@ -70,7 +72,7 @@ class Dense(DenseReward):
     Args:
         function: A reward that gives one number, plain or `async`; or a reward model, or its name.
         by: "word", "sentence", "line", "paragraph" or "turn".
-        max_parts: A completion with more is refused, as the text to score grows with their square.
+        max_parts: In a completion with more, neighbouring parts are joined: the text to score grows with their square.
         batch_size: Prefixes in one call.
     """
 
@@ -85,6 +87,7 @@ class Dense(DenseReward):
         self.by, self.max_parts, self.batch_size = by, max_parts, batch_size
         self._tokenizer: Any = None
         self._has_said_its_cost = False
+        self._counts: Counter[str] = Counter()
 
     def bind(self, run: Run) -> None:
         self._tokenizer = run.tokenizer
@@ -122,15 +125,15 @@ class Dense(DenseReward):
         parts = []
         for turn, (start, end) in enumerate(turns):
             own, following = text[start:end], turns[turn + 1][0] if turn + 1 < len(turns) else len(text)
-            cuts = [start + cut for cut in PARTS[self.by](own) if cut < len(own.rstrip())]
+            visible_length = len(own.rstrip())
+            cuts = [start + cut for cut in PARTS[self.by](own) if cut < visible_length]
             parts += [_Part(low, high, turn, high) for low, high in zip([start, *cuts], cuts, strict=False)]
             parts.append(_Part(cuts[-1] if cuts else start, end, turn, following))
-        if len(parts) > self.max_parts:
-            raise ValueError(
-                f"a completion has {len(parts):,} parts by {self.by}, over Dense's max_parts={self.max_parts}. "
-                "Choose larger parts, or raise that"
-            )
-        return parts
+        if len(parts) <= self.max_parts:
+            return parts
+        joined = f"with parts joined, to fit max_parts={self.max_parts}"
+        count_and_warn(f"Dense({name_of(self)}, by={self.by!r})", self._counts, Counter([joined]))
+        return _join_parts(parts, self.max_parts)
 
     def _prefixes(
         self, arguments: dict[str, Any], row: int, parts: list[_Part], turns: Sequence[tuple[int, int]]
@@ -163,6 +166,19 @@ class Dense(DenseReward):
                 f"Dense({name}, by={self.by!r}) scores {len(prefixes):,} prefixes beside {len(texts):,} completions: "
                 f"{times:.1f} times their text."
             )
+
+
+def _join_parts(parts: list[_Part], count: int) -> list[_Part]:
+    """Join neighbours into `count` parts of about equal size, within their turns unless there are more turns."""
+    turn_ends = list({part.turn: index for index, part in enumerate(parts)}.values())
+    if len(turn_ends) >= count:
+        lasts = [turn_ends[len(turn_ends) * (k + 1) // count - 1] for k in range(count)]
+    else:
+        inner = sorted(set(range(len(parts))) - set(turn_ends))
+        spare = count - len(turn_ends)
+        lasts = sorted(turn_ends + [inner[(len(inner) + 1) * (k + 1) // (spare + 1) - 1] for k in range(spare)])
+    firsts = [0, *(last + 1 for last in lasts[:-1])]
+    return [parts[last]._replace(start=parts[first].start) for first, last in zip(firsts, lasts, strict=True)]
 
 
 def _identity(name: str, value: Any) -> Any:

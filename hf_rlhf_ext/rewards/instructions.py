@@ -11,7 +11,10 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from ..records import Rows, Span
+from ..terminal import get_logger
 from .protocol import DenseReward, FinalSpan, column_of, texts_of
+
+logger = get_logger(__name__)
 
 _WORDS_BEFORE_AN_ENDING = 8
 """A postscript or a closing phrase earns nothing until there is an answer for it to follow."""
@@ -42,8 +45,8 @@ class InstructionRules(DenseReward):
 
     def __call__(self, log_metric: Callable[..., None] | None = None, **arguments: Any) -> list[list[Span] | None]:
         rows = _cases(**arguments)
-        if log_metric is not None:
-            log_metric("rules_kept", fmean(fmean(case.kept for case in row) for row in rows))
+        if log_metric is not None and any(rows):
+            log_metric("rules_kept", fmean(fmean(case.kept for case in row) for row in rows if row))
             for name in dict.fromkeys(case.name for row in rows for case in row):
                 log_metric(f"rules_kept/{name}", fmean(case.kept for row in rows for case in row if case.name == name))
         places = [[_PLACES[case.name](case) for case in row if case.name in _PLACES] for row in rows]
@@ -54,9 +57,9 @@ class InstructionRules(DenseReward):
         rows = _cases(**arguments, without=_PLACES)
         return [float(sum(case.kept for case in row)) if row else None for row in rows]
 
-    def share_kept(self, **arguments: Any) -> list[float]:
+    def share_kept(self, **arguments: Any) -> list[float | None]:
         """Of all of a row's rules: the usual reward for a trainer that takes one number."""
-        return [fmean(case.kept for case in row) for row in _cases(**arguments)]
+        return [fmean(case.kept for case in row) if row else None for row in _cases(**arguments)]
 
     def check_dataset(self, dataset: Rows) -> None:
         names, given = (column_of(dataset, name) for name in ("instruction_id_list", "kwargs"))
@@ -134,16 +137,24 @@ def _cases(
     **_others: Any,
 ) -> list[list[_Case]]:
     texts = texts_of(completions, completion_texts)
-    return [
-        [
-            _Case(name, own, text, ended, bool(text.strip() and _checker(name, own).check_following(text)))
-            for name, own in _rules(names, given)
-            if name not in without
-        ]
-        for names, given, text, ended in zip(
-            instruction_id_list, kwargs, texts, finished or [True] * len(texts), strict=True
-        )
-    ]
+    rows = []
+    for names, given, text, ended in zip(
+        instruction_id_list, kwargs, texts, finished or [True] * len(texts), strict=True
+    ):
+        rules = [(name, own) for name, own in _rules(names, given) if name not in without]
+        try:
+            rows.append(
+                [
+                    _Case(*rule, text, ended, bool(text.strip() and _checker(*rule).check_following(text)))
+                    for rule in rules
+                ]
+            )
+        except (RecursionError, IndexError) as error:  # as for JSON that is nested a thousand deep
+            logger.warning(
+                f"InstructionRules: a checker raised {type(error).__name__} on a completion, which gets None."
+            )
+            rows.append([])
+    return rows
 
 
 def _fines(matches: Iterable[re.Match[str]]) -> list[Span]:
@@ -160,7 +171,10 @@ def _at_the_end(case: _Case) -> list[Span]:
 
 
 def _after_an_answer(case: _Case, pattern: str) -> list[re.Match[str]]:
-    return [x for x in case.found(pattern) if len(case.text[: x.start()].split()) >= _WORDS_BEFORE_AN_ENDING]
+    words = list(islice(re.finditer(r"\S+", case.text), _WORDS_BEFORE_AN_ENDING))
+    if len(words) < _WORDS_BEFORE_AN_ENDING:
+        return []
+    return [match for match in case.found(pattern) if match.start() > words[-1].start()]
 
 
 def _counted(case: _Case, pattern: str, count: str, flags: int = re.IGNORECASE) -> list[Span]:
@@ -172,14 +186,14 @@ def _counted(case: _Case, pattern: str, count: str, flags: int = re.IGNORECASE) 
 
 def _in_one_case(case: _Case, is_wrong: Callable[[str], bool], lead: str) -> list[Span]:
     """A model learns to put off a fined word with marks. So its `lead` shares the fine, and a right start is paid."""
-    words = case.found(rf"{lead}*[^\W\d_]+(?:['’][^\W\d_]+)?")
+    words = case.found(rf"(?<!{lead}){lead}*[^\W\d_]+(?:['’][^\W\d_]+)?")
     wrong = [word for word in words if any(map(is_wrong, word[0]))]
     starts = case.found(r"(?:\A|(?<=[.!?]\s)|(?<=\n))[^\W\d_]{2,}")
     return _fines(wrong) + [Span(*word.span(), 1.0) for word in starts if not any(map(is_wrong, word[0]))]
 
 
 def _bullets(case: _Case) -> list[Span]:
-    marks, wanted = case.found(r"(?m)\n*^[^\S\n]*(\*(?=[^*])|-)"), case.arguments["num_bullets"]
+    marks, wanted = case.found(r"(?m)(?<!\n)\n*^[^\S\n]*(\*(?=[^*])|-)"), case.arguments["num_bullets"]
     return _payments(marks, wanted) + _fines(marks[wanted:]) + _at_the_end(case)
 
 
@@ -208,20 +222,20 @@ _PLACES: dict[str, Callable[[_Case], list[Span]]] = {
     "keywords:frequency": partial(_counted, pattern="{keyword}", count="frequency"),
     "detectable_content:number_placeholders": partial(_counted, pattern=r"\[.*?\]", count="num_placeholders"),
     "detectable_content:postscript": lambda case: _payments(
-        _after_an_answer(case, r"\s*" + re.escape(case.arguments["postscript_marker"])) if case.kept else ()
+        _after_an_answer(case, r"(?<!\s)\s*" + re.escape(case.arguments["postscript_marker"])) if case.kept else ()
     ),
     "detectable_format:number_highlighted_sections": partial(
         _counted, pattern=r"\*\*?[^\n*]*[^\s*][^\n*]*\*\*?", count="num_highlights"
     ),
     "detectable_format:multiple_sections": partial(
-        _counted, pattern=r"\s*{section_spliter}\s?\d+", count="num_sections", flags=0
+        _counted, pattern=r"(?<!\s)\s*{section_spliter}\s?\d+", count="num_sections", flags=0
     ),
     "detectable_format:number_bullet_lists": _bullets,
     "detectable_format:title": lambda case: _payments(case.found(r"<<[^\n]+?>>") if case.kept else ()),
     "length_constraints:number_paragraphs": lambda case: _dividers(
-        case, r"\s*\*\*\*", case.arguments["num_paragraphs"] - 1
+        case, r"(?<!\s)\s*\*\*\*", case.arguments["num_paragraphs"] - 1
     ),
-    "combination:two_responses": lambda case: _dividers(case, r"\s*\*{6}", 1),
+    "combination:two_responses": lambda case: _dividers(case, r"(?<!\s)\s*\*{6}", 1),
     "combination:repeat_prompt": _repeated,
     "startend:quotation": lambda case: (
         _payments(case.found(r'\A\s*"')) + _payments(case.found(r'"\s*\Z') if case.kept else ()) + _at_the_end(case)

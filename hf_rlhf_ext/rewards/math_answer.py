@@ -79,7 +79,7 @@ class MathAnswer:
     Args:
         require_marked: Accept only an answer that is marked as one, as in a box or after `####`. With
             `"if_asked"`, that holds where the prompt shows a box, `####` or answer tags.
-        timeout: Seconds for one symbolic comparison. An answer that takes longer is wrong, and is counted in the
+        timeout: Seconds for one symbolic comparison. An answer that takes longer gets None, and is counted in the
             metric `math_answer/timeouts`.
     """
 
@@ -120,11 +120,12 @@ class MathAnswer:
             verdicts = [
                 equal(gold, each, question, self._worker) for gold in golds for each in readings(answer, question)
             ]
-            scores.append(float(any(verdicts)) if golds else None)
-            timeouts += None in verdicts
+            timed_out = None in verdicts and not any(verdicts)
+            scores.append(float(any(verdicts)) if golds and not timed_out else None)
+            timeouts += timed_out
             unanswered += not answer
         if timeouts:
-            logger.warning("%d of %d answers could not be checked in time, and count as wrong.", timeouts, len(texts))
+            logger.warning("%d of %d answers could not be checked in time, and get None.", timeouts, len(texts))
         if log_metric is not None and texts:
             log_metric("math_answer/timeouts", timeouts / len(texts))
             log_metric("math_answer/unanswered", unanswered / len(texts))
@@ -194,7 +195,8 @@ def equal(gold: str, answer: str, question: str, worker: MathWorker) -> bool | N
     is_chain = len(links[0]) > 2 and not _BETWEEN_ITEMS.search(gold) or _ABOUT.search(gold)
     if is_chain and len(links[0]) == len(links[1]):
         verdicts = (equal(one, other, question, worker) for one, other in zip(*links, strict=True))
-        return next((verdict for verdict in verdicts if not verdict), True)
+        failures = {verdict for verdict in verdicts if not verdict}
+        return False if False in failures else None if failures else True
     gold = _respelled(_ABOUT.split(gold)[-1])
     # Of an exact value and its rounding, the one that is of the gold answer's kind.
     answer = _respelled(_ABOUT.split(answer)[-1 if _NUMERAL.fullmatch(_without_units(gold, gold)[0]) else 0])

@@ -34,7 +34,7 @@ class MathWorker:
         return type(self), (self.timeout,)
 
     def equal(self, gold: str, answer: str) -> bool | None:
-        """Whether the two are equal; None if that was not settled in time."""
+        """Whether the two are equal; None if that was not settled within the limits on time and memory."""
         with self._lock:
             # After a fork, the pipes still belong to the parent.
             if self._process is None or self._owner != os.getpid() or self._process.poll() is not None:
@@ -152,11 +152,13 @@ def _serve(timeout: float) -> None:
             # This watchdog needs no interpreter lock, and works even if the trainer has been killed.
             faulthandler.dump_traceback_later(timeout, exit=True, file=nowhere)
             try:
-                result = _equal(*json.loads(line))
+                result: bool | None = bool(_equal(*json.loads(line)))
+            except (MemoryError, RecursionError):  # Like a timeout, these say nothing about the answer.
+                result = None
             except Exception:  # The parser's own errors are of no narrower class.
                 result = False
             faulthandler.cancel_dump_traceback_later()
-            print(json.dumps(bool(result)), file=replies, flush=True)
+            print(json.dumps(result), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -2,11 +2,12 @@
 
 import inspect
 import math
-from bisect import bisect_left
+import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial, update_wrapper
-from itertools import groupby
+from itertools import accumulate, groupby
 from numbers import Integral
 from os.path import commonprefix
 from pathlib import Path
@@ -35,6 +36,8 @@ ARGUMENTS = (
     "log_metric",
     "log_extra",
 )
+_INVALID_BYTES = "\N{REPLACEMENT CHARACTER}"
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 class RewardError(ValueError):
@@ -226,25 +229,62 @@ def decode(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int]) -> str:
 
 
 def token_ends(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int], text: str) -> list[int]:
-    """For each sampled token, how many characters of `text` are complete once it is written.
+    """For each sampled token, how many characters of `text` are complete once that token is written.
 
     Encoding the text again would not do: a model can sample tokens that its tokenizer never produces. Nor would
-    decoding each token alone: a character can span several, and some decoders drop a leading space. So each token
-    is decoded behind the last whole piece of text.
+    decoding each token alone: a character can span several tokens, and some decoders drop a leading space. So each
+    token is decoded behind a short context, which keeps the work linear in the number of tokens.
     """
-    ends: list[int] = []
-    context, settled, written, known = 0, 0, 0, 0
-    for count in range(1, len(ids) + 1):
-        piece = decode(tokenizer, ids[context:count])[known:]
+    ends = [0] * len(ids)
+    context: list[int] = []  # the tokens that gave the last piece of text
+    context_length = 0  # how many characters of the decoded context are in `written`
+    pending: list[int] = []  # the tokens since then, which have completed no character
+    written = 0
+    for positions in _decoding_units(tokenizer, ids):
+        pending += [ids[position] for position in positions]
+        piece = decode(tokenizer, context + pending)[context_length:]
         matched = len(commonprefix([piece, text[written : written + len(piece)]]))
-        ends.append(max([written + matched, *ends[-1:]]))
-        if piece and matched == len(piece) and not piece.endswith("\N{REPLACEMENT CHARACTER}"):
-            context, settled, written = settled, count, written + matched
-            known = len(decode(tokenizer, ids[context:settled]))
-    if ends and ends[-1] < len(text):  # a decoder that looks further back than one piece
+        for position, count in zip(positions, _characters_by_token(piece[:matched], len(positions)), strict=True):
+            ends[position] = written + count
+        # The last token may end with the first bytes of the next character.
+        unfinished = piece[matched:]
+        if matched and unfinished in ("", _INVALID_BYTES):
+            context = pending
+            context_length = len(decode(tokenizer, context)) - len(unfinished)
+            pending = []
+            written += matched
+
+    ends = list(accumulate(ends, max))  # a token with no text ends where the token before it does
+    if ends and ends[-1] < len(text):  # the decoder looks further back than the context, so decode every prefix
         prefixes = (decode(tokenizer, ids[:count]) for count in range(1, len(ids) + 1))
         return [len(commonprefix([prefix, text])) for prefix in prefixes]
     return ends
+
+
+def _decoding_units(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int]) -> Iterator[list[int]]:
+    """The positions of the tokens that have text: one at a time, but a run of byte tokens all together.
+
+    SentencePiece's byte fallback decodes such a run as a whole. If one of its bytes is invalid, all of them are.
+    """
+    special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+    names = tokenizer.convert_ids_to_tokens(list(ids))
+    with_text = [position for position, name in enumerate(names) if name is not None and ids[position] not in special]
+    for are_bytes, run in groupby(with_text, lambda position: bool(_BYTE_TOKEN.fullmatch(names[position]))):
+        if are_bytes:
+            yield list(run)
+        else:
+            yield from ([position] for position in run)
+
+
+def _characters_by_token(piece: str, tokens: int) -> list[int]:
+    """How many characters of `piece` are complete after each token of the decoding unit that gave it."""
+    if tokens == 1:
+        return [len(piece)]
+    # Each token is a byte. Count back from the end, since a decoder may have dropped a leading space.
+    sizes = [1] * tokens if len(piece) == tokens else [len(character.encode()) for character in piece]
+    byte_ends = list(accumulate(sizes))
+    dropped = tokens - sum(sizes)
+    return [bisect_right(byte_ends, count - dropped) for count in range(1, tokens + 1)]
 
 
 def token_holding(ends: Sequence[int], end: int) -> int:

@@ -14,14 +14,8 @@ from .protocol import DenseReward, texts_of
 
 DEFAULT_JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _FEWEST_WORDS = 3
-_SENTENCE_END = re.compile(
-    r"""
-    [.!?](?=\.{3,}\s*$)               # a sentence, and then only dots
-    | [.!?…]+["'”’)\]]*(?=\s)         # not the point in 3.5 or in imdb.com
-    | [。！？]+
-    """,
-    re.VERBOSE,
-)
+_STOPS = re.compile(r"""[.!?…]+["'”’)\]]*|[。！？]+""")
+"""Each run is matched once and whole. A lookahead here would try again from every dot of a long run."""
 _ABBREVIATION = re.compile(r"(?<![\w'’])(?:Mr|Mrs|Ms|Dr|Prof|St|Jr|Sr|Lt|Sgt|Capt|Vol|vs|e\.g|i\.e|[A-HJ-Z])\.$")
 _WORD_END = re.compile(r"(?<=\S)(?=\s+\S)")
 _WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W\d_]+(?:['’][^\W\d_]+)*")  # unspaced scripts: a character
@@ -175,9 +169,26 @@ def cut_into_parts(text: str, count: int) -> list[tuple[int, int]]:
 
 
 def sentence_ends(text: str) -> list[int]:
-    """Where one sentence ends and more text follows."""
-    ends = (match.end() for match in _SENTENCE_END.finditer(text))
+    """The offsets at which one sentence ends and more text follows."""
+    visible_end = len(text.rstrip())
+    ends = []
+    for stop in _STOPS.finditer(text):
+        dots = len(stop[0]) - len(stop[0].rstrip("."))
+        if stop.end() == visible_end and (
+            end := _end_before_ellipsis(text, stop.start(), stop.end() - dots, stop.end())
+        ):
+            ends.append(end)
+        # White space must follow, unlike after the point in 3.5 or imdb.com. Chinese and Japanese have none.
+        if text[stop.end() : stop.end() + 1].isspace() or stop[0][0] in "。！？":
+            ends.append(stop.end())
     return [end for end in ends if end < len(text) and not _ABBREVIATION.search(text, max(end - 5, 0), end)]
+
+
+def _end_before_ellipsis(text: str, start: int, dots_start: int, end: int) -> int | None:
+    """Where the last sentence ends, if the stops from `start` to `end` are its own and then three dots or more."""
+    if dots_start > start and text[dots_start - 1] in "!?" and end - dots_start >= 3:
+        return dots_start
+    return dots_start + 1 if end - dots_start >= 4 else None
 
 
 def words_of(text: str) -> list[str]:

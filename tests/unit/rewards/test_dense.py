@@ -4,7 +4,7 @@ import random
 import pytest
 from transformers import AutoModelForSequenceClassification
 
-from hf_rlhf_ext.rewards import Dense, Span
+from hf_rlhf_ext.rewards import Dense, Span, sentiment
 from hf_rlhf_ext.rewards.dense import PARTS
 from hf_rlhf_ext.rewards.reward_model import RewardModel
 from hf_rlhf_ext.scripting import RewardArguments
@@ -67,9 +67,40 @@ def test_each_different_prefix_is_scored_once_in_batches_with_its_rows_columns_a
     assert "scores 3 prefixes beside 3 completions: 1.4 times their text" in caplog.text
 
 
-def test_too_many_parts_are_refused_before_any_call():
-    with pytest.raises(ValueError, match="257 parts by word, over Dense's max_parts=256"):
-        Dense(lambda completions: 1 / 0, "word")(completions=["a " * 257])
+@pytest.mark.parametrize("by, part", [("word", " ab"), ("sentence", " Ab."), ("line", "\nab"), ("paragraph", "\n\nab")])
+@pytest.mark.parametrize("count, most", [(257, 256), (1000, 256), (12, 4), (5, 1)])
+def test_too_many_parts_are_joined_evenly_until_they_fit(caplog, by, part, count, most):
+    (spans,) = Dense(length, by, max_parts=most)(completions=[part * count])
+    sizes = [(span.end - span.start) / len(part) for span in spans]
+    assert len(spans) == most and sum(sizes) == count and max(sizes) - min(sizes) <= 1
+    assert [span.score for span in spans] == [span.end - span.start for span in spans]
+    assert f"1 row with parts joined, to fit max_parts={most}" in caplog.text
+
+
+@pytest.mark.parametrize("most, expected", [(3, [6, 2, 1]), (2, [6, 3])])
+def test_joined_parts_keep_to_their_turns_unless_there_are_too_many_turns(tmp_path, most, expected):
+    trainer = scripted(tmp_path, ["a b c(x)d(y)e"], Dense(length, "word", max_parts=most))
+    rewards = trainer.sample([{"prompt": "a"}]).episodes[0].rewards
+    assert [score for score in rewards if score] == expected
+
+
+@pytest.mark.parametrize("by", PARTS)
+@pytest.mark.parametrize("text", [".", "!.", "a. ", "\n", "a"])
+def test_the_text_that_is_scored_grows_in_proportion_to_a_long_completion(by, text):
+    def characters_scored(count):
+        sizes = []
+        Dense(lambda completion_texts: sizes.extend(length(completion_texts)) or length(completion_texts), by)(
+            completions=[text * count]
+        )
+        return sum(sizes)
+
+    assert characters_scored(10_000) <= 10.5 * characters_scored(1000)
+
+
+def test_a_run_of_dots_is_searched_once_and_ends_one_sentence():
+    stops = list(sentiment._STOPS.finditer("So" + "." * 10_000 + "x"))
+    assert [stop.span() for stop in stops] == [(2, 10_002)]  # the search goes on from the run's end
+    assert sentiment.sentence_ends("So" + "." * 10_000) == [3]
 
 
 def test_in_a_run_an_async_function_gets_each_prefixs_ids_and_the_last_part_takes_in_the_eos(tmp_path):

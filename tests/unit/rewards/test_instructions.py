@@ -116,3 +116,11 @@ def test_held_out_prompts_have_topics_and_wordings_of_their_own():
     )
     assert "Leave out every comma." in held_out and "Leave out every comma." not in trained
     assert all(topic in held_out and topic not in trained for topic in list(PARTS["topics"])[7::8])
+
+
+def test_a_completion_that_a_checker_cannot_read_is_none():
+    rules, metrics = InstructionRules(), {}
+    columns = {"instruction_id_list": [["detectable_format:json_format", "punctuation:no_comma"]] * 2}
+    columns |= {"kwargs": [[{}, {}]] * 2, "completions": ["[" * 100_000, "[1]"]}
+    assert rules(log_metric=metrics.__setitem__, **columns) == [None, []] and metrics["rules_kept"] == 1
+    assert rules.the_rest(**columns) == rules.share_kept(**columns) == [None, 1.0]

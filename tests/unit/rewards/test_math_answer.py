@@ -506,8 +506,14 @@ def test_an_endless_comparison_is_stopped_counted_and_recovered_from_in_a_thread
             ground_truth=[r"\sqrt{3}", "0.5"],
             log_metric=metrics.__setitem__,
         ).result()
-    assert scores == [0.0, 1.0]
+    assert scores == [None, 1.0]
     assert metrics == {"math_answer/timeouts": 0.5, "math_answer/unanswered": 0.0}
+
+
+@pytest.mark.parametrize("truth, expected", [("x + 1", None), (["x + 1", "1 + x"], 1.0), ("7", 0.0)])
+def test_a_timeout_is_none_only_where_it_leaves_the_answer_open(monkeypatch, reward, truth, expected):
+    monkeypatch.setattr(reward._worker, "equal", lambda gold, answer: None)
+    assert score(reward, r"\boxed{1 + x}", truth) == expected
 
 
 def test_a_signal_to_stop_training_does_not_change_a_score(reward):

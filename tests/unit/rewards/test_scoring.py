@@ -1,5 +1,6 @@
 import asyncio
 import random
+from os.path import commonprefix
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from hf_rlhf_ext.rewards import Span, from_trlx
+from hf_rlhf_ext.rewards import Span, from_trlx, protocol
 from hf_rlhf_ext.rewards.protocol import RewardError, Run, decode, token_ends
 from hf_rlhf_ext.rl.scoring import RewardManager
 
@@ -66,6 +67,60 @@ def test_token_ends_agree_with_decoding_every_prefix(gpt2_tokenizer):
         for count, end in enumerate(token_ends(gpt2_tokenizer, ids, text), 1):
             prefix = decode(gpt2_tokenizer, ids[:count])
             assert end == max(size for size in range(len(prefix) + 1) if prefix[:size] == text[:size])
+
+
+def byte_fallback_tokenizer():
+    vocabulary = ["▁a", "▁", "<s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    backend = Tokenizer(models.BPE({token: i for i, token in enumerate(vocabulary)}, [], byte_fallback=True))
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>")
+
+
+def straddling_tokenizer():
+    """Token 1 ends one "é" and begins the next."""
+    backend = Tokenizer(models.BPE({"Ã": 0, "©Ã": 1}, []))
+    backend.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=backend)
+
+
+@pytest.mark.parametrize(
+    "kind, start, repeated, characters",
+    [
+        ("gpt2", [], [222], 1),  # a stray continuation byte
+        ("gpt2", [], [158], 1),  # a first byte that nothing follows
+        ("gpt2", [], [171, 123, 121], 1),  # the replacement character itself
+        ("gpt2", [13], [EOS], 0),
+        ("gpt2", [13], [60000], 0),  # past the vocabulary
+        ("straddling", [0], [1], 1),
+        ("fallback", [0], [3 + 0x80], 1),
+        ("fallback", [0], [3 + 0xC3, 2, 3 + 0xA9], 1),
+        ("fallback", [3 + 0x80], [3 + 0xC3, 3 + 0xA9], 2),  # one stray byte spoils the whole run
+    ],
+)
+def test_aligning_odd_tokens_takes_work_in_proportion_to_their_number(
+    monkeypatch, gpt2_tokenizer, kind, start, repeated, characters
+):
+    tokenizer = {"gpt2": lambda: gpt2_tokenizer, "fallback": byte_fallback_tokenizer}.get(kind, straddling_tokenizer)()
+    decoded = []
+    monkeypatch.setattr(protocol, "decode", lambda tokenizer, ids: decoded.append(len(ids)) or decode(tokenizer, ids))
+    for count in (100, 1000):
+        ids = start + repeated * count
+        decoded.clear()
+        ends = token_ends(tokenizer, ids, decode(tokenizer, ids))
+        assert sum(decoded) <= 8 * len(ids)
+        steps = np.diff(ends[len(start) + len(repeated) - 1 :: len(repeated)])
+        assert set(steps[:-1]) == {characters} and ends[-1] == len(decode(tokenizer, ids))
+
+
+def test_token_ends_of_random_bytes_agree_with_decoding_every_prefix(gpt2_tokenizer):
+    rng = random.Random(0)
+    for _ in range(200):
+        ids = rng.choices([13, 222, 158, 171, 123, 121, 172, 253, 30325, 447, EOS], k=24)
+        text = decode(gpt2_tokenizer, ids)
+        prefixes = [commonprefix([decode(gpt2_tokenizer, ids[:count]), text]) for count in range(1, 25)]
+        assert token_ends(gpt2_tokenizer, ids, text) == list(map(len, prefixes))
 
 
 def test_spans_land_right_with_a_decoder_that_strips_spaces_and_falls_back_to_bytes():
