@@ -64,7 +64,9 @@ class Session:
 
     def begin(self, row: Row, form: ChatFormat) -> Row:
         """`row`, with the first observation in its prompt."""
-        given = copy.deepcopy({"seed": self.seed} | row)
+        given = copy.deepcopy(dict(row))
+        if given.get("seed") is None:  # where some rows have a seed, Arrow gives the others None
+            given["seed"] = self.seed
         result = self.ask("reset", lambda reset: call_by_keyword(reset, given))
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], str)):
             raise RewardError(f"{self.name}.reset returned {result!r:.60}; expected (text, info).")
@@ -143,7 +145,24 @@ class Environments:
                 with blamed_on(self.given_as), Generators(seed).in_use():
                     self._idle[name].append(self.factories[name]())
             self._lent.append((name, self._session(name, self._idle[name].pop(), seed)))
-        return [session for _, session in self._lent]
+        sessions = [session for _, session in self._lent]
+        self._check_separate(sessions)
+        return sessions
+
+    def _check_separate(self, sessions: Sequence[Session]) -> None:
+        """Refuse episodes that share an environment: each `reset` would replace the task of the episode before."""
+        used: set[int] = set()
+        for session in sessions:
+            if session.environment is None:
+                continue
+            for environment in _with_wrapped(session.environment):
+                if id(environment) in used:
+                    raise ValueError(
+                        f"{self.given_as} gave the same {type(environment).__name__} object to several episodes. "
+                        "Episodes run side by side, so each needs its own: give the class, or a function that makes "
+                        "a new environment on each call."
+                    )
+                used.add(id(environment))
 
     def ended(self, sessions: Sequence[Session]) -> None:
         """Called with those of a rollout, after their last turns."""
@@ -169,14 +188,29 @@ class Environments:
         return str([getattr(each, "env_id", type(each).__name__) for each in self.first.values()])
 
 
+def _with_wrapped(environment: object) -> list[object]:
+    """`environment`, and those that it wraps: its attributes that have `reset` and `step`, and theirs in turn."""
+    found = [environment]
+    for wrapper in found:
+        for value in getattr(wrapper, "__dict__", {}).values():
+            is_environment = hasattr(type(value), "reset") and hasattr(type(value), "step")
+            if is_environment and not any(value is known for known in found):
+                found.append(value)
+    return found
+
+
 def turn_reward(kind: type) -> RewardFunction:
-    def reward(environments: list[Any], turns: list[list[Any]], turn_rewards: list[list[Any]]) -> list[Any]:
-        return [
-            [Span(start, end, score) for (start, end), score in zip(spans, scores, strict=True) if score is not None]
-            if type(environment) is kind
-            else None
-            for environment, spans, scores in zip(environments, turns, turn_rewards, strict=True)
-        ]
+    """The reward function that puts the per-turn rewards of environments of class `kind` on their turns."""
+
+    def reward(
+        environments: list[object], turns: list[list[tuple[int, int]]], turn_rewards: list[list[float | None]]
+    ) -> list[list[Span] | None]:
+        results: list[list[Span] | None] = []
+        for environment, places, scores in zip(environments, turns, turn_rewards, strict=True):
+            spans = [Span(*place, score) for place, score in zip(places, scores, strict=True) if score is not None]
+            # An empty list would be a reward of 0, so an episode with no scored turn gets None.
+            results.append(spans if spans and type(environment) is kind else None)
+        return results
 
     reward.__name__ = f"{kind.__name__}_turns"
     return reward

@@ -17,13 +17,22 @@ from trl.chat_template_utils import (
 
 from ..data.encoding import Encoder
 from ..data.messages import reasoning_of, turn
-from ..records import Message
+from ..records import Message, Row
 from ..rewards.protocol import RewardError, decode
 
 _MALFORMED = {"type": "function", "function": {"name": "unknown", "arguments": None}}
 _MARK_OF_A_CALL = r"<[^<>\s]*(?:tool.call|python_tag)[^<>\s]*>|<\|call\|>"
 _MOST_UNREAD_CALLS = 64
 _ANSWER, _REPLY = "ZQX7ANSWER7XQZ", "ZQX7REPLY7XQZ"
+
+
+def template_settings(run_settings: Mapping[str, Any], row: Row) -> dict[str, Any]:
+    """The chat template's keyword arguments for every turn of a row: the run's, overridden by the row's.
+
+    A None is no setting. Arrow gives each row the keys of all other rows, with None for their values.
+    """
+    row_settings = row.get("chat_template_kwargs") or {}
+    return {**run_settings, **{key: value for key, value in row_settings.items() if value is not None}}
 
 
 def response_parser(tokenizer: PreTrainedTokenizerBase) -> Any:

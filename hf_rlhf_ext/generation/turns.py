@@ -17,7 +17,7 @@ from ..runtime.processes import interruptible
 from .cache import ReadPrompts
 from .decoder import Sampler, may_keep_frozen_states
 from .environments import Environments, Session
-from .replies import ChatFormat
+from .replies import ChatFormat, template_settings
 
 _NEEDED = ("prompt_ids", "completion_ids")
 
@@ -82,7 +82,9 @@ class TurnSampler:
         return _recorded(prompts, episodes, device)
 
     def _begin(self, prompts: Prompts) -> list[Trajectory]:
-        episodes, sessions = [], self.environments.sessions(prompts.rows, prompts.task_seeds())
+        episodes = []
+        with interruptible():  # the factory is the user's code too
+            sessions = self.environments.sessions(prompts.rows, prompts.task_seeds())
         for index, row, session in zip(prompts.indices, prompts.rows, sessions, strict=True):
             with interruptible():
                 row = session.begin(row, self.form)
@@ -121,9 +123,7 @@ class TurnSampler:
         if sum(len(result["content"]) for result in results) > limit * self.form.longest_token:
             episode.finished = False
             return False
-        ids = self.form.results(
-            results, episode.ids[-1], {**self.options, **(episode.row.get("chat_template_kwargs") or {})}
-        )
+        ids = self.form.results(results, episode.ids[-1], template_settings(self.options, episode.row))
         episode.finished = len(episode.ids) + len(ids) < limit
         if episode.finished:
             episode.extend(ids, sampled=False)
