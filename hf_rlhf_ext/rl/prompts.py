@@ -18,9 +18,12 @@ from transformers import PreTrainedTokenizerBase
 from ..data.encoding import Encoder
 from ..data.errors import RowError, count_and_warn
 from ..data.messages import as_content
+from ..generation.replies import template_settings
 from ..records import Row, Rows, each_row
 from ..rollout import Prompts
+from ..runtime.processes import failing_together, interruptible
 from ..terminal import get_logger
+from .shared_rows import same_on_all_processes
 
 logger = get_logger(__name__)
 
@@ -159,7 +162,9 @@ class PromptEncoder:
 
     def prompts(self, dataset: Rows, name: str, indices: list[int], group: Tensor, uniforms: Tensor) -> Prompts:
         """`dataset` is a dict for the rows of a stream, which `check` has not seen."""
-        rows = {index: dataset[index] for index in dict.fromkeys(indices)}
+        with failing_together(), interruptible():  # a dataset may run the user's code
+            rows = {index: dataset[index] for index in dict.fromkeys(indices)}
+        rows = same_on_all_processes(rows)  # a group may lie across processes, and a dataset may draw at random
         own = self.fitted(rows, name) if isinstance(dataset, dict) else [ids for ids, _ in self._fitted(rows, name)]
         ids = dict(zip(rows, own, strict=True))
         return Prompts(indices, [rows[index] for index in indices], [ids[index] for index in indices], group, uniforms)
@@ -172,8 +177,7 @@ class PromptEncoder:
         return [ids for ids, _ in found]
 
     def options_of(self, row: Row) -> dict[str, Any]:
-        own = row.get("chat_template_kwargs") or {}
-        return self.template_kwargs | {key: value for key, value in own.items() if value is not None}
+        return template_settings(self.template_kwargs, row)
 
     def _encode(self, rows: Mapping[int, Row], name: str) -> list[list[int]]:
         texts = []
