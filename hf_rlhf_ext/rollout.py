@@ -25,6 +25,13 @@ METRICS = (
 )
 """All that the trainer logs of its own."""
 
+CANCELLED_SCORE = 2.0**-80
+"""Stands in `Rewards.scores` for a sum of 0, where spans cancel each other on their last token.
+
+Such spans still give credit to the tokens that they do not share. A true 0 could not show whether an override of
+`compute_rewards` has zeroed or scaled them.
+"""
+
 
 @dataclass
 class Prompts:
@@ -198,7 +205,9 @@ class Rewards:
     span_ends: Tensor
     """(functions, batch, T), true where that score was a span's."""
     applies: Tensor
-    """(functions, batch), false where a function gave None."""
+    """(functions, batch), false where a function gave None, and for a function of weight 0, which is only logged."""
+    weights: list[float]
+    """Each function's weight."""
     reach: list[list[Reach]]
     """By function and row."""
     by_function: list[dict[str, float | None]]
@@ -206,7 +215,7 @@ class Rewards:
     spans: list[dict[str, list[Span]]]
     """For each completion, the spans that functions gave, unweighted."""
     covered: dict[tuple[int, int, int], list[tuple[int, float]]] = field(default_factory=dict)
-    """Where the reach is `span`: by function, row and token, the scores that land there, each with its first token."""
+    """Where the reach is `span`: by function, row and last token, the first token and weighted score of each span."""
     logged: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     """Values to average: each function's unweighted totals, and what it passed to `log_metric`."""
     extra: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
@@ -222,22 +231,32 @@ class Rewards:
         starts = zip(parts, accumulate((len(part.spans) for part in parts), initial=0), strict=False)
         covered = {(i, start + row, last): x for part, start in starts for (i, row, last), x in part.covered.items()}
         reach = [list(chain(*rows)) for rows in zip(*(part.reach for part in parts), strict=True)]
-        return cls(parts[0].names, reach=reach, covered=covered, **fields)
+        return cls(parts[0].names, weights=parts[0].weights, reach=reach, covered=covered, **fields)
 
     @property
     def scored(self) -> Tensor:
-        """(batch), false where every function gave None."""
+        """(batch), false where every function gave None, leaving aside those of weight 0."""
         return self.applies.any(0)
+
+    @property
+    def shown_scores(self) -> Tensor:
+        """`scores` for logs and reports, with 0 in place of `CANCELLED_SCORE`."""
+        return self.scores.where(self.scores != CANCELLED_SCORE, 0)
 
     @property
     def totals(self) -> Tensor:
         """(batch): each completion's reward, as it is logged."""
-        return self.scores.sum((0, 2))
+        return self.shown_scores.sum((0, 2))
 
     def as_rows(self) -> list[Row]:
         """For each completion its `reward`, each function's own in `rewards`, and their `spans`."""
         rows = zip(self.totals.tolist(), self.scored.tolist(), self.by_function, self.spans, strict=True)
         return [{"reward": total if ok else None, "rewards": own, "spans": spans} for total, ok, own, spans in rows]
+
+
+def cancel_out(scores: Sequence[float]) -> bool:
+    """Whether `scores` add up to 0, but for rounding, although they are not all 0."""
+    return any(scores) and abs(sum(scores)) <= 1e-9 * max(map(abs, scores))
 
 
 def _joined(parts: Sequence[dict[str, list[Any]]]) -> dict[str, list[Any]]:

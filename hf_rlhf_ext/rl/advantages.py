@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from ..records import Reach
-from ..rollout import Episodes, Rewards
+from ..rollout import CANCELLED_SCORE, Episodes, Rewards, cancel_out
 from ..runtime.processes import all_reduce_sum
 from ..statistics import AllReduce, group_means, group_std, last_tokens, masked_sum, moments, no_reduce, whiten
 from .config import PPOConfig
+
+_LARGEST_FACTOR = 1e6
+"""A score that grew by more than this factor was about 0, and had something added to it."""
 
 
 class AdvantageEstimator:
@@ -25,7 +28,7 @@ class AdvantageEstimator:
         """Advantages and returns, (batch, T) like `kl`."""
         args, scores, penalty, group = self.args, self._shaped(rewards), self.kl_coef * kl, episodes.group
         mask, stops = episodes.loss_mask & rewards.scored[:, None], self._stops(rewards)
-        credit, own_baseline = self.credit(scores, rewards, mask, self.running_std.std), rewards.applies
+        credit, own_baseline = self.credit(rewards, mask, shaped=scores), rewards.applies
         if args.advantage_estimator == "gae":
             in_critic = self._critics_share(rewards)
             own_baseline = rewards.applies & ~in_critic
@@ -62,23 +65,38 @@ class AdvantageEstimator:
             kl_grpo, kl_rloo = (one + other for one, other in zip(reaching, local_kl, strict=True))
             own, own_kl = (rloo, kl_rloo) if args.advantage_estimator == "rloo" else (grpo, kl_grpo)
             if args.multi_objective_aggregation == "normalize_then_sum":
-                own = self._normalised_apart(by_function, scores.sum(2), rewards.applies, mask, group)
+                own = self._normalised_apart(by_function, scores.sum(2), rewards, mask, group)
             else:
                 own = own / self._scale(totals, grpo, mask, group)
             advantages, returns = own + own_kl, credit.sum(0) + kl_returns
         mask = self.loss_mask(episodes, rewards)
         return whiten(advantages, mask, all_reduce_sum) if args.whiten_advantages else advantages, returns
 
-    def credit(self, scores: Tensor, rewards: Rewards, mask: Tensor, unit: float = 1.0) -> Tensor:
-        """(functions, batch, T): what each token answers for, of `scores`. They are `rewards`' own, in that `unit`."""
-        discounts, stops, mask = self._discounts(rewards)[..., None], self._stops(rewards), mask.expand_as(scores)
-        flat = (x.flatten(0, 1) for x in (scores, mask, discounts, stops))
-        credit, landed = rewards_to_go(*flat).view_as(scores).cpu(), scores.cpu()
-        for (function, row, last), spans in rewards.covered.items():
-            # Clipping and centring act on a token's sum, so spans that land on one token share the change.
-            change = (float(landed[function, row, last]) - sum(score for _, score in spans) / unit) / len(spans)
-            for first, score in spans:
-                credit[function, row, first:last] += score / unit + change
+    def credit(self, rewards: Rewards, mask: Tensor, shaped: Tensor | None = None) -> Tensor:
+        """Spread each score over the tokens within its reach. Returns (functions, batch, T).
+
+        Args:
+            mask: (batch, T), the tokens that may get credit.
+            shaped: The result of `_shaped(rewards)`. By default the scores are taken as the functions gave them.
+        """
+        if shaped is None:
+            uncentred = scores = rewards.scores
+        else:
+            uncentred = self._clipped(rewards) / self.running_std.std
+            scores = shaped
+        mask = mask.expand_as(scores)
+        parts = scores, mask, self._discounts(rewards)[..., None], self._stops(rewards)
+        credit = rewards_to_go(*(part.flatten(0, 1) for part in parts)).view_as(scores).cpu()
+
+        # The reach `span` has a discount of 0, so only a span's last token has its credit yet. Fill in the others.
+        shifts = (scores - uncentred).cpu()
+        uncentred = uncentred.cpu()
+        for token, spans in rewards.covered.items():
+            function, row, last = token
+            span_scores = rescale_spans([score for _, score in spans], float(uncentred[token]))
+            shift = float(shifts[token]) / len(spans)  # spans that end on one token share its centring
+            for (first, _), score in zip(spans, span_scores, strict=True):
+                credit[function, row, first:last] += score + shift
         return credit.to(scores.device).where(mask, 0)
 
     def loss_mask(self, episodes: Episodes, rewards: Rewards) -> Tensor:
@@ -88,7 +106,10 @@ class AdvantageEstimator:
 
     def update_reward_scale(self, rewards: Rewards) -> None:
         if self.args.scale_rewards == "running" or self.args.scale_rewards == "first" and not self.running_std.count:
-            totals = self._clipped(rewards).sum((0, 2))[rewards.scored]
+            scores = self._clipped(rewards)
+            one_group = torch.zeros_like(rewards.scored, dtype=torch.long)
+            stand_ins = mean_where_missing(scores.sum(2), rewards.applies, one_group, all_reduce_sum)
+            totals = (scores.sum((0, 2)) + stand_ins.sum(0))[rewards.scored]
             self.running_std = self.running_std.including(totals, all_reduce_sum)
 
     def update_kl_coef(self, kl: Tensor) -> None:
@@ -113,6 +134,7 @@ class AdvantageEstimator:
         It has one value for a token, so it can follow `stop_credit_at_spans` only for a function that it has to itself.
         """
         alike = (self._discounts(rewards) == self.args.gamma) & ~_where(rewards, "span") & ~_where(rewards, "part")
+        alike &= rewards.scores.new_tensor(rewards.weights)[:, None] != 0
         is_stopped = all_reduce_sum((self._stops(rewards).any(2) & alike).sum(1, keepdim=True)) > 0
         is_alone = (all_reduce_sum(alike.sum(1)) > 0).sum() == 1
         return alike if is_alone or self.shares_stops else alike & ~is_stopped
@@ -123,19 +145,21 @@ class AdvantageEstimator:
         group = group if self.args.scale_rewards == "group" else torch.zeros_like(group)
         return group_scale(totals, advantages, mask, group, all_reduce_sum)
 
-    def _normalised_apart(self, each: Tensor, totals: Tensor, applies: Tensor, mask: Tensor, group: Tensor) -> Tensor:
+    def _normalised_apart(self, each: Tensor, totals: Tensor, rewards: Rewards, mask: Tensor, group: Tensor) -> Tensor:
         """TRL's normalize_then_sum, from each function's advantages and `totals`, which hold its weight."""
         advantages, sums = torch.zeros_like(each[0]), torch.zeros_like(totals[0])
-        for index, weight in enumerate([*(self.args.reward_weights or ()), *[1.0] * len(each)][: len(each)]):
-            own, size = mask & applies[index, :, None], abs(weight) or 1.0
+        for index, weight in enumerate(rewards.weights):
+            own, size = mask & rewards.applies[index, :, None], abs(weight) or 1.0
             scale = group_scale(totals[index] / size, each[index] / size, own, group, all_reduce_sum)
             centred = totals[index, :, None] - group_means(totals[index, :, None], group, own.any(1), all_reduce_sum)[0]
             advantages, sums = advantages + each[index] / scale, sums + (centred / scale)[:, 0] * own.any(1)
         return advantages / group_scale(sums, advantages, mask, torch.zeros_like(group), all_reduce_sum)
 
     def _clipped(self, rewards: Rewards) -> Tensor:
+        # A None stays a None, whatever an override of `compute_rewards` has added to all scores.
+        scores = rewards.scores.where(rewards.applies[..., None], 0)
         limit = self.args.cliprange_reward
-        return rewards.scores if limit is None else rewards.scores.clamp(-limit, limit)
+        return scores if limit is None else scores.clamp(-limit, limit)
 
     def _shaped(self, rewards: Rewards) -> Tensor:
         """The scores (functions, batch, T), clipped, centred and scaled."""
@@ -149,6 +173,18 @@ class AdvantageEstimator:
 def _where(rewards: Rewards, reach: Reach) -> Tensor:
     """(functions, batch)"""
     return rewards.applies.new_tensor([[own == reach for own in row] for row in rewards.reach])
+
+
+def rescale_spans(scores: list[float], new_sum: float) -> list[float]:
+    """The scores of spans that end on one token, after that token's score has been changed to `new_sum`.
+
+    Clipping, scaling and an override of `compute_rewards` see only the token's sum. The spans change in proportion, so
+    each keeps its sign, and zeroing the token zeroes them all.
+    """
+    old_sum = CANCELLED_SCORE if cancel_out(scores) else sum(scores)
+    if old_sum != 0 and abs(new_sum / old_sum) <= _LARGEST_FACTOR:
+        return [score * new_sum / old_sum for score in scores]
+    return [score + (new_sum - old_sum) / len(scores) for score in scores]
 
 
 def generalized_advantages(
@@ -218,11 +254,18 @@ def _less_baselines(
 
 
 def mean_where_missing(totals: Tensor, applies: Tensor, group: Tensor, all_reduce: AllReduce = no_reduce) -> Tensor:
-    """The group's mean of `totals` where `applies` is false, and 0 elsewhere. Both are (functions, batch)."""
-    missing = torch.zeros_like(totals)
+    """A stand-in for each total where `applies` is false, and 0 elsewhere. Both are (functions, batch).
+
+    The stand-in is the mean of the function's totals in that group. Where the function gave a whole group None, it is
+    the mean over the rollout: a critic compares groups with each other, and would take 0 for a high or a low score.
+    """
+    stand_ins = torch.zeros_like(totals)
     for index in all_reduce((~applies).sum(1)).nonzero()[:, 0].tolist():
-        missing[index] = group_means(totals[index, :, None], group, applies[index], all_reduce)[0][:, 0]
-    return missing.where(~applies, 0)
+        column = totals[index, :, None]
+        group_mean, count = group_means(column, group, applies[index], all_reduce)
+        rollout_mean, _ = group_means(column, torch.zeros_like(group), applies[index], all_reduce)
+        stand_ins[index] = group_mean.where(count > 0, rollout_mean)[:, 0]
+    return stand_ins.where(~applies, 0)
 
 
 def group_scale(

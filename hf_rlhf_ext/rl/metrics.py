@@ -22,12 +22,13 @@ from ..records import Rows, each_row
 from ..reports.page import LATEST, SAMPLES, warnings_of
 from ..reports.runs import Report, as_lines
 from ..rewards.protocol import blamed_on, call_by_keyword, prompt_text, token_ends
-from ..rollout import Episode, Evaluation, Rollout
-from ..runtime.processes import all_reduce_sum, failing_together, means
+from ..rollout import CANCELLED_SCORE, Episode, Evaluation, Rollout
+from ..runtime.processes import all_reduce_sum, failing_together, interruptible, means
 from ..statistics import group_std, masked_sum, moments, no_reduce
 from ..terminal import get_logger
 from .advantages import AdvantageEstimator
 from .scoring import RewardManager
+from .unscored import UnscoredRunCheck
 
 logger = get_logger(__name__)
 
@@ -72,7 +73,7 @@ def evaluation_of(
     _, episodes, values = zip(*sorted(gather_object(entries) if shared else entries), strict=True)
     if compute_metrics is not None:
         kwargs = dict(zip(kwargs, map(list, zip(*values, strict=True)), strict=True))
-        with failing_together(), blamed_on("compute_metrics"):
+        with failing_together(), interruptible(), blamed_on("compute_metrics"):
             found = call_by_keyword(
                 compute_metrics,
                 manager.with_columns([row for row in each_row(dataset) for _ in range(generations)], kwargs),
@@ -84,9 +85,11 @@ def evaluation_of(
 def readable(rollout: Rollout, manager: RewardManager, estimator: AdvantageEstimator) -> Iterator[Episode]:
     prompts, episodes, rewards, _ = rollout.origin
     kwargs = manager.reward_kwargs(prompts, episodes)
-    credit = estimator.credit(rewards.scores, rewards, episodes.loss_mask)
-    totals, advantages, sampled = map(episodes.lists, (rewards.scores.sum(0), rollout.advantages, episodes.loss_mask))
-    functions = list(zip(rewards.names, map(episodes.lists, rewards.scores), map(episodes.lists, credit), strict=True))
+    credit = estimator.credit(rewards, episodes.loss_mask)
+    credit = credit.where(credit != CANCELLED_SCORE, 0)
+    shown = rewards.shown_scores
+    totals, advantages, sampled = map(episodes.lists, (shown.sum(0), rollout.advantages, episodes.loss_mask))
+    functions = list(zip(rewards.names, map(episodes.lists, shown), map(episodes.lists, credit), strict=True))
     for row, (text, ids) in enumerate(zip(kwargs["completion_texts"], kwargs["completion_ids"], strict=True)):
         tokens = [text[start:end] for start, end in pairwise([0, *token_ends(manager.tokenizer, ids, text)])]
         extra = {name: values[row] for name, values in rewards.extra.items() if row < len(values)}
@@ -94,7 +97,7 @@ def readable(rollout: Rollout, manager: RewardManager, estimator: AdvantageEstim
         by_function = {
             name: {"scores": scores[row], "credit": credit[row], "spans": rewards.spans[row].get(name, [])}
             for (name, scores, credit), applies in zip(functions, rewards.applies[:, row].tolist(), strict=True)
-            if applies
+            if applies or rewards.by_function[row].get(name) is not None  # a function of weight 0 is shown too
         }
         yield Episode(kwargs["prompts"][row], str(text), tokens, totals[row], advantages[row], extra, by_function)
 
@@ -151,6 +154,13 @@ class ReportCallback(TrainerCallback):
         self.manager, self.estimator, self.model_name = manager, estimator, model_name
         self.rollout: Rollout | None = None
         self._warned, self._written_at = set[str](), -math.inf
+        self._unscored = UnscoredRunCheck()
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._unscored.begin_run(state)
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._unscored.begin_step(self.rollout, state, control)
 
     def report(self, args: TrainingArguments, state: TrainerState) -> Report:
         episodes = list(islice(readable(self.rollout, self.manager, self.estimator), SAMPLES)) if self.rollout else []

@@ -30,7 +30,7 @@ from ..rewards.protocol import (
     to_token_rewards,
     turns_of,
 )
-from ..rollout import METRICS, Episodes, Prompts, Rewards
+from ..rollout import CANCELLED_SCORE, METRICS, Episodes, Prompts, Rewards, cancel_out
 from ..runtime.processes import interruptible
 from ..statistics import last_tokens
 from ..terminal import get_logger
@@ -101,6 +101,7 @@ class RewardManager:
             reward_mask,
             span_ends,
             applies=torch.zeros(scores.shape[:2], dtype=torch.bool),
+            weights=[*self.weights, 1.0][: len(names)],
             reach=[[self.reach_of(i, x) if i < len(self.names) else None for x in sources] for i in range(len(names))],
             by_function=[dict.fromkeys(self.names) for _ in ids],
             spans=[{} for _ in ids],
@@ -120,17 +121,35 @@ class RewardManager:
         return rewards
 
     def _add(self, rewards: Rewards, index: int, row: int, scores: list[TokenScore], spans: list[Span] | None) -> None:
-        name, weight, sums = self.names[index], self.weights[index], defaultdict[int, float](float)
-        for first, last, score in scores:
-            sums[last] += score
-            if rewards.reach[index][row] == "span" and (spans or first < last):
-                rewards.covered.setdefault((index, row, last), []).append((first, score * weight))
-        tokens = index, row, list(sums)
-        rewards.scores[tokens] = torch.tensor(list(sums.values())) * weight
-        rewards.reward_mask[tokens], rewards.span_ends[tokens], rewards.applies[index, row] = True, bool(spans), True
-        rewards.by_function[row][name] = total = sum(sums.values())
+        """Record the scores that function `index` gave the completion in `row`."""
+        name = self.names[index]
+        weight = self.weights[index]
+        by_token = defaultdict[int, float](float)
+        for _, last, score in scores:
+            by_token[last] += score
+        total = sum(by_token.values())
+        rewards.by_function[row][name] = total
         rewards.logged[f"rewards/{name}/mean"].append(total)
-        rewards.spans[row] |= {name: spans} if spans else {}
+        if spans:
+            rewards.spans[row][name] = spans
+        if weight == 0:
+            # The function is only logged. If it counted as applying, it would change which completions are trained,
+            # and how far back the KL penalty reaches.
+            return
+
+        tokens = index, row, list(by_token)
+        rewards.applies[index, row] = True
+        rewards.scores[tokens] = torch.tensor(list(by_token.values())) * weight
+        rewards.reward_mask[tokens] = True
+        rewards.span_ends[tokens] = bool(spans)
+        if rewards.reach[index][row] != "span":
+            return
+        for first, last, score in scores:
+            if spans or first < last:
+                rewards.covered.setdefault((index, row, last), []).append((first, score * weight))
+        for last in by_token:
+            if cancel_out([score for _, score in rewards.covered.get((index, row, last), ())]):
+                rewards.scores[index, row, last] = CANCELLED_SCORE
 
     def reward_kwargs(
         self, prompts: Prompts, episodes: Episodes, turns: list[list[Turn]] | None = None

@@ -253,6 +253,7 @@ def test_the_kl_penalty_reaches_back_only_where_a_score_does(tmp_path, estimator
     settings = {"advantage_estimator": estimator, "num_generations": 2, "kl_coef": 0.5}
     trainer = scripted(tmp_path, ["abc", "def"], rewards, **settings)
     _, episodes, scores, kl = trainer._next_rollout().origin
+    kl = torch.zeros_like(kl)  # without the rounding between two passes of one model
     kl[0, 2] = 8.0
     advantages = trainer.compute_advantages(episodes, scores, kl)[0][:, :4].tolist()
     if beside is None:  # a token of the first row pays 1 on average, and one of the second nothing
