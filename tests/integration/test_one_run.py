@@ -192,14 +192,13 @@ PLACES = ["step", "async step", "reset", "factory", "get_turn_reward", "stream",
 
 @pytest.mark.parametrize("place, number", list(zip(PLACES, itertools.cycle([signal.SIGTERM, signal.SIGINT]))))
 def test_a_signal_saves_the_last_update_wherever_the_users_code_hangs(tmp_path, place, number):
-    made, released, returned = [], threading.Event(), []
+    made, released, returned, first = [], threading.Event(), [], threading.Lock()
 
     def hang(here):
-        if here == place and made and made[0].state.global_step == 1 and not released.is_set():
+        if here == place and made and made[0].state.global_step == 1 and first.acquire(blocking=False):
             os.kill(os.getpid(), number)
             released.wait(20)
             returned.append(not released.is_set())
-            released.set()
 
     class Game:
         def __init__(self):
