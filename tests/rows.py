@@ -36,3 +36,26 @@ def target_runs(tokenizer, labels):
     for label in labels:
         runs.append([]) if label == -100 else runs[-1].append(label)
     return [tokenizer.decode(run) for run in runs if run]
+
+
+def write_in_form(form, folder, records):
+    """Save `records` in one of `FILE_FORMS`, with pandas where it has that form, and return the source."""
+    import pandas as pd
+    from datasets import Dataset
+
+    frame = pd.DataFrame(records)
+    path = folder / f"records.{form.rpartition(' ')[2]}"
+    if form == "jsonl":
+        write_jsonl(path, records)
+    elif form == "csv":
+        frame.to_csv(path, index=False)
+    elif form == "parquet":
+        frame.to_parquet(path)
+    elif form == "pandas json":
+        frame.to_json(path)
+    else:
+        return Dataset.from_pandas(frame)
+    return path
+
+
+FILE_FORMS = ("jsonl", "csv", "parquet", "pandas json", "dataset")

@@ -54,7 +54,7 @@ class bootcampPromptDataset(torch.utils.data.Dataset):
 
     def __getitem__(self, index: int) -> Row:
         row = self.dataset[index]
-        ids = self._encoder.tokenize([self._encoder.prompt(row["message_data"], {})])[0].ids
+        ids = self._encoder.tokenize([self._encoder.prompt(row["message_data"], row)])[0].ids
         return row | {"input_ids": ids, "labels": list(ids), "num_tokens": len(ids)}
 
 
@@ -109,6 +109,7 @@ def _load(sources: Any, split: str) -> list[Row]:
         made = {"data_source": row.get("data_source") or "math", "gold_answer": row.get("ground_truth")}
         metadata = made if row.get("metadata") is None else row["metadata"]
         rows.append({"message_data": row["prompt"], "metadata": metadata, "pass_rate": row.get("pass_rate")})
+        rows[-1] |= {key: row[key] for key in ("tools", "chat_template_kwargs") if row.get(key)}
     return rows
 
 

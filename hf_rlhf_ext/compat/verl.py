@@ -18,6 +18,7 @@ from ..data.errors import DataError, RowError, counted
 from ..data.messages import as_content, as_turns
 from ..data.sources import Source, open_source
 from ..data.storage import RowStore
+from ..data.vendors import find_tools_column
 from ..records import Message, Row, TextWithSpans
 from ..terminal import get_logger
 
@@ -91,7 +92,8 @@ class RLHFDataset(torch.utils.data.Dataset):
                         raise RowError(f"is not among the columns {list(row)}; pass prompt_key=", self.prompt_key)
                     messages = as_turns(as_content(row[self.prompt_key], self.prompt_key), "user")
                     text = render and TextWithSpans(render(messages), [], templated=True)
-                    yield row, text or encoder.prompt(messages, row)
+                    tools = row.get(find_tools_column([row]) or "tools")
+                    yield row, text or encoder.prompt(messages, row | {"tools": tools})
                 except RowError as error:
                     raise DataError(f"{name}, {where}: {error}.") from None
 

@@ -5,9 +5,10 @@ import json
 import math
 import re
 from collections.abc import Container, Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
-from .errors import MAX_NESTING, TOO_DEEP, DataError, RowError, wrong_type
+from .errors import MAX_NESTING, TOO_DEEP, AmbiguityError, DataError, RowError, wrong_type
 
 # Our name, then the other names that it goes by. Ours wins; two others at once are ambiguous.
 _ALIASES = {
@@ -15,7 +16,7 @@ _ALIASES = {
     "question": ("instruction", "query", "problem"),
     "response": ("output", "solution", "answer", "answers", "target"),
     "text": ("sentence", "content", "review", "review_text", "reviewtext", "review_body"),
-    "system": ("system_prompt",),
+    "system": ("system_prompt", "system_message", "system_instruction", "systeminstruction"),
     "tools": ("functions",),
     "chosen": ("chosen_response", "response_chosen", "text_chosen", "chosen_text", "preferred", "response_j"),
     "rejected": ("reject", "rejected_response", "response_rejected", "text_rejected", "rejected_text", "response_k"),
@@ -25,21 +26,40 @@ _ALIASES = {
     "completions": ("steps",),
     "ground_truth": ("gold_answer", "answer"),
 }
+MESSAGE_COLUMNS = ("messages", *_ALIASES["messages"])
 # Two answers, and the column that says which is the better.
 VERDICTS = (
     ("response_0", "response_1", "better_response_id"),
     ("response_1", "response_2", "better_response_id"),
-    ("response1", "response2", "better_response_id"),
-    ("response1", "response2", "overall_preference"),
     ("response_1", "response_2", "overall_preference"),
     ("response_a", "response_b", "winner"),
     ("human_ref_a", "human_ref_b", "labels"),
+    ("response_0", "response_1", "winner"),
+    ("response_1", "response_2", "winner"),
 )
+ANSWER_MARKS = (("a", "b", "c"), ("0", "1", "2"), ("1", "2", "3"))
+"""What the names of two answers' columns may end in, and what a third column would, which makes them no pair."""
+_ANSWER_STEMS = ("response", "answer", "output", "completion", "conversation", "generation", "candidate", "summary")
+_ANSWER_FIELDS = frozenset(field for names in VERDICTS for field in names[:2])
+_SCORE_STEMS = ("score", "rating", "reward", "winner_model")
+_VERDICT_COLUMNS = (
+    *("winner", "verdict", "preference", "preferred", "label", "human_label", "human_preference", "choice", "chosen"),
+    *("better", "judgment", "judgement", "decision"),
+)
+TRUTH_COLUMNS = (
+    *("answer", "final_answer", "expected_answer", "gt_answer", "ground_truth_answer", "solution"),
+    *("reference_answer", "correct_answer", "reference", "gold", "target", "true_answer", "right_answer"),
+    *("target_answer", "golden_answer", "golden_answers", "gold_answers", "gold_label", "expected_output"),
+    *("expected", "gt", "truth"),
+)
+"""Columns that may hold a prompt's right answer, where no column is called `ground_truth` or `gold_answer`."""
+IDENTIFIER = re.compile(r"(.*_)?(id|idx|uid|uuid|index|url|date|timestamp)")
 # Names that are ours alone.
 _OWN = (
     *("prompt", "completion", "input", "context", "history", "instances", "segments", "labels", "chosen_prompt"),
     *("weight", "margin", "pass_rate", "data_source", "extra_info", "reward_model", "metadata", "split_group"),
     *("message_id", "parent_id", "role", "rank", "deleted", "chat_template_kwargs"),
+    *("mistake_index", "mistake_number", "chosen_answers", "rejected_answers"),
 )
 # Names too common to claim: they are read only together, and only where no column asks or answers by another name.
 _COUPLES = (
@@ -47,13 +67,11 @@ _COUPLES = (
     {"question": "user", "response": "assistant"},
     {"question": "human", "response": "assistant"},
     {"question": "context", "response": "response"},
+    {"question": "input_text", "response": "output_text"},
+    {"question": "text_input", "response": "output"},
 )
 # Fields that take the first of these columns that is there. For a reward, the column stays as it is.
 SPARE = {
-    "spare_truth": (
-        *("answer", "final_answer", "expected_answer", "gt_answer", "ground_truth_answer", "solution"),
-        *("reference_answer", "correct_answer", "reference", "gold", "target"),
-    ),
     "spans": ("spans", "errors", "entities", "feedback"),
     "prediction": ("prediction", "prediction_1"),
     "outcome": ("success", "is_success", "resolved", "solved", "passed", "is_correct", "correctness", "reward"),
@@ -62,6 +80,9 @@ SPARE = {
     "right_choice": ("answerkey", "answer_key", "answer_idx", "answer_index", "correct", "correct_option"),
     "reasoning": ("reasoning", "reasoning_content", "thinking", "complex_cot", "cot", "chain_of_thought"),
     **{name: (name,) for name in ("responses", "scores", *(name for names in VERDICTS for name in names))},
+    "overall_preference": ("overall_preference", "preference_strength"),
+    "first_score": (),
+    "second_score": (),
 }
 CONTEXT = (
     *("context", "contexts", "passage", "passages", "document", "documents", "article", "paragraph", "story", "body"),
@@ -81,6 +102,7 @@ _TRUTH = {"true": True, "false": False, "+": True, "-": False, "positive": True,
 _PRINTED = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\w.]++|[]}])(\s+(?=[-\w'"[{]))?""", re.DOTALL)
 
 
+@lru_cache(maxsize=4096, typed=True)
 def column_key(name: object) -> str:
     """`Chosen Prompt` and ` chosen_prompt ` are one name."""
     return re.sub(r"[\s-]+", "_", str(name).strip(" \t\n\xa0\ufeff\u200b").lower())
@@ -89,6 +111,11 @@ def column_key(name: object) -> str:
 def is_index(name: object) -> bool:
     """Whether `name` is what pandas calls a saved index."""
     return bool(_INDEX.fullmatch(column_key(name)))
+
+
+def is_null(value: object) -> bool:
+    """Whether `value` is null, or the NaN that pandas writes for null."""
+    return value is None or (type(value) is float and value != value)
 
 
 class ColumnMapping:
@@ -119,12 +146,12 @@ class ColumnMapping:
         self._settle(given, free)
         self._fill({key: name for key, name in free.items() if overrides.get(key, name)}, overrides)
 
-    def check(self, used: Container[str]) -> None:
-        """Refuses to guess between two columns for a field that is `used`."""
+    def check(self, used: Container[str], record: Mapping[str, Any]) -> None:
+        """Refuses to guess between two columns for a field that is `used`, unless they hold the same value."""
         for field, names in self.ambiguous.items():
-            if field in used and field in self.fields:
+            if field in used and field in self.fields and any(record[name] != record[names[0]] for name in names):
                 choices = " or ".join(f'columns={{"{field}": "{name}"}}' for name in names)
-                raise RowError(f"the {field} could be in any of the columns {', '.join(names)}; pass {choices}")
+                raise AmbiguityError(f"the {field} could be in any of the columns {', '.join(names)}; pass {choices}")
 
     def _settle(self, given: Mapping[str, str], free: Mapping[str, str]) -> None:
         """Fields that stand in for each other: one that the caller named puts its rivals out."""
@@ -142,6 +169,8 @@ class ColumnMapping:
             for rival in rivals.get(field, ()):
                 if rival not in given:
                     self.fields.pop(rival, None)
+        if "context" in given and "prompt" in self.fields:  # a context stands before a question, and not a raw prompt
+            self.fields["question"] = self.fields.pop("prompt")
 
     def _fill(self, free: Mapping[str, str], overrides: Overrides) -> None:
         """Fields that no column is named for, but that the other columns point to."""
@@ -157,12 +186,14 @@ class ColumnMapping:
             if chosen in free and rejected in free:
                 take("chosen", chosen)
                 take("rejected", rejected)
+        self._find_two_answers(free, overrides)
         if self.fields.keys().isdisjoint(("prompt", "question", "input", "messages", "text", "chosen_prompt")):
             for couple in _COUPLES:
-                if set(couple.values()) <= free.keys() and self.fields.get("response") in (None, free.get("response")):
+                responses = (None, free.get("response"), free.get(couple["response"]))
+                if set(couple.values()) <= free.keys() and self.fields.get("response") in responses:
                     for ours, key in couple.items():
                         take(ours, key)
-            if "chosen" in self.fields or any(verdict[0] in free for verdict in VERDICTS):
+            if "chosen" in self.fields or any(names[0] in free or names[0] in self.fields for names in VERDICTS):
                 take("question", "context", *["history"] * ("human_ref_a" in free))
             for name in ("context", "history"):
                 if self.fields.get(name) == self.fields.get("question"):
@@ -173,8 +204,10 @@ class ColumnMapping:
         if is_answer and "reward_model" in self.fields and "ground_truth" not in overrides:
             del self.fields["ground_truth"]  # verl reads its own, whatever the source set left beside it
         for ours, keys in SPARE.items():
-            if {"spare_truth": "ground_truth", "outcome": "label"}.get(ours) not in overrides:
+            if {"outcome": "label"}.get(ours) not in overrides:
                 take(ours, *keys)
+        truth_keys = () if "ground_truth" in overrides else ("ground_truth", "gold_answer", *TRUTH_COLUMNS, "label")
+        self.truth_columns: dict[str, str] = {key: free[key] for key in truth_keys if key in free}
         unclaimed = {key: name for key, name in free.items() if key == "context" or name not in self.fields.values()}
         is_open = (
             "question" in self.fields and "context" not in overrides and self.fields["question"] != free.get("context")
@@ -189,6 +222,30 @@ class ColumnMapping:
         is_series &= "choices" not in (*self.fields, *overrides) and "question" in self.fields
         self.options: list[str] = [unclaimed[key] for key in options if is_series]
 
+    def _find_two_answers(self, free: Mapping[str, str], overrides: Overrides) -> None:
+        """Find two columns such as `output_1` and `output_2`, and the verdict or the scores that compare them."""
+        if "rejected" in self.fields:
+            return
+
+        def column(stem: str, mark: str) -> str | None:
+            return free.get(f"{stem}_{mark}") or free.get(f"{stem}{mark}")
+
+        for first, second, third in ANSWER_MARKS:
+            found = {}
+            for stem in _ANSWER_STEMS if self.given.isdisjoint(_ANSWER_FIELDS) else ():
+                has_more = column(stem, third) or (first == "1" and column(stem, "0"))
+                if column(stem, first) and column(stem, second) and not has_more:
+                    found = {f"response_{first}": column(stem, first), f"response_{second}": column(stem, second)}
+                    break
+            if not found and not {f"response_{first}", f"response_{second}"} <= self.given:
+                continue
+            for stem in reversed(_SCORE_STEMS):
+                if column(stem, first) and column(stem, second):
+                    found |= {"first_score": column(stem, first), "second_score": column(stem, second)}
+            found["winner"] = next((free[key] for key in _VERDICT_COLUMNS if key in free), None)
+            self.fields |= {field: name for field, name in found.items() if name and field not in overrides}
+            return
+
 
 def own_names(columns: Overrides | None, kind: str) -> Overrides:
     """`columns=` with our names for its keys, which may be any of their aliases."""
@@ -197,7 +254,8 @@ def own_names(columns: Overrides | None, kind: str) -> Overrides:
     names = {}
     for name, theirs in (columns or {}).items():
         key = "ground_truth" if kind == "prompt" and name == "answer" else column_key(name)
-        if key not in KNOWN:
+        key = {"response1": "response_1", "response2": "response_2"}.get(key, key)
+        if key not in KNOWN and theirs is not None:
             raise DataError(
                 f"columns= maps our names to the file's, and {name!r} is not one of ours: "
                 f"{', '.join(sorted({*_ALIASES, *_OWN, *SPARE}))}."
@@ -293,7 +351,8 @@ def as_segments(value: object) -> list[tuple[str, bool]]:
 def as_spans(value: object, text: str) -> list[dict[str, Any]]:
     """Each with its `start` and `end` in the characters of `text`, and its `label`."""
     items = unpacked(value, "spans")
-    items = items["errors"] if isinstance(items, dict) and "errors" in items else items  # FineGrainedRLHF's
+    if isinstance(items, dict) and "errors" in items:  # FineGrainedRLHF's
+        items = items["errors"] or []
     if not isinstance(items, list | tuple):
         raise wrong_type("spans", items, "a list")
     spans = []
@@ -319,5 +378,7 @@ def as_step_labels(value: object, steps: int, field: str = "labels") -> list[boo
         raise RowError(f"has {len(labels)} items for {steps} steps", field)
     for label in labels:
         if label < 0 or label != int(label):
-            raise RowError(f"holds {label}; expected true or false, or classes from 0 up", field)
+            raise (AmbiguityError if label == -1 else RowError)(
+                f"holds {label}; expected true or false, or classes from 0 up", field
+            )
     return [label if isinstance(label, bool) else int(label) for label in labels]

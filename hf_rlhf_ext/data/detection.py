@@ -1,7 +1,7 @@
 """Every format, finding a file's from its first records, and the columns that it would leave unread."""
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -10,10 +10,25 @@ from string import ascii_uppercase
 from ..records import Row
 from ..terminal import get_logger
 from . import instructions, preferences, steps
-from .columns import CONTEXT, OPTION, VERDICTS, ColumnMapping, Overrides, column_key, is_index
-from .errors import DataError, RowError
+from .columns import (
+    ANSWER_MARKS,
+    IDENTIFIER,
+    VERDICTS,
+    ColumnMapping,
+    Overrides,
+    as_list,
+    column_key,
+    is_index,
+    is_null,
+)
+from .errors import AmbiguityError, DataError, RowError
 from .examples import Example, Format
 from .instructions import has_options, passages_of, read_multiple_choice, with_options
+from .messages import as_system_text
+from .step_labels import StepLabelReader
+from .streams import TableRow
+from .truth import TruthFinder
+from .vendors import fields_inside_messages, find_contents_column, find_tools_column
 
 logger = get_logger(__name__)
 
@@ -25,6 +40,7 @@ _STEPS = ("stepwise", "value")
 _ANSWERS = ("sft", "value")
 _PROMPT = ("prompt",)
 _ASKED = "prompt|question"
+_ANY_PROMPT = "prompt|question|input|messages"
 _SIDES = ("chosen", "rejected")
 _UNLABELLED = [
     Format(
@@ -69,23 +85,29 @@ _EXAMPLES = {
     "spans": '{"prompt": ..., "completion": ..., "spans": ...}',
 }
 _ASKING = {"prompt", "question", "input", "messages"}
-_IDENTIFIER = re.compile(r"(.*_)?(id|idx|uid|uuid|index|url|date|timestamp)")
 _NUMERIC = re.compile(r"[\d\s.,+-]*")
 # With one of these, the one text column is a part of some other format, not plain text.
 _STRUCTURE = {"messages", "chosen", "rejected", "completions", "instances", "ground_truth", "reward_model"}
-
-_ASKS = re.compile(
-    "|".join([*CONTEXT, OPTION.pattern, "prompt|question|instruction|query|problem|input"])
-    + "|(choice|option|ending|image|audio|video)s?"
-)
-_ANSWERING = re.compile("response|completion|output|answer|solution")
-_WORKING = re.compile("code|program|sql|rationale|explanation|reasoning|summary|translation")
-_PROSE = re.compile(r"\s*(\S+\s+){8}")
 
 
 def gathered(fields: Row) -> Iterator[Example]:
     """Stands for the reader of formats whose rows go into a `Forest`, and come out at the source's end."""
     return iter(())
+
+
+def _comparison_formats() -> Iterator[Format]:
+    """Two answers with a verdict, or with a score each."""
+    readers: list[tuple[str, tuple[str, ...], partial]] = []
+    for names in VERDICTS:
+        readers.append(("two answers and a verdict", names, partial(preferences.read_verdict, *names)))
+    for first, second, _ in ANSWER_MARKS:
+        answers = f"response_{first}", f"response_{second}"
+        read = partial(preferences.read_two_scores, *answers)
+        readers.append(("two answers and their scores", (*answers, "first_score", "second_score"), read))
+    for name, needs, read in readers:
+        yield Format(name, (_ANY_PROMPT, *needs), _JUDGED, read)
+    for name, needs, read in readers:
+        yield Format(name, needs, _JUDGED, read, partial(preferences.are_conversations, needs[0], needs[1]))
 
 
 _SELF_LABELLED = [
@@ -96,8 +118,8 @@ _SELF_LABELLED = [
     Format("Math-Shepherd", ("input", "label"), _STEPS, steps.read_math_shepherd, steps.is_math_shepherd),
     Format("Math-Shepherd", ("input", "label"), _PROMPT, steps.read_math_shepherd_problem, steps.is_math_shepherd),
     Format("marked spans", (steps.MARKED, steps.SPANS), ("spans",), steps.read_spans, steps.has_spans),
-    Format("labelled steps", (_ASKED, "completions", "labels"), _STEPS, steps.read_labelled_steps),
-    Format("ProcessBench", (_ASKED, "completions", "label"), _STEPS, steps.read_processbench),
+    Format("labelled steps", (f"{_ASKED}|input", "completions", "labels"), _STEPS, steps.read_labelled_steps),
+    Format("ProcessBench", (f"{_ASKED}|input", "completions", "label"), _STEPS, steps.read_processbench),
     Format(
         "whole-text pairs",
         ("prompt|chosen_prompt", *_SIDES),
@@ -116,16 +138,21 @@ _SELF_LABELLED = [
         preferences.read_rejected_answer,
         only_as_main=True,
     ),
-    *(
-        Format("two answers and a verdict", (_ASKED, *names), _JUDGED, partial(preferences.read_verdict, *names))
-        for names in VERDICTS
-    ),
+    *_comparison_formats(),
     Format(
         "scored answers",
-        (_ASKED, "responses|completions|response"),
+        (_ANY_PROMPT, "responses|completions|response"),
         ("preference",),
         preferences.read_scored_answers,
         preferences.has_scored_answers,
+    ),
+    Format(
+        "scored answers",
+        (_ANY_PROMPT, "responses|completions"),
+        ("sft",),
+        preferences.read_scored_answers,
+        preferences.has_only_scored_answers,
+        only_as_main=True,
     ),
 ]
 
@@ -134,6 +161,28 @@ def formats_of(kind: str) -> list[Format]:
     label = ("label",) if kind == "value" else ()
     formats = [*_SELF_LABELLED, *(replace(format, needs=format.needs + label) for format in _UNLABELLED)]
     return [format for format in formats if kind in format.kinds]
+
+
+def _accepts(format: Format, fields: Row) -> bool:
+    try:
+        return format.accepts(fields)
+    except RowError:
+        return False
+
+
+def _check_listed_sides(sample: list[Row], naming: ColumnMapping, where: str) -> None:
+    """A table's cell that spells out a list of texts may be several answers, or one answer that is a list."""
+    chosen, rejected = (naming.fields.get(side, "") for side in _SIDES)
+    if not (isinstance(sample[0], TableRow) and chosen and rejected) or "chosen" in naming.given:
+        return
+    with suppress(RowError):
+        items = [item for record in sample for name in (chosen, rejected) for item in as_list(record[name], name)]
+        if all(isinstance(item, str) for item in items):
+            raise DataError(
+                f'{where}: "{chosen}" and "{rejected}" hold lists of texts. If each item is a whole answer, pass '
+                f'columns={{"chosen_answers": "{chosen}", "rejected_answers": "{rejected}"}}; if each list is one '
+                f'answer, pass columns={{"chosen": "{chosen}"}}.'
+            )
 
 
 class Detector:
@@ -152,6 +201,26 @@ class Detector:
                     f"{where}: columns= looks for {ours!r} in {theirs!r}, but the columns are {self.seen}. It maps "
                     'our names to the file\'s. For one source of several, write {"path": ..., "columns": ...}.'
                 )
+        for field, column in (("messages", find_contents_column(sample)), ("tools", find_tools_column(sample))):
+            is_named = field in overrides or column in overrides.values() or column_key(column) in overrides
+            if column and column_key(column) != field and not is_named:
+                self._overrides[field] = column
+        if kind in ("sft", "preference") and "completions" not in keys:
+            self._overrides.setdefault("completions", None)  # `steps` with scores are one answer, and not several
+        if kind in _PAIRS:
+            _check_listed_sides(sample, ColumnMapping(self.columns, overrides), where)
+        self._kind = kind
+        self._truths = TruthFinder(sample, kind)
+        self._step_labels = None
+        if kind in _STEPS:
+            try:
+                self._step_labels = StepLabelReader(sample, overrides)
+            except AmbiguityError as error:
+                raise DataError(f"{where}: {error}.") from None
+            self._overrides |= self._step_labels.overrides
+        spans_column = ColumnMapping(self.columns, self._overrides).fields.get("spans")
+        # A null list of faults says that there are none. Null `feedback` says that nobody looked.
+        self._null_means_no_spans = kind == "spans" and column_key(spans_column or "feedback") != "feedback"
         formats = formats_of(kind)
         main = self._main(sample, formats)
         if main is None and kind in ("sft", "prompt") and (column := self._one_text_column(sample)):
@@ -171,25 +240,36 @@ class Detector:
         """The record's values by our names, without the null ones (pandas writes NaN for null)."""
         naming = self._naming(tuple(record))
         values = ((ours, record[theirs]) for ours, theirs in naming.fields.items())
-        fields = {ours: value for ours, value in values if not _is_null(value)}
-        if isinstance(request := fields.get("input"), dict) and request.get("messages"):  # OpenAI's pairs
-            del fields["input"]
-            fields |= {key: request[key] for key in ("messages", "tools") if request.get(key)}
+        fields = {ours: value for ours, value in values if not is_null(value)}
+        if "system" in fields:
+            fields["system"] = as_system_text(fields["system"]) if fields["system"] else ""
+        if "messages" in fields:
+            inside = fields_inside_messages(fields["messages"])
+            fields |= {key: value for key, value in inside.items() if key != "tools" or not fields.get("tools")}
+        for side in _SIDES:
+            if f"{side}_answers" in fields:
+                fields[side] = as_list(fields[f"{side}_answers"], f"{side}_answers")
+        if self._step_labels:
+            fields = self._step_labels.restate(fields)
+        if self._null_means_no_spans and fields.get("spans", "") == "":
+            fields["spans"] = []
         if isinstance(question := fields.get("question"), dict) and {"stem", "choices"} <= question.keys():  # AI2's
             fields |= {"question": question["stem"], "choices": question["choices"]}
-        if contexts := [record[name] for name in naming.contexts if not _is_null(record[name])]:
+        if contexts := [record[name] for name in naming.contexts if not is_null(record[name])]:
             fields["context"] = [passage for context in contexts for passage in passages_of(context)]
-        if options := [record[name] for name in naming.options if not _is_null(record[name]) and record[name] != ""]:
+        if options := [record[name] for name in naming.options if not is_null(record[name]) and record[name] != ""]:
             fields["choices"] = dict(zip(ascii_uppercase, options, strict=False))
+        if self._kind in ("sft", "prompt") and (truths := self._truths.candidates(record, fields, naming)):
+            fields |= {"truths": truths, "column_names": naming.fields}
         return with_options(fields), naming
 
-    def format_of(self, fields: Row, naming: ColumnMapping) -> Format:
+    def format_of(self, record: Row, fields: Row, naming: ColumnMapping) -> Format:
         """Rows of other formats may share a file, but a row with only a part of the file's main format is broken."""
         for format in self._fitting(tuple(fields)):
             if format.accepts(fields):
                 if format is self.main or not self._is_broken(fields, format):
                     if naming.ambiguous:
-                        naming.check(format.fields - {"question"} if "prompt" in fields else format.fields)
+                        naming.check(format.fields - {"question"} if "prompt" in fields else format.fields, record)
                     return format
                 break
         needs = (self.main.missing(fields) or self.main.needs)[0].split("|")
@@ -212,7 +292,7 @@ class Detector:
         present = {field for _, naming in read for field in naming.fields}
         empty = None
         for format in formats:
-            votes = [format.accepts(fields) for fields, _ in read if not format.missing(fields)]
+            votes = [_accepts(format, fields) for fields, _ in read if not format.missing(fields)]
             if votes and 2 * sum(votes) >= len(votes):
                 return format
             if not votes and not format.missing(present) and format.accepts is Format.accepts:
@@ -225,41 +305,8 @@ class Detector:
         texts = [
             name
             for name in self.columns
-            if not is_index(name) and not _IDENTIFIER.fullmatch(column_key(name))
+            if not is_index(name) and not IDENTIFIER.fullmatch(column_key(name))
             if any(isinstance(record.get(name), str) and not _NUMERIC.fullmatch(record[name]) for record in sample)
         ]
         nested = any(isinstance(value, list | dict) for record in sample for value in record.values())
         return texts[0] if len(texts) == 1 and not nested else None
-
-
-def _is_null(value: object) -> bool:
-    return value is None or (type(value) is float and value != value)
-
-
-def unread_columns(record: Row, example: Example, kind: str, named: Container[str]) -> list[str]:
-    """The columns of `record` whose text `example` lacks. A filled-in template of its prompt is not among them.
-
-    `named` holds the columns that stand for a field of ours. Prompt rows keep the others for the rewards.
-    """
-    asked = _texts([example.prompt, example.text])
-    read = "\n".join(asked + _texts([example.answer, example.rejected, example.steps, example.segments]))
-
-    def matters(name: str, text: str) -> bool:
-        key, is_spare = column_key(name), kind != "prompt" and name not in named
-        if _ASKS.fullmatch(key) or (example.text is not None and kind != "prompt" and _ANSWERING.fullmatch(key)):
-            return True
-        return kind == "sft" and bool(_WORKING.fullmatch(key)) or is_spare and bool(_PROSE.match(text))
-
-    return [
-        name
-        for name, value in record.items()
-        if any(matters(name, x) and x not in read and not (asked and asked[-1] in x) for x in _texts(value))
-    ]
-
-
-def _texts(value: object) -> list[str]:
-    if isinstance(value, dict):
-        return _texts([value.get(key) for key in ("content", "value", "text", "path", "reasoning_content")])
-    if isinstance(value, list | tuple):
-        return [text for item in value for text in _texts(item)]
-    return [value.strip()] if isinstance(value, str) and value.strip() else []

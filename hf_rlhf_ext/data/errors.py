@@ -28,8 +28,8 @@ class RowError(DataError):
         self.cause, self.field = cause, field
 
 
-class CountingError(RowError):
-    """It shows that the file counts from another number than we thought, so leaving the row out would mend nothing."""
+class AmbiguityError(RowError):
+    """A row shows that its whole file has two readings. Leaving the row out would mend nothing, so it always raises."""
 
 
 class Dropped(Exception):

@@ -21,9 +21,11 @@ from .messages import (
     plain_prompt,
     reasoning_of,
     split_last_answer,
+    tools_as_text,
     trained_turns,
     turn,
 )
+from .truth import check_trained_answer, choose_truth, is_marked_bad
 
 PAIR_NUMBERS = {"weight": 1.0, "margin": 0.0, "sft_weight": 1.0}
 """The columns with a number for each pair, and the value that changes nothing."""
@@ -34,7 +36,7 @@ _ASSISTANT_HEADER = re.compile(
     r"(<\|im_start\|>assistant|<\|assistant\|>|assistant<\|end_header_id\|>|<start_of_turn>model|\[/INST\])\s*$"
 )
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
-_BAD = re.compile(r"-?0([.,]0+)?(e[-+]?\d+)?|-1([.,]0+)?(e[-+]?0+)?|false|bad|fail(ed|ure)?|incorrect|wrong|rejected")
+_TOOLS_UNSEEN = "the tools are not in the text, so the model does not see them; only a chat shows a row's tools"
 NUMERIC_COLUMNS = ("label", "pass_rate", *PAIR_NUMBERS)
 _NOT_FOR_REWARDS = {"messages", "chosen", "rejected", "chosen_prompt", "rejected_prompt", "completions", "prompt"}
 _NOT_FOR_REWARDS |= {"ground_truth", "tools", "chat_template_kwargs", "split_group"}
@@ -155,18 +157,30 @@ class Format:
 
 def rows_of(example: Example, fields: Row, kind: str, as_chat: bool | None, lost: Counter[str]) -> Iterator[Row]:
     """The rows that `example` gives for `kind`. `fields` are its record's, and `lost` counts what is not trained."""
-    chat = example.chat if as_chat is None else as_chat
     shared = _shared(example, fields)
+    tools = as_tools(shared.get("tools")) or []
+    # Only a chat shows the tools to the model, so a text prompt that has tools becomes a chat.
+    is_plain_prompt = bool(example.prompt) and isinstance(example.prompt, str) and not is_rendered(example.prompt)
+    needs_chat = bool(tools) and is_plain_prompt
+    chat = (example.chat or needs_chat) if as_chat is None else as_chat
     if kind in ("sft", "preference") and str(fields.get("sampled")).startswith("{"):
         shared["sampled"] = json.dumps(as_object(fields["sampled"], "sampled"))
     for row in _WRITERS[kind](example, fields):
         if as_chat is False:
-            row = as_raw(row, kind, lost)
+            row = as_raw(_with_tools_listed(row, tools), kind, lost)
         elif chat or any(isinstance(row.get(field), list) for field in ("prompt", "completion")):
             row = as_conversational(row)
         if kind == "sft" and chat:
             row = _as_one_conversation(row)
+        if tools and not any(isinstance(row.get(field), list) for field in ("prompt", "messages")):
+            lost[_TOOLS_UNSEEN] += any(str(tool.get("function", tool).get("name")) not in str(row) for tool in tools)
         yield row | shared
+
+
+def _with_tools_listed(row: Row, tools: list[Row]) -> Row:
+    """`row` with `tools` written into the system message of its chats, as the plain rendering has them."""
+    chats = [field for field in ("prompt", "rejected_prompt", "messages") if isinstance(row.get(field), list)]
+    return row | {field: tools_as_text(row[field], tools) for field in chats if tools and row[field]}
 
 
 def as_conversational(row: Row, *, answers: bool = True) -> Row:
@@ -251,11 +265,13 @@ def _sft(example: Example, fields: Row) -> Iterator[Row]:
         yield {"text": example.text}
     elif example.segments is not None:
         yield {"segments": example.segments}
-    elif example.rejected is None and _is_marked_bad(fields):
+    elif example.rejected is None and is_marked_bad(fields):
         raise Dropped('its label or reward marks it as bad; columns={"label": None} keeps such rows')
     elif example.rejected is not None and isinstance(example.answer, str) and not example.answer.strip():
         raise Dropped("the answer is empty")
     elif example.answer is not None:
+        if example.ground_truth is None:
+            check_trained_answer(example.answer, fields)
         if example.chat and example.rejected is None and isinstance(fields.get("reasoning"), str):
             *earlier, last = as_turns(example.answer, "assistant")
             example.answer = [*earlier, {**last, "reasoning_content": reasoning_of(last) or fields["reasoning"]}]
@@ -264,12 +280,6 @@ def _sft(example: Example, fields: Row) -> Iterator[Row]:
         yield {"messages": example.prompt}
     else:
         raise Dropped("the assistant never speaks")
-
-
-def _is_marked_bad(fields: Row) -> bool:
-    """Beside options, a label says which is right."""
-    marks = [fields.get("outcome"), None if "choices" in fields else fields.get("label")]
-    return any(_BAD.fullmatch(str(mark).strip().lower()) for mark in marks)
 
 
 def _preference(example: Example, fields: Row) -> Iterator[Row]:
@@ -284,12 +294,7 @@ def _prompt(example: Example, fields: Row) -> Iterator[Row]:
     prompt: Content = example.text or example.prompt
     if not (prompt.strip() if isinstance(prompt, str) else prompt):
         raise Dropped("the prompt is empty")
-    truths = [example.ground_truth, fields.get("ground_truth")]
-    if "reward_model" in fields:
-        truths.append(as_object(fields["reward_model"], "reward_model").get("ground_truth"))
-    truths += [_inside(fields, "metadata", "gold_answer"), _inside(fields, "metadata", "ground_truth")]
-    truths.append(None if fields.get("spare_truth") == "" else fields.get("spare_truth"))
-    truth = next((truth for truth in truths if truth is not None), None)
+    truth = choose_truth(fields) if example.ground_truth is None else example.ground_truth
     yield {"prompt": prompt} | ({} if truth is None else {"ground_truth": truth})
 
 

@@ -12,9 +12,10 @@ from typing import Any
 
 from ..records import Content, Message, Row
 from .columns import as_list, as_number, as_object, as_segments, as_text, unpacked
-from .errors import MAX_TURNS, TOO_MANY_TURNS, CountingError, Dropped, RowError
+from .errors import MAX_TURNS, TOO_MANY_TURNS, AmbiguityError, Dropped, RowError
 from .examples import Example, Side, is_rendered
 from .messages import GAP, as_content, as_messages, as_role, as_turns, split_last_answer, turn
+from .truth import Candidate, disagreement
 
 _NO_INPUT = re.compile(r"\s*<no[ _]?input>\s*", re.IGNORECASE)  # left in by the prompt that generated Alpaca
 _LABELS = (r"\({}\)", r"(?<![A-Za-z]){} ?\)", r"(?<![A-Za-z]){} ?[.．:：、]")
@@ -183,11 +184,33 @@ def with_options(fields: Row) -> Row:
 
 def read_multiple_choice(fields: Row, *, chat: bool = False) -> Iterator[Example]:
     options, field = _options(fields["choices"]), "prompt" if "prompt" in fields else "question"
-    keys = (key for key in ("right_choice", "ground_truth", "response", "label", "spare_truth") if key in fields)
-    letter = next(filter(None, (_letters(fields[key], options, key) for key in keys)), None)
+    letter = _right_letters(fields, options)
     worded = fields.get("response") if isinstance(fields.get("response"), str) else None
     answer = answer_of(worded, "response") if worded and not _letters(worded, options, "response") else letter
     yield Example(question_of(fields), answer, chat=chat or field == "question", ground_truth=letter)
+
+
+def _right_letters(fields: Row, options: dict[str, Any]) -> str | None:
+    """The letters of the right options. Columns that name different options are an error."""
+    truths: list[Candidate] = fields.get("truths", [])
+    keys = [key for key in ("right_choice", "ground_truth", "response", "label") if key in fields]
+    sources = [truth for truth in truths if truth.is_named]
+    sources += [Candidate(key, fields[key]) for key in keys] + truths
+    for source in sources:
+        if letters := _letters(source.value, options, source.column):
+            break
+    else:
+        return None
+    right_text = dict(zip(LETTERS, map(str, options.values()), strict=False)).get(letters)
+    for rival in truths:
+        try:
+            rival_letters = _letters(rival.value, options, rival.column)
+        except RowError:
+            continue
+        if rival_letters not in (None, letters) and str(rival.value) != right_text:
+            column = fields["column_names"].get(source.column, source.column)
+            raise disagreement(source._replace(column=column), rival, "ground_truth")
+    return letters
 
 
 def _options(value: object) -> dict[str, Any]:
@@ -242,7 +265,7 @@ def _letter(answer: object, options: dict[str, Any], field: str) -> str | None:
     if re.fullmatch("[0-9]{1,2}", word) and (int(word) < len(options) or not indices):
         indices = {int(word)} if int(word) in indices else indices | {int(word)}
         if len(indices) > 1 or int(word) >= len(options):
-            kind = CountingError if int(word) == len(options) else RowError
+            kind = AmbiguityError if int(word) == len(options) else RowError
             raise kind(f"is {answer!r}, which does not name one option, counting from 0; give its letter", field)
     return LETTERS[min(indices)] if indices else None
 

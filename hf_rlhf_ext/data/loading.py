@@ -1,11 +1,13 @@
 """`load_rows`: any mix of sources as one dataset."""
 
 import hashlib
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from numbers import Real
 from typing import Any
 
@@ -15,19 +17,24 @@ from datasets import Dataset, DatasetDict
 from ..records import Row
 from ..terminal import get_logger
 from .columns import KNOWN, Overrides, as_number, column_key, own_names
-from .detection import KINDS, Detector, gathered, unread_columns
-from .errors import MAX_REPEATED, CountingError, DataError, Dropped, RowError, counted
-from .examples import NUMERIC_COLUMNS, as_conversational, other_columns, rows_of
-from .instructions import Forest, has_options
+from .detection import KINDS, Detector, gathered
+from .errors import MAX_REPEATED, AmbiguityError, DataError, Dropped, RowError, counted
+from .examples import NUMERIC_COLUMNS, Example, as_conversational, other_columns, rows_of
+from .instructions import Forest
 from .sources import Source, open_source, parse_sources, split_slice
 from .storage import RowStore
 from .streams import Record
+from .unread import UnreadColumnFinder
+from .vendors import unnest_request
 
 logger = get_logger(__name__)
 
 _SAMPLE_RECORDS, _SAMPLE_CHARACTERS = 200, 2**25
 _UNREAD = "it is read as {}, which leaves {} out of the text; columns= can name a question, context, input or answer"
 _GLUED = "the completion follows the prompt with no space between; for questions and answers, pass as_chat=True"
+_SKIP_ADVICE = 'Fix the row, or pass on_error="skip" to leave such rows out.'
+_COMMAND_LINE_ADVICE = 'On a command line, write the source as JSON: {"path": "FILE", "columns": {...}}.'
+_COMMON_FAULT_RATE = 0.05
 Ranges = Sequence[tuple[tuple[float, float], int]]
 
 
@@ -116,6 +123,10 @@ class SourceReport:
         doubts = [f"in {counted(count)} {doubt}" for doubt, count in self.doubts.items() if count]
         return [*dict.fromkeys(self.unread.values()), *doubts]
 
+    def name_unread(self, columns: list[str], format_name: str) -> None:
+        if new := [column for column in columns if column not in self.unread]:
+            self.unread |= dict.fromkeys(new, _UNREAD.format(format_name, ", ".join(map(repr, new))))
+
     def tell(self) -> None:
         for reason, count in self.dropped.items():
             logger.warning("%s: dropped %s (%s).", self.name, counted(count), reason)
@@ -158,6 +169,7 @@ class Converter:
     def _convert_part(
         self, part: str, records: Iterator[Record], columns: Overrides, forest: Forest, report: SourceReport
     ) -> None:
+        records = ((where, x if isinstance(x, RowError) else unnest_request(x)) for where, x in records)
         sample: list[Record] = []
         size = 0
         while size < _SAMPLE_CHARACTERS and len(sample) < _SAMPLE_RECORDS and (item := next(records, None)):
@@ -165,68 +177,105 @@ class Converter:
             size += len(str(item))
         whole = [(where, record) for where, record in sample if not isinstance(record, RowError)]
         if not sample:
-            self._leave_out(RowError("the data is empty, with no rows"), part, {}, report, fixable=False)
+            self._leave_out(RowError("the data is empty, with no rows"), part, {}, report, advice="")
             return
         if not whole:
             raise DataError(f"{part}, {sample[0][0]}: {sample[0][1]}. None of its first rows can be read.")
         if isinstance(sample[0][1], RowError) and not self.skip_errors:  # likelier the cause than the columns are
             self._leave_out(sample[0][1], f"{part}, {sample[0][0]}", {}, report)
         detector = Detector([record for _, record in whole], self.kind, columns, f"{part}, {whole[0][0]}")
-        shapes: set[tuple[str, ...]] = set()
-        for index, (where, record) in enumerate(chain(sample, records)):
+        unread = UnreadColumnFinder(self.kind, columns, _SAMPLE_RECORDS)
+        remaining = chain(sample, records)
+        for index, (where, record) in enumerate(remaining):
             names: Mapping[str, str] = {}
             try:
                 if isinstance(record, RowError):
                     raise record
                 fields, naming = detector.fields(record)
                 names = naming.fields
-                format = detector.format_of(fields, naming)
+                format = detector.format_of(record, fields, naming)
                 report.formats[format.name] += 1
                 if format.read is gathered:
                     forest.add(fields, f"{part}, {where}")
                 others = other_columns(record, fields, naming, format, self.kind)
-                for example in format.read(fields):
-                    self._add(rows_of(example, fields, self.kind, self.as_chat, report.doubts), others, report)
-                    filled = tuple(
-                        name for name, value in record.items() if isinstance(value, str | list | dict) and value
-                    )
-                    if index < _SAMPLE_RECORDS or filled not in shapes:
-                        shapes.add(filled)
-                        rewritten = [*naming.contexts, names.get("choices") if has_options(fields) else None]
-                        open_ = {
-                            name: record[name]
-                            for name in filled
-                            if name not in rewritten and columns.get(column_key(name), name)
-                        }
-                        unread = unread_columns(open_, example, self.kind, names.values())
-                        unread = [name for name in unread if name not in report.unread]
-                        report.unread |= dict.fromkeys(
-                            unread, _UNREAD.format(format.name, ", ".join(map(repr, unread)))
-                        )
-            except (Dropped, RowError) as error:
-                self._leave_out(error, f"{part}, {where}", names, report)
+                examples = list(format.read(fields))
+                if self._add(self._rows(examples, fields, report), others, report):
+                    report.name_unread(unread.in_record(index, record, fields, naming, format, examples), format.name)
+            except Dropped as reason:
+                report.dropped[str(reason)] += 1
+            except RowError as error:
+                advice = _SKIP_ADVICE
+                if not self.skip_errors and error is not record:
+                    advice = self._advice(error, remaining, detector)
+                self._leave_out(error, f"{part}, {where}", names, report, advice=advice)
+        report.name_unread(unread.in_file(), detector.main.name)
 
-    def _add(self, rows: Iterable[Row], others: Row, report: SourceReport) -> None:
+    def _rows(self, examples: list[Example], fields: Row, report: SourceReport) -> list[Row]:
+        """The rows of one record. An answer that is in several of its pairs gives its row once."""
+        rows: list[Row] = []
+        for example in examples:
+            try:
+                for row in rows_of(example, fields, self.kind, self.as_chat, report.doubts):
+                    if example.rejected is None or row not in rows:
+                        rows.append(row)
+            except Dropped as reason:
+                report.dropped[str(reason)] += 1
+        return rows
+
+    def _advice(self, error: RowError, following: Iterator[Record], detector: Detector) -> str:
+        """Skipping suits a stray fault. A fault that many rows share may be what marks one class of rows."""
+        alike = total = 1
+        with suppress(DataError):
+            for _, record in islice(following, _SAMPLE_RECORDS - 1):
+                total += 1
+                if not isinstance(record, RowError):
+                    alike += _fault_kind(self._fault_in(record, detector)) == _fault_kind(error)
+        if alike < max(2, _COMMON_FAULT_RATE * total):
+            return _SKIP_ADVICE
+        return (
+            f"This fault is in {alike} of the {total} rows from this one on, so leaving them out could lose a whole "
+            "class of rows. Fix the rows, or name other columns with columns=."
+        )
+
+    def _fault_in(self, record: Row, detector: Detector) -> RowError | None:
+        try:
+            fields, naming = detector.fields(record)
+            examples = list(detector.format_of(record, fields, naming).read(fields))
+            self._rows(examples, fields, SourceReport(""))
+        except Dropped:
+            return None
+        except RowError as error:
+            return error
+        return None
+
+    def _add(self, rows: Iterable[Row], others: Row, report: SourceReport) -> int:
+        before = report.rows
         for row in rows:
             self.store.add(row | {name: value for name, value in others.items() if name not in row} if others else row)
             report.rows += 1
             if "prompt" in row:
                 self.prompt_types.add(type(row["prompt"]))
                 report.doubts[_GLUED] += self.as_chat is None and _is_glued(row)
+        return report.rows - before
 
     def _leave_out(
-        self, error: Exception, where: str, names: Mapping[str, str], report: SourceReport, *, fixable: bool = True
+        self, error: Exception, where: str, names: Mapping[str, str], report: SourceReport, advice: str = _SKIP_ADVICE
     ) -> None:
         if not isinstance(error, RowError):
             report.dropped[str(error)] += 1
             return
         cause = f'"{names.get(error.field, error.field)}" {error.cause}' if error.field else error.cause
-        fixable &= not isinstance(error, CountingError)
-        if not self.skip_errors or isinstance(error, CountingError):
-            advice = '\nFix the row, or pass on_error="skip" to leave such rows out.' if fixable else ""
-            raise DataError(f"{where}: {cause}.{advice}") from None
+        if isinstance(error, AmbiguityError):
+            advice = _COMMAND_LINE_ADVICE if "columns=" in cause else ""
+        if not self.skip_errors or isinstance(error, AmbiguityError):
+            raise DataError(f"{where}: {cause}.\n{advice}".rstrip()) from None
         report.skipped += 1
         report.first_fault = report.first_fault or f"{where}: {cause}"
+
+
+def _fault_kind(error: RowError | None) -> tuple[str | None, str] | None:
+    """What two errors share if they differ only in the values that they quote."""
+    return None if error is None else (error.field, re.sub(r"\d+|'[^']*'", "", error.cause))
 
 
 def _is_glued(row: Row) -> bool:

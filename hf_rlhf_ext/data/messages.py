@@ -5,17 +5,18 @@ import re
 from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
-from itertools import groupby
 from typing import Any
 
 from ..records import Content, Message, TextWithSpans
-from .columns import as_list, as_object, unpacked
+from .columns import unpacked
 from .errors import RowError, wrong_type
+from .tool_results import order_results
+from .vendors import ROLE_KEYS, first_value, is_message, system_parts, to_openai_messages, to_openai_tools
 
 _ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human", "prompter"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "chatgpt", "bing", "bard", "bot", "model", "ai"], "assistant"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "bing", "bard", "bot", "chatbot", "model", "ai"], "assistant"),
     **dict.fromkeys(["function_call", "tool_call"], "assistant"),
     **dict.fromkeys(["tool", "observation", "function", "function_response", "tool_response", "ipython"], "tool"),
 }
@@ -25,8 +26,8 @@ _KEPT_KEYS = ("name", "tool_call_id", "reasoning_content", "thinking", "weight")
 _LOSS_KEYS = ("loss", "loss_weight", "train", "training")
 # A list of messages that was saved as text, as in a table's cell.
 _SPELLED_OUT = re.compile(
-    r"""\s*\[\s*\{\s*(?=["'](role|content|from|value)["']\s*:)"""
-    r""".*?["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""",
+    r"""\s*\[\s*\[?\s*\{\s*(?=["'](role|content|from|value|parts)["']\s*:)"""
+    r""".*?["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt|model)["']""",
     re.DOTALL,
 )
 GAP = "\n\n"
@@ -56,7 +57,7 @@ def as_content(value: object, field: str) -> Content:
     """Text as it is, or messages."""
     if isinstance(value, str) and not _SPELLED_OUT.match(value):
         return value
-    if isinstance(value, dict) and ("role" in value or "from" in value):
+    if is_message(value):
         value = [value]
     if not isinstance(value, str | list | tuple):
         raise wrong_type(field, value, "text or a list of messages")
@@ -68,18 +69,20 @@ def as_messages(value: object, field: str) -> list[Message]:
     if not isinstance(items, list | tuple) or not items:
         raise wrong_type(field, items, "a list of messages")
     items = items[0] if len(items) == 1 and isinstance(items[0], list) and items[0] else items  # a batch of one chat
-    return _in_order_of_calls([_message(message, field) for item in items for message in _exchange(item) or [item]])
+    messages = []
+    for item in items:
+        if not isinstance(item, dict):
+            raise RowError(f"holds {item!r:.40}; expected messages, each with a role and content", field)
+        messages += [_message(message, field) for message in _exchange(item) or to_openai_messages(item)]
+    return order_results(messages)
 
 
-def _in_order_of_calls(messages: list[Message]) -> list[Message]:
-    """Many templates write no ids, and there a result answers the call that has its place."""
-    ordered: list[Message] = []
-    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
-        own, ids = list(run), [call.get("id") for message in ordered[-1:] for call in message.get("tool_calls", ())]
-        if are_results and all(result.get("tool_call_id") in ids for result in own):
-            own.sort(key=lambda result: ids.index(result.get("tool_call_id")))
-        ordered += own
-    return ordered
+def as_system_text(value: object) -> str:
+    """The text of a `system` column."""
+    content = system_parts(value)
+    if not isinstance(content, str | list | dict):
+        raise wrong_type("system", content, "text")
+    return _text(content, "system", "system")
 
 
 def as_role(name: object, field: str) -> str:
@@ -91,11 +94,7 @@ def as_role(name: object, field: str) -> str:
 
 def as_tools(value: object) -> list[dict[str, Any]] | None:
     """Tool schemas, each wrapped as `{"type": "function", "function": ...}`; None where there are none."""
-    value = unpacked(value, "tools")
-    if not value:
-        return None
-    tools = [as_object(tool, "tools") for tool in as_list([value] if isinstance(value, dict) else value, "tools")]
-    return [{"type": "function", "function": tool} if "name" in tool and "type" not in tool else tool for tool in tools]
+    return to_openai_tools(value) or None
 
 
 def reasoning_of(message: Message) -> str:
@@ -114,7 +113,7 @@ def split_last_answer(messages: list[Message]) -> tuple[list[Message], list[Mess
 
 def _exchange(item: object) -> list[Message] | None:
     """The turns of an item that holds a question with its answer, as in Firefly's and XTuner's files."""
-    if isinstance(item, dict) and "role" not in item and "from" not in item:
+    if isinstance(item, dict) and not is_message(item):
         for asks, answers in _EXCHANGES:
             if asks in item and answers in item:
                 opening = [turn("system", item["system"])] if item.get("system") else []
@@ -122,14 +121,12 @@ def _exchange(item: object) -> list[Message] | None:
     return None
 
 
-def _message(item: object, field: str) -> Message:
-    if not isinstance(item, dict):
-        raise RowError(f"holds {item!r:.40}; expected messages, each with a role and content", field)
-    name = item.get("role") or item.get("from")
+def _message(item: Message, field: str) -> Message:
+    name = next((item[key] for key in ROLE_KEYS if item.get(key)), None)
     if name is None:
         raise RowError(f"has a message with no role; its keys are {', '.join(map(str, item))[:80]}", field)
     role = as_role(name, field)
-    content = next((item[key] for key in ("content", "value", "text") if item.get(key) is not None), None)
+    content = first_value(item, "content", "value", "text", "message")
     calls = item.get("tool_calls") or item.get("function_call") or item.get("function_calls")
     if str(name).strip().lower().endswith("_call"):
         content, calls = None, content
@@ -165,16 +162,26 @@ def _text(content: object, role: str, field: str) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     parts = [content] if isinstance(content, dict) else content
-    if isinstance(parts, list):
+    if isinstance(parts, list) and not (role == "tool" and any(map(_is_data, parts))):
         texts = [[*_parts([part], "text"), part.get("text")][0] if isinstance(part, dict) else part for part in parts]
         if all(isinstance(text, str) for text in texts):
             return "".join(map(str, texts))
     if role == "tool":
         return json.dumps(content, ensure_ascii=False, default=str)
     if isinstance(parts, list):
-        types = [part.get("type") for part in parts if isinstance(part, dict) and part.get("text") is None]
+        types = [_part_type(part) for part in parts if isinstance(part, dict) and part.get("text") is None]
         raise RowError(f"has content parts that are not text ({types!r:.60}); only text can be trained on", field)
     raise RowError(f"has a message from {role} whose content is {content!r:.40}; expected text", field)
+
+
+def _is_data(part: object) -> bool:
+    """Whether a tool returned an object that has more to say than its `text`, and so is no content part."""
+    return isinstance(part, dict) and part.get("type") is None and sum(x is not None for x in part.values()) > 1
+
+
+def _part_type(part: dict[str, Any]) -> object:
+    """Bedrock and Gemini name a part's type by its key."""
+    return part.get("type") or next((key for key, value in part.items() if value is not None), None)
 
 
 def _call(call: Any, field: str) -> dict[str, Any]:

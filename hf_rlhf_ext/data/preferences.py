@@ -1,14 +1,17 @@
 """Pairs: TRL's explicit and implicit prompts, HH transcripts, ShareGPT pairs, whole texts, verdicts and scores."""
 
+import hashlib
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 from ..records import Content, Row
 from .columns import as_list, as_number, as_object
-from .errors import CountingError, Dropped, RowError
+from .errors import Dropped, RowError
 from .examples import CUE, Example, Side, is_rendered, is_transcript, split_pair
 from .instructions import question_of, with_opening
 from .messages import as_content, as_messages, as_turns, split_last_answer
+from .verdicts import score_answers
 
 _SIDES = ("chosen", "rejected")
 _LISTS = ("responses", "completions", "response")
@@ -31,16 +34,49 @@ def are_dialogues(fields: Row) -> bool:
     return all(not isinstance(fields[side], str) or CUE in fields[side] for side in _SIDES)
 
 
+def are_conversations(first: str, second: str, fields: Row) -> bool:
+    """Whether two answers are whole conversations, which hold their prompt, as in Chatbot Arena's files."""
+    return all(isinstance(as_content(fields[name], name), list) for name in (first, second))
+
+
 def read_whole_texts(fields: Row) -> Iterator[Example]:
     yield _example(fields, fields.get("prompt"), whole=True)
 
 
 def read_pair(fields: Row) -> Iterator[Example]:
+    """Each side is one answer, or a list of whole answers."""
+    if not any(_is_list_of_answers(fields.get(side)) for side in _SIDES):
+        yield _read_one_pair(fields)
+        return
+    if "rejected" not in fields:
+        yield from (_read_one_pair(fields | {"chosen": answer}) for answer in fields["chosen"])
+        return
+    chosen, rejected = (fields[side] if _is_list_of_answers(fields[side]) else [fields[side]] for side in _SIDES)
+    if len(chosen) > 1 and len(rejected) > 1 and chosen[0] == rejected[0]:
+        raise RowError(
+            "starts with the same item as the rejected side, so its items may be the turns or the steps of one answer, "
+            "and not whole answers. Write each side as text or as messages",
+            "chosen",
+        )
+    # Lists of one length are matched item by item, as RM-Bench matches answers of one style.
+    pairs = list(zip(chosen, rejected, strict=True) if len(chosen) == len(rejected) else product(chosen, rejected))
+    for better, worse in pairs:
+        example = _read_one_pair(fields | {"chosen": better, "rejected": worse})
+        if len(pairs) > 1 and "split_group" not in fields:  # the pairs of one prompt must not be split apart
+            example.group = hashlib.sha256(ascii(example.prompt).encode()).hexdigest()[:16]
+        yield example
+
+
+def _is_list_of_answers(side: object) -> bool:
+    return isinstance(side, list) and bool(side) and all(isinstance(answer, str | list) for answer in side)
+
+
+def _read_one_pair(fields: Row) -> Example:
     prompt = _prompt_of(fields)
     if fields.get("prompt") == "" and not prompt and not ("rejected" in fields and are_dialogues(fields)):
         raise Dropped("the prompt is empty")
     whole = is_transcript(prompt) or is_rendered(prompt) if prompt else "chosen_prompt" not in fields
-    yield _example(fields, prompt, whole=whole)
+    return _example(fields, prompt, whole=whole)
 
 
 def read_rejected_answer(fields: Row) -> Iterator[Example]:
@@ -52,28 +88,23 @@ def read_rejected_answer(fields: Row) -> Iterator[Example]:
 
 
 def read_verdict(first: str, second: str, verdict: str, fields: Row) -> Iterator[Example]:
-    """SHP's `labels` is 1 where the first wins, HelpSteer's `overall_preference` is negative; the others name it."""
-    if verdict == "overall_preference":
-        scores = [0, as_number(fields[verdict], verdict)]
-    else:
-        word = str(fields[verdict]).strip().lower().removesuffix(".0").rpartition("_")[2]
-        names = ("1", "0") if verdict == "labels" else (first[-1], second[-1])
-        if word not in names and word.isdigit():
-            raise CountingError(
-                f"is {word}, where {names[0]} and {names[1]} stand for the two answers. Which way do the labels count? "
-                'If from 1, pass columns={"response_1": ..., "response_2": ..., "better_response_id": ...}; if from '
-                '0, name "response_0" and "response_1"',
-                verdict,
-            )
-        if word not in names and not word.startswith(("tie", "both")):
-            raise RowError(f"is {fields[verdict]!r:.40}; expected {names[0]}, {names[1]} or tie", verdict)
-        scores = [word == name for name in names]
+    scores = score_answers(fields[verdict], verdict, (first[-1], second[-1]))
+    yield from _best_and_worst(fields, [fields[first], fields[second]], list(scores))
+
+
+def read_two_scores(first: str, second: str, fields: Row) -> Iterator[Example]:
+    scores = [as_number(fields[name], name) for name in ("first_score", "second_score")]
     yield from _best_and_worst(fields, [fields[first], fields[second]], scores)
 
 
 def has_scored_answers(fields: Row) -> bool:
     items = next(fields[name] for name in _LISTS if name in fields)
     return "scores" in fields or any(f"{key}{quote}:" in str(items) for key in _SCORE_KEYS for quote in "'\"")
+
+
+def has_only_scored_answers(fields: Row) -> bool:
+    """Whether the scored answers are all that there is to imitate."""
+    return fields.keys().isdisjoint(("response", "completion", "chosen")) and has_scored_answers(fields)
 
 
 def read_scored_answers(fields: Row) -> Iterator[Example]:

@@ -27,11 +27,12 @@ from .errors import (
     counted,
     wrong_type,
 )
-from .streams import File, Record, fatal, numbered_lines
+from .json_layouts import find_records
+from .streams import File, Record, TableRow, fatal, numbered_lines
+from .vendors import is_message
 
 logger = get_logger(__name__)
 
-_WRAPPERS = ("data", "rows", "records", "examples", "items", "samples", "dataset", "train", "prompts")
 _SPACE = re.compile(r"[\s\ufeff]*")
 _WINDOW = 2**20
 _SAMPLE_ROWS = 50
@@ -42,14 +43,16 @@ _TOTAL = re.compile(r"(grand |sub-?)?totals?( *:.*| *\(.*\))?|sum:?", re.IGNOREC
 _PROSE = re.compile(r"[.?!。？！]\s*$|(\S+\s+){4}\S|.{60}|^\s*[\d.]+\s*$")
 
 
-def read_json(file: File) -> Iterator[Record]:
+def read_json(file: File, known: Collection[str]) -> Iterator[Record]:
     with file.text() as stream:
         opening = [line for _, line in islice(_filled_lines(stream), 2)]
     with file.text() as stream:
         lines = ((f"line {n}", _parse(line) if isinstance(line, str) else line) for n, line in _filled_lines(stream))
         values = lines if _is_json_lines(opening) else _Document(file, stream).values()
         first = list(islice(values, 2))
-        for where, value in _unwrapped(*first[0]) if len(first) == 1 else chain(first, values):
+        only = first[0][1] if len(first) == 1 else None
+        inside = find_records(only, file, known) if isinstance(only, dict) else None
+        for where, value in chain(first, values) if inside is None else inside:
             yield where, _columns(value)
 
 
@@ -96,20 +99,12 @@ def _parse(line: str) -> Any:
     return RowError(TOO_DEEP) if line.count("[") + line.count("{") > MAX_NESTING and is_too_deep(value) else value
 
 
-def _unwrapped(where: str, value: Any) -> list[Record]:
-    """The rows of a file that is one object, such as `{"version": 1, "data": [...]}`."""
-    keys = [key for key in _WRAPPERS if isinstance(value, dict) and isinstance(value.get(key), list)]
-    if len(keys) != 1 or {"prompt", "instruction", "question", "text", "messages", "columns"} & value.keys():
-        return [(where, value)]
-    return [(f'item {number} of "{keys[0]}"', item) for number, item in enumerate(value[keys[0]], 1)]
-
-
 def _columns(value: object) -> Any:
     if isinstance(value, dict | RowError):
         return value
     if isinstance(value, str):
         return {"text": value}
-    if isinstance(value, list) and value and isinstance(value[0], dict) and {"role", "from"} & value[0].keys():
+    if isinstance(value, list) and value and is_message(value[0]):
         return {"messages": value}
     return RowError(f"the row {wrong_type('', value, 'an object').cause}")
 
@@ -209,7 +204,10 @@ def read_table(file: File, known: Collection[str]) -> Iterator[Record]:
             cause = f"the row has {counted(len(cells), 'cell')} and the header {len(names)}"
             yield f"line {line}", RowError(f"{cause}; text with a {layout.delimiter!r} or a line break needs quotes")
         else:
-            yield f"line {line}", {name: cell or None for name, cell in zip(names, cells, strict=False) if name}
+            yield (
+                f"line {line}",
+                TableRow((name, cell or None) for name, cell in zip(names, cells, strict=False) if name),
+            )
     if _TOTAL.fullmatch(label := next(filter(None, map(str.strip, cells)), "")):
         logger.warning(
             "%s, line %d starts with %r, and is read as data. If it is a sum, delete it.", file.name, line, label
@@ -272,10 +270,10 @@ def _layout(file: File, delimiter: str, known: Collection[str]) -> _Layout:
 def _dialect(file: File, layout: _Layout) -> dict[str, Any]:
     dialect: dict[str, Any] = {"delimiter": layout.delimiter}
     header, *body = layout.sample[layout.header :]
-    if _is_spaced(header):
+    if _is_spaced(header, layout.delimiter):
         # A space after every delimiter is layout, except that raw completions often do start with one.
         answers = {column_key(name) for name in header[1:]} <= {"completion", "chosen", "rejected"}
-        spaced = not answers and any(map(_is_spaced, body))
+        spaced = not answers and any(_is_spaced(cells, layout.delimiter) for cells in body)
         dialect["skipinitialspace"] = spaced or any(cell.startswith(' "') for cells in body for cell in cells[1:])
     if layout.delimiter == "\t":  # many programs write TSV with no quoting, so that quotes are text
         with suppress(DataError):
@@ -298,8 +296,10 @@ def _unescaped(cell: str) -> str:
     return cell[1:-1].replace('\\"', '"') if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell
 
 
-def _is_spaced(cells: list[str]) -> bool:
-    return len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+def _is_spaced(cells: list[str], delimiter: str) -> bool:
+    """A cell that needed quotes may lack the space, since a quote must open its cell."""
+    unquoted = [cell for cell in cells[1:] if cell.startswith(" ") or {delimiter, '"', "\n"}.isdisjoint(cell)]
+    return bool(unquoted) and all(cell.startswith(" ") for cell in unquoted)
 
 
 def _names(file: File, line: int, header: list[str], layout: _Layout) -> list[str]:

@@ -29,14 +29,14 @@ from ..terminal import get_logger
 from .columns import Overrides, column_key
 from .errors import MAX_LINE, TOO_LONG, DataError, RowError, counted
 from .readers import is_json_object, read_json, read_table
-from .streams import File, Record, numbered_lines
+from .streams import SPLIT_WORDS, File, Record, numbered_lines
+from .vendors import TOOL_COLUMNS
 
 logger = get_logger(__name__)
 
 _MOST_STREAMED = 100_000
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SPLIT = re.compile(r"([\w.-]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
-_SPLIT_WORDS = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test|testing|eval"}
 _METADATA = ("dataset_info.json", "dataset_infos.json", "readme.txt", "license.txt", "requirements.txt")
 _TIMEOUT_SECONDS = 5
 
@@ -47,7 +47,8 @@ _JSON = ("json", "jsonl", "ndjson")
 _TABLES = ("csv", "tsv", "tab")
 _TEXT = ("txt", "text")
 SUFFIXES = (*_JSON, *_TABLES, *_TEXT, "xlsx", "parquet", "pq", "arrow")
-_OPEN_OBJECTS = ("tool_calls", "function_call", "tools", "functions")
+_OPEN_OBJECTS = {*TOOL_COLUMNS, "tool_calls", "function_call", "function_response"}
+_OPEN_OBJECTS |= {"tooluse", "toolresult", "functioncall", "functionresponse"}
 _FEW_ROWS = 8  # at a time, as each may be near the limit
 
 _REFUSED = {
@@ -101,6 +102,7 @@ def open_source(source: Source, known: Collection[str]) -> tuple[list[Part], str
             data = datasets.load_from_disk(data)
         elif files := [File(filesystem, path, name)] if filesystem.isfile(path) else _files(filesystem, path, source):
             given: dict[str, Any] = {"encoding": source.encoding, "delimiter": source.delimiter}
+            given["split"] = _split_parts(source.split)[0]
             return [(file.name, read_file(replace(file, **given), known)) for file in files], source.split
         elif _HUB_ID.fullmatch(data) and File(filesystem, path, name).suffix not in SUFFIXES:
             return [(name, _records(load_from_hub(data, source.name, source.split)))], None
@@ -190,9 +192,9 @@ def _of_split(files: dict[str, File], source: Source) -> list[File]:
         return [name for name in files if re.search(rf"(?<![a-z])({words})(?![a-z])", name.lower())]
 
     split = _split_parts(source.split)[0]
-    names = named(_SPLIT_WORDS.get(split, re.escape(split.lower())))
+    names = named(SPLIT_WORDS.get(split, re.escape(split.lower())))
     if not names and split == "train":
-        names = sorted(files.keys() - set(named("|".join(_SPLIT_WORDS.values()))))
+        names = sorted(files.keys() - set(named("|".join(SPLIT_WORDS.values()))))
     if source.name:
         names = [name for name in names if source.name in name.split("/")]
     if not names:
@@ -280,11 +282,11 @@ def _reader(file: File, known: Collection[str]) -> Iterator[Record]:
     if head.startswith((b"PAR1", b"ARROW1")) or (head and file.suffix in ("parquet", "pq", "arrow")):
         return _read_arrow(file, head)
     if file.suffix in _JSON:
-        return read_json(file)
+        return read_json(file, known)
     with file.text() as stream:
         first = next((line.strip() for _, line in numbered_lines(stream) if isinstance(line, str) and line.strip()), "")
     if is_json_object(first) or first in ("[", "{") or first.startswith('[{"'):
-        return read_json(file)
+        return read_json(file, known)
     cells = first.split("\t")
     if (
         file.delimiter
@@ -343,14 +345,16 @@ def _read_arrow(file: File, head: bytes) -> Iterator[Record]:
 
 def _needs_decoding(field: pa.Field) -> bool:
     inner = map(field.type.field, range(field.type.num_fields))
-    return isinstance(field.type, pa.JsonType) or field.name in _OPEN_OBJECTS or any(map(_needs_decoding, inner))
+    is_open = column_key(field.name) in _OPEN_OBJECTS or field.name == "input"
+    return isinstance(field.type, pa.JsonType) or is_open or any(map(_needs_decoding, inner))
 
 
 def _decoded(value: Any, field: pa.Field, is_open: bool = False) -> Any:
     """With JSON columns parsed, and tool calls rid of the nulls that Arrow gives them for other rows' keys."""
-    kind, is_open = field.type, is_open or field.name in _OPEN_OBJECTS
+    kind, is_open = field.type, is_open or column_key(field.name) in _OPEN_OBJECTS
     if value is not None and isinstance(kind, pa.JsonType):
         return json.loads(value)
     if isinstance(value, dict) and pa.types.is_struct(kind):
+        is_open = is_open or value.get("type") == "tool_use"  # Anthropic's call, whose arguments are its `input`
         return {key: _decoded(x, kind.field(key), is_open) for key, x in value.items() if x is not None or not is_open}
     return [_decoded(item, kind.field(0), is_open) for item in value] if isinstance(value, list) else value

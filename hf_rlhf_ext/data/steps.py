@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..records import Row
-from .columns import as_list, as_number, as_object, as_spans, as_step_labels, as_text
-from .errors import CountingError, Dropped, RowError
+from .columns import as_list, as_number, as_object, as_spans, as_step_labels, as_text, is_null
+from .errors import AmbiguityError, Dropped, RowError
 from .examples import Example
 from .instructions import question_of
 
@@ -22,28 +22,37 @@ def has_spans(fields: Row) -> bool:
 
 def read_spans(fields: Row) -> Iterator[Example]:
     field, own = (next(name for name in names.split("|") if name in fields) for names in (MARKED, SPANS))
-    text, is_asked = as_text(fields[field], field), any(fields.get(name) for name in ("prompt", "question"))
+    text, is_asked = as_text(fields[field], field), any(fields.get(name) for name in ("prompt", "question", "input"))
     prompt, is_question = question_of(fields) if is_asked else "", is_asked and "prompt" not in fields
     yield Example(prompt, text, chat=is_question, spans=as_spans(fields[own], text))
 
 
 def read_labelled_steps(fields: Row) -> Iterator[Example]:
-    steps = _steps(fields)
-    yield Example(question_of(fields), steps=steps, step_labels=as_step_labels(fields["labels"], len(steps)))
+    yield _judged_steps(fields, "labels")
+
+
+def _judged_steps(fields: Row, field: str) -> Example:
+    """The steps that have a label. Many files stop judging a solution at its first wrong step."""
+    steps, labels = _steps(fields), as_list(fields[field], field)
+    has_label_for_each = len(labels) == len(steps)
+    while len(labels) > 1 and is_null(labels[-1]):
+        labels.pop()
+    if has_label_for_each or not as_number(labels[-1], field):
+        steps = steps[: len(labels)]
+    return Example(question_of(fields), steps=steps, step_labels=as_step_labels(labels, len(steps), field))
 
 
 def read_processbench(fields: Row) -> Iterator[Example]:
     steps = _steps(fields)
     if str(fields["label"]).lstrip().startswith("["):
-        yield Example(
-            question_of(fields), steps=steps, step_labels=as_step_labels(fields["label"], len(steps), "label")
-        )
+        yield _judged_steps(fields, "label")
         return
     wrong = as_number(fields["label"], "label")
     if isinstance(wrong, bool) or wrong not in range(-1, len(steps)):
-        raise (CountingError if wrong == len(steps) else RowError)(
-            f"is {wrong}; expected -1 or the index of the first wrong step of {len(steps)}", "label"
-        )
+        cause = f"is {wrong}; expected -1 or the index of the first wrong step of {len(steps)}"
+        if wrong == len(steps) and not isinstance(wrong, bool):
+            raise AmbiguityError(f'{cause}. If the file counts from 1, pass columns={{"mistake_number": ...}}', "label")
+        raise RowError(cause, "label")
     steps = steps if wrong == -1 else steps[: int(wrong) + 1]  # nobody judged the steps after it
     yield Example(question_of(fields), steps=steps, step_labels=[index != wrong for index in range(len(steps))])
 

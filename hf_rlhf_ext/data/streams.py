@@ -21,6 +21,9 @@ logger = get_logger(__name__)
 Record = tuple[str, Any]
 """Where a record stands (`line 3`), and its columns, or the `RowError` that reading it gave."""
 
+SPLIT_WORDS = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test|testing|eval"}
+"""For each split, a pattern of the words that name it."""
+
 _CHUNK = 2**16
 _ENCODINGS = [
     "utf-8",
@@ -36,6 +39,10 @@ _ENCODINGS = [
 ]
 
 
+class TableRow(dict[str, str | None]):
+    """A record from a table. All its cells are text, so a cell that looks like a list may or may not be one."""
+
+
 @dataclass(frozen=True)
 class File:
     """A file on an fsspec file system, and the name that messages call it by."""
@@ -45,6 +52,7 @@ class File:
     name: str
     encoding: str | None = None
     delimiter: str | None = None
+    split: str = "train"  # for a JSON object that holds several
 
     @property
     def suffix(self) -> str:

@@ -21,6 +21,7 @@ from transformers import PreTrainedTokenizerBase
 from ..records import Message, TextWithSpans
 from .errors import MAX_TURNS, TOO_MANY_TURNS, RowError
 from .messages import GAP, calls_as_text, left_out, reasoning_of, tools_as_text, turn
+from .tool_results import link_results, one_call_per_turn
 
 _MARKER, _HIDDEN_TAG = "ZQX7MARK7XQZ", "ZQX7TAG7XQZ"
 _END_TOKEN = re.compile(r"\s*<[^<>\s]+>")
@@ -36,6 +37,7 @@ class ChatTemplate:
 
     def prompt(self, messages: list[Message], options: dict[str, Any]) -> str:
         """A last turn of the assistant's is left open, for the model to go on with."""
+        messages, _ = self._with_calls_apart(messages, ())
         messages, options = self._adapted(messages, options)
         is_open = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         return self._render(messages, options, add_generation_prompt=not is_open, continue_final_message=is_open)
@@ -44,6 +46,7 @@ class ChatTemplate:
         """The rendered chat, with the turns at `targets` marked, each through its end-of-turn token."""
         if len(messages) > MAX_TURNS and len(targets) > 1:  # each target takes a rendering of all before it
             raise RowError(TOO_MANY_TURNS)
+        messages, targets = self._with_calls_apart(messages, targets)
         adapted, options = self._adapted(messages, options)
         text, ranges, lost = self._render(adapted, options), [], set()
         if targets and not self._closer:
@@ -184,7 +187,33 @@ class ChatTemplate:
             self.tell(f"As {self.name} has no place for {part}, they are written {remedy}.")
         return part not in self._shown
 
+    @cached_property
+    def _drops_parallel_calls(self) -> bool:
+        """True for the templates that write only a turn's first call, and all results under its name, as GPT-OSS's."""
+        both = turn("assistant", "") | {"tool_calls": _call("f")["tool_calls"] + _call(_MARKER)["tool_calls"]}
+        text = self._attempt([_QUESTION, both], {})
+        return bool(text) and "tool calls" in self._shown and _MARKER not in text
+
+    @cached_property
+    def _takes_made_up_ids(self) -> bool:
+        """False where the template works without ids and would print ours, which the model would then learn."""
+        call = _call("f")
+        without_id = call | {"tool_calls": [{"type": "function", "function": call["tool_calls"][0]["function"]}]}
+        result = turn("tool", "R") | {"name": "f"}
+        prints_ids = "a" * 9 in self._attempt([_QUESTION, call, result | {"tool_call_id": "a" * 9}], {})
+        return not (prints_ids and self._attempt([_QUESTION, without_id, result], {}))
+
+    def _with_calls_apart(
+        self, messages: list[Message], targets: Collection[int]
+    ) -> tuple[list[Message], Collection[int]]:
+        if any(len(m.get("tool_calls") or ()) > 1 for m in messages) and self._drops_parallel_calls:
+            self.tell(f"As {self.name} writes one tool call in a turn, parallel calls are written one after another.")
+            return one_call_per_turn(messages, targets)
+        return messages, targets
+
     def _adapted(self, messages: list[Message], options: dict[str, Any]) -> tuple[list[Message], dict[str, Any]]:
+        if any("tool_calls" in m for m in messages):
+            messages = link_results(messages, add_ids=self._takes_made_up_ids)
         if options.get("tools") and self._lacks("tools", "into the system message"):
             messages, options = tools_as_text(messages, options["tools"]), options | {"tools": None}
         if any("tool_calls" in m for m in messages) and self._lacks("tool calls", "as JSON in the assistant's turn"):

@@ -147,6 +147,11 @@ def test_a_space_after_each_comma_is_not_data(tmp_path):
     assert list(load_rows(tmp_path / "a.csv", "prompt")["ground_truth"]) == ["So, there", "NA"]
 
 
+def test_a_space_after_each_comma_is_not_data_where_quoted_cells_have_none(tmp_path):
+    (tmp_path / "a.csv").write_text('question, answer, note\nWhy?, So,"a, b"\n')
+    assert list(load_rows(tmp_path / "a.csv", "prompt")["ground_truth"]) == ["So"]
+
+
 def test_a_text_file_gives_a_row_for_each_line_that_is_not_blank(tmp_path):
     (tmp_path / "a.txt").write_bytes("one, two\r\n\r\nthree\u2028four".encode())
     assert list(load_rows(tmp_path / "a.txt", "sft")["text"]) == ["one, two", "three\u2028four"]

@@ -14,11 +14,6 @@ TOOLS = json.dumps([{"type": "function", "function": {"name": "f"}}])
 STEPS = {"prompt": "Q", "completions": ["Step 1: a", "Step 2: b"], "labels": [True, False]}
 
 
-@pytest.fixture
-def load(tmp_path):
-    return lambda kind, *rows, **options: present(load_rows(write_jsonl(tmp_path / "a.jsonl", rows), kind, **options))
-
-
 def said(*turns):
     return [{"from": name, "value": value} for name, value in turns]
 

@@ -6,10 +6,9 @@ import pytest
 from datasets import Dataset
 from transformers import AutoModelForSequenceClassification
 
-from hf_rlhf_ext import load_rows
 from hf_rlhf_ext.rewards.reward_model import RewardModel
 from hf_rlhf_ext.scripting import reward_pairs
-from tests.rows import assistant, present, user, write_jsonl
+from tests.rows import assistant, user
 from tests.tiny import tiny_model
 from tests.unit.collators.test_every_template import TOOLS, with_template
 
@@ -21,11 +20,6 @@ ANSWERS = {
     "stepwise": {"completions": ["x"], "labels": [True]},
     "spans": {"completion": "x", "spans": []},
 }
-
-
-@pytest.fixture
-def load(tmp_path):
-    return lambda kind, *rows, **options: present(load_rows(write_jsonl(tmp_path / "a.jsonl", rows), kind, **options))
 
 
 def asked(row):
