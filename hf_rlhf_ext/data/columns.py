@@ -20,6 +20,8 @@ _ALIASES = {
     "tools": ("functions",),
     "chosen": ("chosen_response", "response_chosen", "text_chosen", "chosen_text", "preferred", "response_j"),
     "rejected": ("reject", "rejected_response", "response_rejected", "text_rejected", "rejected_text", "response_k"),
+    "chosen_answers": ("chosen_responses",),
+    "rejected_answers": ("rejected_responses",),
     "rejected_prompt": ("reject_prompt",),
     "sft_weight": ("weights",),
     "label": ("value", "score", "reward", "kto_tag"),
@@ -53,13 +55,17 @@ TRUTH_COLUMNS = (
     *("expected", "gt", "truth"),
 )
 """Columns that may hold a prompt's right answer, where no column is called `ground_truth` or `gold_answer`."""
+_DISPUTING_COLUMN = re.compile(
+    "label|answers|(correct|true|gold|golden|right|actual|real|ideal|standard|expected|reference|target|gt|ground_truth)"
+    "(_(answer|label|output|result|solution|value))?s?"
+)
 IDENTIFIER = re.compile(r"(.*_)?(id|idx|uid|uuid|index|url|date|timestamp)")
 # Names that are ours alone.
 _OWN = (
     *("prompt", "completion", "input", "context", "history", "instances", "segments", "labels", "chosen_prompt"),
     *("weight", "margin", "pass_rate", "data_source", "extra_info", "reward_model", "metadata", "split_group"),
     *("message_id", "parent_id", "role", "rank", "deleted", "chat_template_kwargs"),
-    *("mistake_index", "mistake_number", "chosen_answers", "rejected_answers"),
+    *("mistake_index", "mistake_number"),
 )
 # Names too common to claim: they are read only together, and only where no column asks or answers by another name.
 _COUPLES = (
@@ -206,8 +212,8 @@ class ColumnMapping:
         for ours, keys in SPARE.items():
             if {"outcome": "label"}.get(ours) not in overrides:
                 take(ours, *keys)
-        truth_keys = () if "ground_truth" in overrides else ("ground_truth", "gold_answer", *TRUTH_COLUMNS, "label")
-        self.truth_columns: dict[str, str] = {key: free[key] for key in truth_keys if key in free}
+        truth_keys = [key for key in free if key in TRUTH_COLUMNS or _DISPUTING_COLUMN.fullmatch(key)]
+        self.truth_columns: dict[str, str] = {key: free[key] for key in truth_keys if "ground_truth" not in overrides}
         unclaimed = {key: name for key, name in free.items() if key == "context" or name not in self.fields.values()}
         is_open = (
             "question" in self.fields and "context" not in overrides and self.fields["question"] != free.get("context")

@@ -118,8 +118,8 @@ _SELF_LABELLED = [
     Format("Math-Shepherd", ("input", "label"), _STEPS, steps.read_math_shepherd, steps.is_math_shepherd),
     Format("Math-Shepherd", ("input", "label"), _PROMPT, steps.read_math_shepherd_problem, steps.is_math_shepherd),
     Format("marked spans", (steps.MARKED, steps.SPANS), ("spans",), steps.read_spans, steps.has_spans),
-    Format("labelled steps", (f"{_ASKED}|input", "completions", "labels"), _STEPS, steps.read_labelled_steps),
-    Format("ProcessBench", (f"{_ASKED}|input", "completions", "label"), _STEPS, steps.read_processbench),
+    Format("labelled steps", (_ANY_PROMPT, "completions", "labels"), _STEPS, steps.read_labelled_steps),
+    Format("ProcessBench", (_ANY_PROMPT, "completions", "label"), _STEPS, steps.read_processbench),
     Format(
         "whole-text pairs",
         ("prompt|chosen_prompt", *_SIDES),

@@ -90,7 +90,7 @@ def read_whole_text(fields: Row) -> Iterator[Example]:
 
 def question_of(fields: Row) -> Content:
     """What the user asks: any context, the question, and any input, with blank lines between."""
-    field = next(field for field in ("prompt", "question", "input") if field in fields)
+    field = next(field for field in ("prompt", "question", "input", "messages") if field in fields)
     question = as_content(fields[field], field)
     if isinstance(question, str):
         passages = [text for text in passages_of(fields.get("context") or "") if len(text) < 20 or text not in question]

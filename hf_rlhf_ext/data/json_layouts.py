@@ -29,6 +29,7 @@ JsonObject = dict[str, Any]
 _WRAPPER_KEYS = ("data", "rows", "records", "examples", "items", "samples", "dataset", "prompts", "instances")
 # An object with one of these keys is a record, whatever else it holds.
 _RECORD_KEYS = {"prompt", "instruction", "question", "problem", "query", "input", "text", "messages", "contents"}
+_SHARED_PROMPT_KEY = re.compile("prefix|prompt|instruction|system")
 _ANY_SPLIT = re.compile("|".join(SPLIT_WORDS.values()), re.IGNORECASE)
 
 
@@ -54,6 +55,9 @@ def find_records(document: JsonObject, file: File, known_columns: Collection[str
     if not _RECORD_KEYS.isdisjoint(map(column_key, document)):
         return None
     if key := _split_key(document, file) or _wrapper_key(document, known_columns):
+        for name, value in document.items():
+            if isinstance(value, str) and value.strip() and _SHARED_PROMPT_KEY.search(column_key(name)):
+                logger.warning("%s: %r stands outside the records, and is left out of their text.", file.name, name)
         return _from_collection(document[key], key, file, known_columns)
     if has_known_key or ColumnMapping(document, {}).fields:
         return None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
-from ..records import Content, Row
+from ..records import Content, Message, Row
 from .columns import as_list, as_number, as_object
 from .errors import Dropped, RowError
 from .examples import CUE, Example, Side, is_rendered, is_transcript, split_pair
@@ -68,7 +68,15 @@ def read_pair(fields: Row) -> Iterator[Example]:
 
 
 def _is_list_of_answers(side: object) -> bool:
-    return isinstance(side, list) and bool(side) and all(isinstance(answer, str | list) for answer in side)
+    if not (isinstance(side, list) and side):
+        return False
+    if all(isinstance(answer, str | list) for answer in side):
+        return True
+    # One answer has several messages only where a tool call or another speaker stands between them.
+    if len(side) == 1 or not all(isinstance(answer, dict) for answer in side):
+        return False
+    messages = as_messages(side, "chosen")
+    return all(message.keys() == {"role", "content"} and message["role"] == "assistant" for message in messages)
 
 
 def _read_one_pair(fields: Row) -> Example:
@@ -126,7 +134,24 @@ def _best_and_worst(fields: Row, answers: list[Any], scores: list[Any]) -> Itera
     if min(scores) == max(scores):
         raise Dropped("the answers are tied")
     chosen, rejected = (answers[scores.index(pick(scores))] for pick in (max, min))
+    if conversations := _as_conversations(fields.get("prompt"), chosen, rejected):
+        fields = {name: value for name, value in fields.items() if name != "prompt"}
+        chosen, rejected = conversations
     yield from read_pair(fields | {"chosen": chosen, "rejected": rejected})
+
+
+def _as_conversations(prompt: object, *answers: object) -> list[list[Message]]:
+    """Chatbot Arena's tables give the user's turns as one list, and each model's replies as another."""
+    try:
+        questions, *replies = (as_list(value, "prompt") for value in (prompt, *answers))
+    except RowError:
+        return []
+    if not all(isinstance(text, str) for text in questions) or any(len(each) != len(questions) for each in replies):
+        return []
+    return [
+        as_messages([{"user": asked, "assistant": said} for asked, said in zip(questions, each, strict=True)], "prompt")
+        for each in replies
+    ]
 
 
 def _example(fields: Row, prompt: Content | None, *, whole: bool) -> Example:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ..records import Row
-from .columns import ColumnMapping, Overrides, as_list, as_number, column_key, is_null
+from .columns import ColumnMapping, Overrides, as_list, as_number, column_key, is_null, unpacked
 from .errors import AmbiguityError, RowError
 
 NO_MISTAKE = -1
@@ -17,7 +17,7 @@ NO_MISTAKE = -1
 
 _FAULT = "(mistake|error|wrong|incorrect|bad)"
 _PLACE = "(step|index|idx|id|number|position|location)"
-_MISTAKE_COLUMN = re.compile(rf"(.*_)?(first_{_FAULT}(_{_PLACE})*|{_FAULT}(_{_PLACE})+)")
+_MISTAKE_COLUMN = re.compile(rf"(.*_)?(first_{_FAULT}(_{_PLACE})*|{_FAULT}(_{_PLACE})+|{_FAULT}_(steps|indices))")
 _NO_MISTAKE_WORDS = ("", "n/a", "na", "none", "null", "nan")
 
 
@@ -43,7 +43,8 @@ class StepLabelReader:
 
         steps_column = mapping.fields.get("completions")
         if steps_column is None and self._mistake_column:
-            steps_column = next((name for name in columns if column_key(name).endswith("_steps")), None)
+            others = [name for name in columns if name != self._mistake_column]
+            steps_column = next((name for name in others if column_key(name).endswith("_steps")), None)
         if steps_column is None:
             self._mistake_column = None
 
@@ -76,7 +77,7 @@ class StepLabelReader:
         if "labels" in fields:
             return fields | {"labels": self._truth_values(fields["labels"])} if self._labels_are_signs else fields
         if self._mistake_column:
-            return fields | {"label": self._mistake_index(fields.get("label"))}
+            return fields | {"label": self._mistake_index(_earliest(fields.get("label")))}
         if "label" not in fields and self._null_label_is_unclear:
             raise AmbiguityError(
                 "is null. If null means that no step is wrong, pass "
@@ -110,7 +111,8 @@ def _find_mistake_column(sample: Sequence[Row], mapping: ColumnMapping, columns:
         columns = [mapping.fields["label"]]
     for column in columns:
         if _MISTAKE_COLUMN.fullmatch(column_key(column)):
-            values = [record.get(column) for record in sample if not _means_no_mistake(record.get(column))]
+            values = [_earliest(record.get(column)) for record in sample]
+            values = [value for value in values if not _means_no_mistake(value)]
             if not values or any(_number_or_none(value) is not None for value in values):
                 return column
     return None
@@ -118,12 +120,12 @@ def _find_mistake_column(sample: Sequence[Row], mapping: ColumnMapping, columns:
 
 def _infer_first_step(sample: Sequence[Row], mistake_column: str, steps_column: str) -> int:
     """Return the number that the file gives to a solution's first step."""
-    if column_key(mistake_column).endswith(("index", "idx")):
+    if column_key(mistake_column).endswith(("index", "idx", "indices")):
         return 0
     numbers = []
     names_last_step_from_1 = False
     for record in sample:
-        number = _number_or_none(record.get(mistake_column))
+        number = _number_or_none(_earliest(record.get(mistake_column)))
         numbers.append(NO_MISTAKE if number is None else number)
         with suppress(RowError):
             names_last_step_from_1 |= number == len(as_list(record.get(steps_column), steps_column))
@@ -137,6 +139,15 @@ def _infer_first_step(sample: Sequence[Row], mistake_column: str, steps_column: 
         f'"{mistake_column}" could count the steps from 0 or from 1. Pass columns={{"mistake_index": '
         f'"{mistake_column}"}} if from 0, or columns={{"mistake_number": "{mistake_column}"}} if from 1'
     )
+
+
+def _earliest(value: object) -> object:
+    """Return the first of a list of wrong steps, None for an empty list, and any other value as it is."""
+    with suppress(RowError):
+        steps = unpacked(value, "label")
+        if isinstance(steps, list) and all(type(step) is int for step in steps):
+            return min(steps, default=None)
+    return value
 
 
 def _means_no_mistake(value: object) -> bool:

@@ -9,7 +9,7 @@ from ..records import Row
 from .columns import TRUTH_COLUMNS, ColumnMapping, as_object, column_key, is_null
 from .errors import AmbiguityError
 
-# These names say outright that their column is the right answer, so they overrule the others.
+# These names say outright that their column is the right answer.
 _DECLARED = ("ground_truth", "gold_answer")
 # These names are as common for a model's answer as for the right one.
 _MAY_BE_A_MODELS = ("answer", "final_answer", "solution")
@@ -63,17 +63,31 @@ class TruthFinder:
         declared = [found[key] for key in _DECLARED if key in found]
         others = [found[key] for key in TRUTH_COLUMNS if key in found]
         if self._kind == "prompt":
-            declared += _nested_answers(fields)
+            nested = _nested_answers(fields)
+            if "ground_truth" in found or nested:
+                return (declared + nested)[:1]
             if declared:
-                return declared[:1]
+                others = [each for each in others if column_key(each.column) not in _MAY_BE_A_MODELS]
             others = [candidate for candidate in others if candidate.column not in self._overruled_columns]
 
         # A worked solution counts only where the row has no final answer.
         others = [candidate for candidate in others if candidate.column not in self._worked_columns] or others
-        # A label is never taken for the answer, but one that is more than a mark of good or bad can dispute it.
-        if others and "label" in found and not _is_mark(found["label"].value):
-            others.append(found["label"])
-        return declared + others
+        candidates = declared + others
+        # A column with a vaguer name, such as `label`, is never taken for the answer, but it can dispute the answer.
+        for key, candidate in found.items():
+            is_vague = key not in _DECLARED and key not in TRUTH_COLUMNS
+            if is_vague and candidates and _are_comparable(candidates[0].value, candidate.value):
+                candidates.append(candidate)
+        return candidates
+
+
+def _are_comparable(answer: object, value: object) -> bool:
+    """Return whether `value` could be another answer to the same question, and not a mark, a class or a topic."""
+    if isinstance(value, list) and value:
+        value = value[0]
+    if isinstance(value, dict | list) or _is_mark(value) or _is_prose(answer, words=6) or _is_prose(value, words=6):
+        return False
+    return type(_normalised(answer)) is type(_normalised(value))
 
 
 def _nested_answers(fields: Row) -> list[Candidate]:

@@ -39,6 +39,8 @@ TOOL_COLUMNS = (
 )
 """Columns that may hold tool schemas. Most of these names have other uses too, so a column's values decide."""
 
+_TOOL_SCHEMA_COLUMN = re.compile(r"(tool|function|api)s?_?(desc|doc|spec|schema|def|decl|list|json|info|signature)\w*")
+
 # Columns in which preference files and batch jobs nest a whole API request, and the keys that are taken out of it.
 _REQUEST_COLUMNS = ("input", "request", "body", "params", "modelinput")
 _REQUEST_KEYS = ("messages", "contents", "system", "systemInstruction", "system_instruction", "tools", "toolConfig")
@@ -173,11 +175,19 @@ def to_openai_tools(value: object) -> list[dict[str, Any]]:
             tools += to_openai_tools(_with_lowercase_types(declarations))
         elif "name" not in tool and (wrapped := first_value(tool, "tools", "toolSpec")) is not None:  # Bedrock
             tools += to_openai_tools(wrapped)
+        elif _is_named_schemas(tool):
+            tools += to_openai_tools([{"name": name} | schema for name, schema in tool.items()])
         elif "name" in tool and "function" not in tool and tool.get("type", "function") == "function":
             tools.append({"type": "function", "function": _function_schema(tool)})
         else:
             tools.append(tool)
     return tools
+
+
+def _is_named_schemas(tool: dict[str, Any]) -> bool:
+    """Return whether `tool` is an object from the names of tools to their schemas."""
+    are_schemas = all(isinstance(schema, dict) and "description" in schema for schema in tool.values())
+    return bool(tool) and are_schemas and "function" not in tool
 
 
 def _function_schema(tool: dict[str, Any]) -> dict[str, Any]:
@@ -207,9 +217,11 @@ def _with_lowercase_types(schema: Any) -> Any:
 def find_tools_column(records: Sequence[Row]) -> str | None:
     """Return the column in which any of `records` has tool schemas."""
     columns = {column_key(name): name for record in records for name in record}
-    for column in (columns[key] for key in TOOL_COLUMNS if key in columns):
-        if any(_holds_tools(record.get(column)) for record in records):
-            return column
+    keys = [key for key in TOOL_COLUMNS if key in columns]
+    keys += [key for key in columns if _TOOL_SCHEMA_COLUMN.fullmatch(key)]
+    for key in keys:
+        if any(_holds_tools(record.get(columns[key])) for record in records):
+            return columns[key]
     return None
 
 

@@ -66,6 +66,11 @@ def test_a_column_may_omit_its_nulls(load_text):
     assert sorted(rows, key=len) == [{"prompt": "Q"}, {"prompt": "R", "hint_count": 2}]
 
 
+def test_an_instruction_outside_the_records_is_named(load_text, caplog):
+    load_text("prompt", {"task_prefix": "Sort:", "examples": [{"input": "b a", "target": "a b"}]})
+    assert "'task_prefix' stands outside the records" in caplog.text
+
+
 def test_ids_may_lead_to_chats_or_texts(load_text):
     chat = [user("Q"), assistant("A")]
     assert load_text("sft", {"c1": chat, "c2": chat}) == [{"messages": chat}] * 2

@@ -40,6 +40,7 @@ def test_each_spelling_of_a_verdict_names_the_winner(load, caplog, column, first
         {"messages": [user("Q")], "answer_a": "y", "answer_b": "x", "verdict": "B"},
         {"prompt": "Q", "answer_0": "y", "answer_1": "x", "score_0": -0.5, "score_1": 0.5},
         {"prompt": "Q", "response_a": "y", "response_b": "x", "winner_model_a": 0, "winner_model_b": 1},
+        {"prompt": ["Q"], "response_a": ["y"], "response_b": ["x"], "winner": "model_b"},
         {
             "conversation_a": [user("Q"), assistant("y")],
             "conversation_b": [user("Q"), assistant("x")],
@@ -72,6 +73,7 @@ def test_three_answers_are_no_pair(load):
         (["a", "b"], ["x", "y"], ["ax", "by"]),
         (["a"], ["x", "y"], ["ax", "ay"]),
         ("a", ["x", "y"], ["ax", "ay"]),
+        ([assistant("a")], [assistant("x"), assistant("y")], ["ax", "ay"]),
         ([[assistant("a")]], [[assistant("x")], [assistant("y")]], ["ax", "ay"]),
         (["a", "b"], ["x", "y", "z"], ["ax", "ay", "az", "bx", "by", "bz"]),
     ],

@@ -26,6 +26,15 @@ def test_other_names_and_words_for_no_mistake_are_read(load, column, none):
     assert load("stepwise", *solutions(column, none, 0)) == [CORRECT, WRONG_AT_0]
 
 
+def test_an_empty_list_of_wrong_steps_means_that_no_step_is_wrong(load_any_form):
+    assert load_any_form("stepwise", *solutions("error_steps", [], [0, 2])) == [CORRECT, WRONG_AT_0]
+
+
+def test_the_problem_may_be_a_chat(load):
+    chat = [{"role": "user", "content": "Q"}]
+    assert load("stepwise", {"messages": chat, "steps": STEPS, "mistake_index": None}) == [CORRECT | {"prompt": chat}]
+
+
 def test_a_file_may_omit_the_index_or_have_no_mistake_at_all(load):
     assert load("stepwise", {"input": "Q", "steps": STEPS}, *solutions("mistake_index", 1)) == [CORRECT, WRONG_AT_1]
     assert load("stepwise", *solutions("mistake_index", None)) == [CORRECT]

@@ -198,6 +198,8 @@ ANSWERS = {
         {"functions": [SCHEMA]},
         {"function": [SCHEMA]},
         {"function": SCHEMA},
+        {"function_description": SCHEMA},
+        {"tools": {"weather": {"description": "Forecast.", "parameters": PARAMETERS}}},
         {"Function": json.dumps(SCHEMA)},
         {"available_tools": [json.dumps(SCHEMA)]},
     ],
