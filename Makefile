@@ -26,7 +26,7 @@ test-gpu:
 	$(ON_GPU) timeout 420 $$python -m pytest -v -m gpu tests/gpu $(ARGS)
 
 bench-gpu:
-	$(ON_GPU) $$python -m benchmarks grpo:1.5B ppo:0.5B-lora dpo:0.5B sft:0.5B memory:lora,long --laps 1 --seconds 90
+	$(ON_GPU) $$python -m benchmarks grpo:1.5B ppo:0.5B-lora dpo:0.5B sft:0.5B memory:0.5B-lora,0.5B-full --laps 1 --seconds 90
 
 # In an environment of its own, with the oldest versions that pyproject.toml allows.
 test-oldest:

@@ -9,10 +9,10 @@ from datasets import Dataset
 import hf_rlhf_ext
 
 from .harness import DATA, ON_GPU, Stopwatch, race, report, shared_settings
-from .models import DISTILGPT2, SHAPES, model_of, tokenizer_of
+from .models import DISTILGPT2, RACED, model_of, tokenizer_of
 
 CASES: dict[str, dict[str, Any]] = (
-    {size: {"model": size, "answer": 256, "batch": 8, "steps": 4} for size in SHAPES}
+    {size: {"model": size, "answer": 256, "batch": 8, "steps": 4} for size in RACED}
     if ON_GPU
     else {
         "made-up": {"model": DISTILGPT2, "answer": 64, "batch": 2, "steps": 2},

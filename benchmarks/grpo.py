@@ -16,11 +16,11 @@ from hf_rlhf_ext import PPOConfig, PPOTrainer
 from recipes import calculator
 
 from .harness import DATA, ON_GPU, ROOT, Stopwatch, race, report, shared_settings
-from .models import SHAPES, SMOLLM2, model_of, random_words, tokenizer_of
+from .models import RACED, SHAPES, SMOLLM2, model_of, random_words, tokenizer_of
 
 HEADLINE = {"model": SMOLLM2, "prompts": "gsm8k", "questions": 4, "group": 8, "tokens": 48, "micro_batch": 8}
 CASES: dict[str, dict[str, Any]] = (
-    {size: HEADLINE | {"model": size, "prompts": 512, "questions": 8, "tokens": 128} for size in reversed(SHAPES)}
+    {size: HEADLINE | {"model": size, "prompts": 512, "questions": 8, "tokens": 128} for size in reversed(RACED)}
     if ON_GPU
     else {
         "gsm8k": HEADLINE,

@@ -1,123 +1,130 @@
-"""The formula for a PPO run's memory, against the peaks of small models with a large vocabulary, and for a 7B run."""
+"""The peak memory that a run announces, against the bytes that its tensors really hold.
 
-import os
-from dataclasses import asdict, dataclass, replace
+The models have the shapes of Qwen2.5, and the runs keep their default flags. With no GPU, the bytes are counted on a
+simulated one that leaves large tensors uncomputed. Only the cases named "sampling" decode their completions. The
+others are handed random tokens, since their peak is in the update.
+"""
+
+import gc
+import subprocess
+import sys
+from dataclasses import dataclass
+from tempfile import TemporaryDirectory
 from typing import Any
 
-import psutil
-import torch
-from peft import LoraConfig
-from transformers import AutoModelForCausalLM, Qwen2Config
-
-from hf_rlhf_ext import PPOConfig, PPOTrainer
-
-from .harness import ON_GPU, Stopwatch, race, shared_settings
-from .models import random_words, tokenizer_of
-
-_VOCABULARY, _RANK = 152_064, 16
+from .harness import ON_GPU, ROOT
 
 
-@dataclass
-class Run:
-    """A model of Qwen2's shape, trained with activation checkpointing."""
-
-    hidden: int = 256
-    intermediate: int = 1408
-    layers: int = 8
-    heads: int = 4
-    key_heads: int = 2
-    lora: bool = True
-    prompt: int = 768
-    completion: int = 256
-    sampled: int = 4  # together
-    micro_batch: int = 2
-    size: int = 4  # bytes of a frozen weight or an activation
-    shards: int = 1
-    logits_in_a_chunk: int = 2**28 if ON_GPU else 2**24
-
-    def terms(self) -> tuple[dict[str, float], ...]:
-        """Bytes on each device: at all times, while sampling, while updating, and while checking the fast paths."""
-        h, i, size, tokens = self.hidden, self.intermediate, self.size, self.prompt + self.completion
-        keys, head = h // self.heads * self.key_heads, _VOCABULARY * h
-        weights = 2 * head + self.layers * h * (2 * h + 2 * keys + 3 * i)
-        trained = self.layers * _RANK * (9 * h + 2 * keys + 3 * i) if self.lora else weights
-        always = {
-            "frozen weights": size * weights * self.lora,
-            "trained weights and Adam's state": 12 * trained / self.shards,
-            "the reference": size * trained,
-        }
-        sampling = {
-            "gathered weights": size * weights * (self.shards > 1),
-            "keys and values": size * self.sampled * tokens * 2 * self.layers * keys,
-            "reading the prompts": size * self.sampled * self.prompt * (3 * i + 4 * h),
-        }
-        updating = {
-            "gradients": 4 * trained / self.shards,
-            "activations": size * self.micro_batch * tokens * ((self.layers + 10) * h + 6 * i),
-            "a chunk of logits": (4 + size % 4) * self.logits_in_a_chunk,
-            "the LM head, whole, with its gradient": (4 + 4 * size) * head * (self.shards > 1),
-        }
-        return always, sampling, updating, {"six copies of 128 tokens' logits": 6 * 4 * 128 * _VOCABULARY}
-
-    def peak(self) -> float:
-        always, *phases = (sum(terms.values()) for terms in self.terms())
-        return always + max(phases)
+@dataclass(frozen=True)
+class Case:
+    model: str
+    lora: bool
+    """An adapter of rank 16 on all linear layers, or else full weights."""
+    prompt: int = 256
+    completion: int = 512
+    rows: int = 8
+    micro_batch: int = 8
+    beta: float = 0.0
+    decodes: bool = False
+    trainer: str = "grpo"
 
 
-MEASURED = {
-    "lora": Run(),
-    "whole": Run(lora=False),
-    "long": Run(prompt=3968, completion=128, sampled=2, layers=4),
-    "many": Run(prompt=1008, completion=16, sampled=32, micro_batch=1, layers=4),
+CASES = {
+    **{f"{size}-lora": Case(size, lora=True) for size in ("0.5B", "1.5B", "3B", "7B")},
+    **{f"{size}-full": Case(size, lora=False) for size in ("0.5B", "1.5B", "3B")},
+    "0.5B-full-kl": Case("0.5B", lora=False, rows=32, beta=0.04),
+    "7B-lora-long": Case("7B", lora=True, prompt=1024, completion=3072),
+    "0.5B-sampling": Case("0.5B", lora=True, prompt=1024, completion=8, rows=256, decodes=True),
+    "0.5B-lora-sft": Case("0.5B", lora=True, trainer="sft"),
+    "0.5B-full-sft": Case("0.5B", lora=False, trainer="sft"),
 }
-_7B = Run(
-    3584, 18944, 28, 28, 4, prompt=1024, completion=3072, sampled=32, micro_batch=8, size=2, logits_in_a_chunk=2**28
-)
-COMPUTED = {"7B with LoRA": _7B, "7B with full weights on 8 GPUs": replace(_7B, lora=False, shards=8)}
 
 
 def main(laps: int, only: list[str]) -> None:
-    print("\nPeak memory of PPO in GB, beside the libraries' own: measured, by the formula, and their ratio")
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # or freed tensors would go on counting
-    for name in only or MEASURED:
-        _, second = race("memory", ["ours"], asdict(MEASURED[name]), laps=2, warm_up=False)["ours"]
-        measured, expected = second["memory"] - second["libraries"], MEASURED[name].peak()
-        print(f"  {name:6}{measured / 1e9:6.2f}{expected / 1e9:6.2f}{expected / measured:6.2f}", flush=True)
-    for name, run in COMPUTED.items():
-        print(f"\n{name}, computed: {run.peak() / 1e9:.1f} GB")
-        for terms in run.terms():
-            print("  " + "; ".join(f"{term} {count / 1e9:.1f}" for term, count in terms.items()))
+    """The simulated device cannot be removed again, so the counting runs in another process."""
+    subprocess.run([sys.executable, "-m", "benchmarks.memory", *only], cwd=ROOT, check=True)
 
 
-def train(side: str, case: dict[str, Any], laps: int) -> None:
-    """The second lap samples beside Adam's state."""
-    run, tokenizer, stopwatch = Run(**case), tokenizer_of("0.5B"), Stopwatch()
-    tokenizer.eos_token = None
-    shape = {"hidden_size": run.hidden, "intermediate_size": run.intermediate, "num_hidden_layers": run.layers}
-    config = Qwen2Config(
-        vocab_size=_VOCABULARY, num_attention_heads=run.heads, num_key_value_heads=run.key_heads, **shape
-    )
-    libraries = 0 if ON_GPU else psutil.Process().memory_info().rss
+def expected_and_counted(case: Case) -> tuple[float, int]:
+    """Two steps, since Adam's state exists only after the first."""
+    import torch
+    from transformers import PrinterCallback
 
-    def reward(prompts: list[str]) -> list[float]:
-        stopwatch.figures["libraries"] = libraries
-        return torch.rand(len(prompts)).tolist()
+    from hf_rlhf_ext.runtime.footprint import footprint
+    from tests.support.simulator import meter
 
-    settings = {
-        "max_steps": laps,
-        "num_rollouts": run.sampled,
-        "num_ppo_epochs": 1,
-        "max_completion_length": run.completion,
-        "per_device_train_batch_size": run.micro_batch,
-        "gradient_accumulation_steps": run.sampled // run.micro_batch,
-        "activation_checkpointing": True,
-    }
-    PPOTrainer(
-        AutoModelForCausalLM.from_config(config),
-        reward,
-        PPOConfig(**shared_settings() | settings),
-        [{"prompt": random_words(run.prompt, seed)} for seed in range(run.sampled)],
+    gc.collect()
+    if ON_GPU:
+        torch.cuda.reset_peak_memory_stats()
+    before = meter.allocated
+    with TemporaryDirectory() as folder:
+        trainer = _trainer(case, folder)
+        trainer.remove_callback(PrinterCallback)
+        trainer._settle_base = lambda: None  # a model that was built from a config would be saved as the base
+        if case.trainer == "grpo":  # the self-checks still run, but uncomputed tensors cannot pass them
+            trainer.policy.checks._switch_off = lambda _name: True
+        meter.reset()
+        trainer.train()
+        expected = footprint(trainer.model, trainer.args, trainer._workload()).peak
+    return expected, torch.cuda.max_memory_allocated() if ON_GPU else meter.peak - before
+
+
+def _trainer(case: Case, folder: str) -> Any:
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM, Qwen2Config, Trainer, TrainingArguments
+
+    from hf_rlhf_ext import GRPOConfig, GRPOTrainer, SFTCollator
+    from hf_rlhf_ext.runtime.mixin import SafeTrainerMixin
+
+    from .grpo import arbitrary_scores
+    from .models import QWEN2_5, SHAPES, random_words, word_tokenizer
+
+    settings = {"max_steps": 2, "save_strategy": "no", "disable_tqdm": True, "log_level": "error"}
+    settings["per_device_train_batch_size"] = case.micro_batch
+    if case.trainer == "sft":
+        args = TrainingArguments(folder, bf16=True, activation_checkpointing=True, **settings)
+    else:
+        steps = {"gradient_accumulation_steps": 1 if case.decodes else case.rows // case.micro_batch}
+        lengths = {"max_completion_length": case.completion, "generation_batch_size": case.rows}
+        args = GRPOConfig(folder, beta=case.beta, **settings, **steps, **lengths)
+    with args.device:  # in the dtypes that a bfloat16 checkpoint is given by default
+        config = Qwen2Config(**QWEN2_5 | SHAPES[case.model])
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if case.lora else torch.float32)
+    if case.lora:
+        model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"))
+    tokenizer = word_tokenizer(30_000)
+
+    if case.trainer == "sft":
+        collator = SFTCollator(tokenizer, case.prompt + case.completion)
+        rows = collator.prepare([{"text": random_words(case.prompt + case.completion - 1, seed)} for seed in range(16)])
+        return type("SFT", (SafeTrainerMixin, Trainer), {})(model, args, collator, rows)
+
+    def random_completions(prompts: list[str], _trainer: Any) -> dict[str, Any]:
+        completions = torch.randint(3, 30_000, (len(prompts), case.completion)).tolist()
+        return {"prompt_ids": tokenizer(prompts)["input_ids"], "completion_ids": completions, "logprobs": None}
+
+    return GRPOTrainer(
+        model,
+        lambda completion_ids: arbitrary_scores(completion_ids),
+        args,
+        [{"prompt": random_words(case.prompt, seed)} for seed in range(case.rows)],
         processing_class=tokenizer,
-        callbacks=[stopwatch],
-        peft_config=LoraConfig(r=_RANK, target_modules="all-linear") if run.lora else None,
-    ).train()
+        rollout_func=None if case.decodes else random_completions,
+    )
+
+
+def _compare(names: list[str]) -> None:
+    from tests.support import simulator
+
+    if not ON_GPU:
+        simulator.install()
+    print("\nPeak memory in GB: announced, counted, and their ratio")
+    with simulator.using(simulator.Card("Simulated card", 200 * 10**9, (8, 0), computes=False)):
+        for name in names:
+            expected, counted = expected_and_counted(CASES[name])
+            print(f"  {name:16}{expected / 1e9:7.1f}{counted / 1e9:7.1f}{expected / counted:6.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    _compare(sys.argv[1:] or list(CASES))

@@ -18,11 +18,15 @@ from .harness import ON_GPU, ROOT
 
 DISTILGPT2, SMOLLM2 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-_QWEN2_5 = {"vocab_size": 151_936, "num_key_value_heads": 2, "tie_word_embeddings": True, "pad_token_id": 0}
+QWEN2_5 = {"vocab_size": 151_936, "num_key_value_heads": 2, "tie_word_embeddings": True, "pad_token_id": 0}
 SHAPES = {
     "0.5B": {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "num_attention_heads": 14},
     "1.5B": {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "num_attention_heads": 12},
+    "3B": {"hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36, "num_attention_heads": 16},
+    "7B": {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "num_attention_heads": 28}
+    | {"num_key_value_heads": 4, "tie_word_embeddings": False, "vocab_size": 152_064},
 }
+RACED = ("0.5B", "1.5B")
 
 
 def model_of(name: str, auto: Any = AutoModelForCausalLM, **settings: Any) -> Any:
@@ -30,11 +34,11 @@ def model_of(name: str, auto: Any = AutoModelForCausalLM, **settings: Any) -> An
     if name not in SHAPES:
         return auto.from_pretrained(name, dtype=torch.float32, **settings)
     with torch.device("cuda" if ON_GPU else "cpu"):
-        return auto.from_config(Qwen2Config(**_QWEN2_5, **SHAPES[name], **settings), dtype=torch.bfloat16)
+        return auto.from_config(Qwen2Config(**QWEN2_5 | SHAPES[name] | settings), dtype=torch.bfloat16)
 
 
 def tokenizer_of(name: str) -> Any:
-    tokenizer = word_tokenizer(int(_QWEN2_5["vocab_size"])) if name in SHAPES else AutoTokenizer.from_pretrained(name)
+    tokenizer = word_tokenizer(int(QWEN2_5["vocab_size"])) if name in SHAPES else AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return tokenizer
 

@@ -9,11 +9,11 @@ from transformers import Trainer, TrainingArguments
 from hf_rlhf_ext import SFTCollator, load_rows
 
 from .harness import DATA, ON_GPU, Stopwatch, race, report, shared_settings
-from .models import DISTILGPT2, SHAPES, model_of, random_words, tokenizer_of
+from .models import DISTILGPT2, RACED, SHAPES, model_of, random_words, tokenizer_of
 
 FILES = ["seed_tasks.jsonl", "oasst1_messages.jsonl", "ultrafeedback_flat.jsonl", "c4_text.jsonl"]
 CASES: dict[str, dict[str, Any]] = (
-    {size: {"model": size, "batch": 16, "steps": 10} for size in SHAPES}
+    {size: {"model": size, "batch": 16, "steps": 10} for size in RACED}
     if ON_GPU
     else {"mix": {"model": DISTILGPT2, "batch": 4, "steps": 2}}
 )

@@ -6,6 +6,9 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
+collect_ignore = ["simulated"]
+"""Those tests need a process of their own, which `integration/test_simulated_device.py` starts."""
+
 
 @pytest.fixture(scope="module", autouse=True)
 def _quick_garbage_collection():

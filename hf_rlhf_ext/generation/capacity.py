@@ -9,7 +9,7 @@ from ..runtime.memory import free_memory
 ROWS_ON_A_CPU = 64
 """A CPU's products reach their full rate well below this."""
 
-_USABLE_MEMORY = 0.8
+USABLE_MEMORY = 0.8
 """The fraction of the free memory that a batch may take. The rest allows for fragmentation."""
 
 
@@ -33,4 +33,4 @@ class Capacity:
             group_size = len(prompts.ids) / len(set(map(tuple, prompts.ids)))
         prompt = max(map(len, prompts.ids))
         row = bytes_per_sampled_row(Shape.from_model(policy.model), size, prompt, prompts.uniforms.shape[1], group_size)
-        return max(min(count, int(_USABLE_MEMORY * free / row)), 1)
+        return max(min(count, int(USABLE_MEMORY * free / row)), 1)

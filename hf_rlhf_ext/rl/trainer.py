@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from accelerate.utils import set_seed
+from accelerate.utils import AutocastKwargs, set_seed
 from datasets import IterableDataset
 from peft import PeftConfig
 from torch import Tensor, nn
@@ -56,6 +56,7 @@ from .refill import refilled
 from .sampling import changes_distribution, check_sampling, generation_config_of, sampler_of, with_turns
 from .state import SavedState, load_rollout, save_rollout
 from .streams import Stream, as_rows
+from .workload import longest_prompt, other_model_bytes, rl_workload
 
 _ROLLOUTS_BETWEEN_KLS = 16
 """With no KL penalty, the reference runs only for the logs."""
@@ -356,6 +357,8 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
             optimizers=optimizers,
         )
         self.loss_is_scaled_for_ga = True
+        # Autocast's cache would hold a 16-bit copy of all trained weights, though a pass uses each weight once.
+        self.accelerator.autocast_handler = AutocastKwargs(cache_enabled=False)
         if self.is_fsdp_enabled and self.accelerator.state.fsdp_plugin.fsdp_version != 2:
             raise ValueError("PPO does not work with FSDP 1, whose weights are flattened. Set fsdp_version: 2.")
         with_head = args.advantage_estimator == "gae" and value_model is None
@@ -471,7 +474,9 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         return self._fixed
 
     def _workload(self) -> Workload:
-        return Workload()
+        rows = self.train_dataset if self._stream is None else self._stream.block
+        other_models = other_model_bytes(self.reference, self.critic, self.reward_manager.functions)
+        return rl_workload(self.policy, self.args, longest_prompt(self._encoder, rows), other_models)
 
     def _steps_through(self, dataset: Rows) -> int:
         args = self.args

@@ -1,5 +1,6 @@
 """The formula for a run's peak memory on one device. docs/scaling.md compares it with counted bytes."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -37,14 +38,19 @@ class Workload:
 
 @dataclass(frozen=True)
 class Footprint:
+    """The bytes that are held throughout a run, and those that each of its phases adds."""
+
     always: Terms
     sampling: Terms
-    updating: Terms
+    lm_head: Terms
+    """At the end of the update's forward pass."""
+    backward: Terms
 
     @property
     def peak(self) -> float:
-        """Sampling and updating take turns, so only the larger of the two counts."""
-        return sum(self.always.values()) + max(sum(self.sampling.values()), sum(self.updating.values()))
+        """The phases take turns, so only the largest counts."""
+        phases = self.sampling, self.lm_head, self.backward
+        return sum(self.always.values()) + max(sum(phase.values()) for phase in phases)
 
 
 @dataclass(frozen=True)
@@ -113,13 +119,25 @@ def footprint(model: Model, args: TrainingArguments, workload: Workload) -> Foot
             "the LM head's working copy": _head_copy(model, args),
             "the rows being sampled": workload.sampled_rows * row,
         }
-    updating: Terms = {
-        "gradients": trained / optimizer_shards,
-        "16-bit copies of weights": copies / shards if not _checkpoints_activations(args) else 0,
-        "activations": workload.update_tokens * _activations_per_token(model, args, shape, size),
-        "the LM head": _head(model, args, shape, workload),
+
+    residual = shape.hidden * model.get_input_embeddings().weight.element_size()
+    # For each token, a block keeps the float32 inputs of its norms, and the inputs and outputs of attention and MLP.
+    block = 4 * 4 * shape.hidden + size * (2 * shape.hidden + 5 * shape.queries + 4 * shape.intermediate)
+    if args.activation_checkpointing or args.gradient_checkpointing:
+        # Only each block's input is kept, and the backward pass runs one block at a time again.
+        kept = workload.update_tokens * shape.layers * residual
+        one_block = workload.update_tokens * (block + size * shape.intermediate)
+    else:
+        kept = workload.update_tokens * shape.layers * block + copies / shards
+        one_block = workload.update_tokens * size * shape.intermediate
+    gradients = trained / optimizer_shards
+    lm_head: Terms = {
+        "kept activations": kept,
+        "earlier micro-batches' gradients": gradients if args.gradient_accumulation_steps > 1 else 0,
+        "logits": _logits(model, args, shape, workload),
     }
-    return Footprint(always, sampling, updating)
+    backward: Terms = {"gradients": gradients, "kept activations": kept, "one block's activations": one_block}
+    return Footprint(always, sampling, lm_head, backward)
 
 
 def activation_size(model: Model, autocast_dtype: torch.dtype | None) -> int:
@@ -136,27 +154,18 @@ def bytes_per_sampled_row(shape: Shape, size: int, prompt: int, completion: int,
     return keys_and_values + max(reading_the_prompt, choosing_a_token)
 
 
-def _activations_per_token(model: Model, args: TrainingArguments, shape: Shape, size: int) -> float:
-    residual = shape.hidden * model.get_input_embeddings().weight.element_size()
-    # A block keeps the float32 inputs of its norms, and the inputs and outputs of its attention and its MLP.
-    block = 4 * 4 * shape.hidden + size * (2 * shape.hidden + 5 * shape.queries + 4 * shape.intermediate)
-    # The backward pass adds the gradients within one block.
-    gradients = size * 2 * shape.intermediate + 2 * residual
-    if _checkpoints_activations(args):  # only each block's input is kept, and one block at a time is run again
-        return shape.layers * residual + block + gradients
-    return shape.layers * block + gradients
-
-
-def _head(model: Model, args: TrainingArguments, shape: Shape, workload: Workload) -> float:
+def _logits(model: Model, args: TrainingArguments, shape: Shape, workload: Workload) -> float:
+    """The bytes of the LM head's part of an update."""
     head = model.get_output_embeddings()
     if head is None:  # a classifier
         return 0
     logits = workload.scored_tokens * shape.vocabulary
     if not workload.has_chunked_head:
-        return 4 * 4 * logits  # the logits, their log-softmax, and the gradients of both
-    # A chunk's float32 logits, and the 16-bit copy that is multiplied.
-    chunk = 6 * min(logits, logits_in_a_chunk(args.device))
-    gradient = 4 * _count(head.weight) if head.weight.requires_grad else 0
+        return 3 * 4 * logits  # in float32: the logits' log-softmax, its gradient, and the logits' gradient
+    # One of the equal chunks of logits, in float32 and as the 16-bit copy that is multiplied.
+    chunk = 6 * logits / max(math.ceil(logits / logits_in_a_chunk(args.device)), 1)
+    # The head's gradient so far, and one chunk's part of it.
+    gradient = 2 * 4 * _count(head.weight) if head.weight.requires_grad else 0
     return chunk + _head_copy(model, args) + gradient
 
 
@@ -164,10 +173,6 @@ def _head_copy(model: Model, args: TrainingArguments) -> float:
     weight = model.get_output_embeddings().weight
     dtype = head_dtype(args.device, mixed_precision(args) or weight.dtype)
     return 0 if dtype == weight.dtype else _count(weight) * dtype.itemsize
-
-
-def _checkpoints_activations(args: TrainingArguments) -> bool:
-    return bool(args.activation_checkpointing or args.gradient_checkpointing)
 
 
 def _count(weight: torch.Tensor) -> int:

@@ -1,17 +1,11 @@
 """The defaults for a large model on GPUs, as far as shapes and a CPU can show them."""
 
 import json
-import weakref
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
-from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
-from transformers import AutoModelForCausalLM, Qwen2Config, TrainingArguments
+from transformers import TrainingArguments
 
-from benchmarks.memory import COMPUTED
 from hf_rlhf_ext import DPOConfig, GRPOConfig, PPOConfig
 from hf_rlhf_ext.models import attention
 from hf_rlhf_ext.rewards import Teacher
@@ -19,21 +13,6 @@ from hf_rlhf_ext.scripting import RecipeArguments, parse_arguments
 from hf_rlhf_ext.statistics import moments, moments_of_parts
 from tests.tiny import byte_tokenizer, tiny_model
 from tests.tiny_ppo import make_trainer
-
-
-class Peak(TorchDispatchMode):
-    """The most bytes that `weights` and the tensors made meanwhile hold at one time."""
-
-    def __init__(self, weights):
-        super().__init__()
-        self.alive, self.most = weakref.WeakKeyDictionary({x.untyped_storage(): x.nbytes for x in weights}), 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        for tensor in filter(torch.is_tensor, tree_leaves(result)):
-            self.alive[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
-        self.most = max(self.most, sum(self.alive.values()))
-        return result
 
 
 @pytest.mark.parametrize("kind", [PPOConfig, GRPOConfig, DPOConfig, TrainingArguments])
@@ -52,34 +31,6 @@ def test_activations_are_recomputed_by_fsdp_or_else_by_the_model(tmp_path, key, 
     (path := tmp_path / "fsdp.json").write_text(text := json.dumps({key: by_fsdp}))
     for config in ({key: by_fsdp}, text, str(path)):
         assert PPOConfig(use_cpu=False, bf16=False, fsdp_config=config).activation_checkpointing != by_fsdp
-
-
-def test_a_default_update_at_7b_with_lora_fits_80_gb_with_8_rows_of_4096_tokens():
-    args, run = PPOConfig(use_cpu=False, bf16=False), COMPUTED["7B with LoRA"]
-    shape = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28, "num_key_value_heads": 4}
-    assert (run.micro_batch, run.sampled) == (args.per_device_train_batch_size, args.num_rollouts) == (8, 32)
-
-    def peak(layers):
-        """All blocks are alike, so two small depths give the line through the real one."""
-        config = Qwen2Config(vocab_size=152_064, num_hidden_layers=layers, **shape)
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
-            if args.activation_checkpointing:
-                model.activation_checkpointing_enable()
-            model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear"))
-        with FakeTensorMode(allow_non_fake_inputs=True):
-            model.to_empty(device="cpu")
-            ids = torch.zeros(8, 4096, dtype=torch.long)
-            with Peak(model.parameters()) as memory, torch.autocast("cpu", torch.bfloat16):
-                inputs = {"input_ids": ids, "attention_mask": {"full_attention": None}, "use_cache": False}
-                model.get_base_model().model(**inputs).last_hidden_state.sum().backward()
-        return memory.most
-
-    two, three = peak(2), peak(3)
-    always, sampling, updating, _ = run.terms()
-    apart = always["trained weights and Adam's state"] + always["the reference"] + updating["a chunk of logits"]
-    counted = two + 26 * (three - two) + apart
-    assert 25e9 < counted < 70e9 and counted == pytest.approx(run.peak(), rel=0.3)
 
 
 @pytest.mark.parametrize("kind", [PPOConfig, DPOConfig, TrainingArguments])

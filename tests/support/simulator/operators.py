@@ -109,7 +109,8 @@ def _skip_if_large(name, operator, compute, args, kwargs, tensors):
     """Work out only the shapes of a large result, and back it with pages that the system never has to provide."""
     if name.startswith("empty"):
         return _blank(compute(*args, **kwargs | {"device": torch.device("meta")}))
-    if not any(map(_is_large, tensors)) or name == "equal":
+    needs_values = name == "equal" or (name == "index" and any(tensor.dtype == torch.bool for tensor in tensors))
+    if needs_values or not any(map(_is_large, tensors)):
         return compute(*args, **kwargs)
     if not operator._schema.returns:
         return None
@@ -118,7 +119,8 @@ def _skip_if_large(name, operator, compute, args, kwargs, tensors):
     shapes = each_tensor(
         lambda x: torch.empty_strided(x.size(), x.stride(), dtype=x.dtype, device="meta"), (args, kwargs)
     )
-    return each_tensor(_blank, compute(*shapes[0], **shapes[1]))
+    result = each_tensor(_blank, compute(*shapes[0], **shapes[1]))
+    return result.fill_(1) if name == "sum" else result  # a softmax divides by its sum
 
 
 def _blank(shape):
