@@ -275,6 +275,8 @@ class Rollout(Episodes):
     returns: Tensor
     ref_logprobs: Tensor | None = field(default=None, kw_only=True)
     """Where the loss needs them."""
+    is_blank: bool = field(default=False, kw_only=True)
+    """True for a micro-batch that only makes up the count that the engines expect."""
     origin: Origin = field(init=False, repr=False)
     """What it was made from, for the logs. A part of it, or one that a checkpoint gave back, has none."""
 
@@ -292,13 +294,21 @@ class Rollout(Episodes):
         batches = [self.select(part) for part in rows.tensor_split(max(most or count, 1)) if len(part)]
         return batches + [self._blank() for _ in range(count - len(batches))]
 
+    def without_truncated(self) -> Self:
+        """The same rows, with each completion that was cut off turned into padding."""
+        mask = self.attention_mask.clone()
+        mask[:, -self.loss_mask.shape[1] :] *= self.finished[:, None]
+        return replace(self, attention_mask=mask)
+
     def _blank(self) -> Self:
         """A prompt's last token and the one after it, with nothing to train."""
         row = self.select(slice(1))
         width = row.input_ids.shape[1] - row.loss_mask.shape[1]
         mask = torch.zeros_like(row.attention_mask)
         mask[:, width - 1 : width + 1] = 1
-        return replace(row, attention_mask=mask, loss_mask=torch.zeros_like(row.loss_mask)).select(slice(1))
+        return replace(row, attention_mask=mask, loss_mask=torch.zeros_like(row.loss_mask), is_blank=True).select(
+            slice(1)
+        )
 
 
 class Episode(NamedTuple):

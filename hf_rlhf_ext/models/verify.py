@@ -23,6 +23,8 @@ logger = get_logger(__name__)
 
 _CHECKED_POSITIONS = 64
 _CHECKED_GRADIENT_VALUES = 4096
+_LEAST_GRADIENT_TOLERANCE = 1e-2
+"""Relative to the gradient's size. A layer that passes no gradient back changes it by far more."""
 _BATCHES_BETWEEN_CHECKS = 32
 _GROWTH_BETWEEN_CHECKS = 1.25
 _SAMPLING_PATHS = ("cuda_graphs", "folded_adapter", "packed_prompts", "cache")
@@ -193,10 +195,12 @@ class SelfChecks:
                     return
                 limit = rounding_limit(model, lambda: self._plain_gradient(episodes, weights) / size, plain / size)
 
+            def is_close(found: Tensor) -> bool:
+                return bool((found - plain).abs().mean() / size <= max(limit, _LEAST_GRADIENT_TOLERANCE))
+
             def gradient_matches(*paths: str) -> bool:
-                with self.paths.only(*paths):
-                    found = self._update_gradient(episodes, weights)
-                return bool((found - plain).abs().mean() / size <= max(limit, 1e-2))
+                with self.paths.only(*paths):  # an operator with no backward pass may also raise
+                    return _holds(lambda: is_close(self._update_gradient(episodes, weights)))
 
             if gradient_matches(*_UPDATE_PATHS):
                 return

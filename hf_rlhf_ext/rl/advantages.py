@@ -228,8 +228,9 @@ def group_advantages(
     width = returns.shape[1]
     scores_before = reward_mask.cumsum(1) - reward_mask.long()
     # Column k: the first token after k scores, and the return there. A row that has no such token earned 0.
-    positions = torch.arange(width, device=mask.device).where(mask, width)
-    starts = torch.full_like(positions, width).scatter_reduce(1, scores_before, positions, "amin")
+    # The positions are floats here, because a Mac has no minimum of int64 in `scatter_reduce`.
+    positions = torch.arange(width, device=mask.device, dtype=torch.float32).where(mask, width)
+    starts = torch.full_like(positions, width).scatter_reduce(1, scores_before, positions, "amin").long()
     earned = torch.nn.functional.pad(returns, (0, 1)).gather(1, starts)
 
     return _less_baselines(returns, earned, scores_before, mask, group, all_reduce)

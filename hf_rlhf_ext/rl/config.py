@@ -209,7 +209,9 @@ class PPOConfig(TrainingArguments):
     detach_critic: bool = _setting(True, "Let the value loss train the value head alone, and not the model under it.")
 
     log_completions: bool = _setting(False, "With each log, print a few completions, and save that rollout's.")
-    metric_for_best_model: str | None = _setting(None, "For load_best_model_at_end. By default, the reward.")
+    metric_for_best_model: str | None = _setting(
+        None, "For the best model, early stopping and plateaus. By default, reward."
+    )
     learning_rate: float = _not_negative(1e-5, "For AdamW.")
     logging_steps: float = _setting(10, "Steps between logs, or a share of all steps if below 1.")
     use_cpu: bool | None = _setting(None, "By default, true where there is no accelerator.")
@@ -228,7 +230,7 @@ class PPOConfig(TrainingArguments):
             self.reward_reach = cast(Any, list(map(as_reach, given)))
         if self.num_layers_unfrozen == -1:
             self.num_layers_unfrozen = None
-        if self.metric_for_best_model is None and (self.load_best_model_at_end or self.save_strategy == "best"):
+        if self.metric_for_best_model is None and self._reads_a_metric():
             self.metric_for_best_model = "reward"
         fill_in_device(self)
         super().__post_init__()
@@ -267,6 +269,11 @@ class PPOConfig(TrainingArguments):
             self.scale_rewards = "group" if self.scale_rewards else "none"
         if self.whiten_advantages is None:
             self.whiten_advantages = self.advantage_estimator == "gae"
+
+    def _reads_a_metric(self) -> bool:
+        """Left to itself `Trainer` would take the loss, which says nothing of how well a policy does."""
+        has_plateau_scheduler = self.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy")
+        return has_plateau_scheduler or self.load_best_model_at_end or self.save_strategy == "best"
 
     def _check_groups(self) -> None:
         if self.num_rollouts % self.num_generations:

@@ -186,13 +186,18 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
 
         by_token = not self._overrides("policy_loss") and args.importance_sampling_level == "token"
         with self.accelerator.autocast():
-            output = self.policy.forward(batch, model, with_aux_loss=self._aux_loss_coef > 0)
+            with_aux_loss = self._aux_loss_coef > 0
+            # As in TRL, a completion that is masked for being cut off does not count in the experts' balance either.
+            read = batch.without_truncated() if with_aux_loss and args.mask_truncated_completions else batch
+            output = self.policy.forward(read, model, with_aux_loss=with_aux_loss)
             entropy_coef = self._entropy_coef(batch, tokens)
             loss, logprobs = self.policy.loss(output, batch, weighted_loss, entropy_coef, by_token=by_token)
             value_loss = self.critic.loss(output, batch)
         self._logs.add_sums(**self._update_metrics(logprobs, weighted_loss(logprobs), batch), value_loss=value_loss)
         if output.aux_loss is not None:
-            aux_loss = output.aux_loss * batch.loss_mask.sum() * self._even_weight(batch, tokens)
+            aux_loss = output.aux_loss * (
+                0 if batch.is_blank else tokens / (args.gradient_accumulation_steps * args.world_size)
+            )
             self._logs.add_sums(aux_loss=aux_loss)
             loss = loss + self._aux_loss_coef * aux_loss
         # The engines average over processes, and expect a gradient for every trained weight, be it 0.
@@ -447,7 +452,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
             raise ValueError("train_dataset is a stream, which has no length. Set max_steps or total_episodes.")
         if self._stream is None or self._stream.taken or self._stream.dataset is not dataset:
             seed = self._schedule.data_seed if args.shuffle_dataset else None
-            self._stream = Stream(dataset, args.num_rollouts // args.num_generations, seed)
+            self._stream = Stream(dataset, args.num_rollouts // args.num_generations, seed, self._schedule.data_seed)
         return self._stream.block
 
     def _take_dataset(self) -> None:

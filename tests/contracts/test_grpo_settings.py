@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -46,7 +47,11 @@ SAME_UPDATE = {
     "scale_rewards": [{"scale_rewards": value} for value in ("batch", "none", False)],
     "mask_truncated_completions": [{"mask_truncated_completions": True, "loss_type": x} for x in ("dapo", "bnpo")],
     "entropy_coef": [{"entropy_coef": 0.2}],
-    "router_aux_loss_coef": [{"router_aux_loss_coef": value, "experts": True} for value in (None, 0.0, 0.5)],
+    "router_aux_loss_coef": [
+        *({"router_aux_loss_coef": value, "experts": True} for value in (None, 0.0, 0.5)),
+        {"experts": True, "mask_truncated_completions": True},
+        {"experts": True, "mask_truncated_completions": True, "max_completion_length": 2, "entropy_coef": 0.1},
+    ],
     "temperature": [{"temperature": 0.7}],
     "max_completion_length": [{"max_completion_length": 9, "loss_type": "dr_grpo"}],
     "top_p": [{"top_p": 0.9}],
@@ -109,7 +114,7 @@ def run_both(folder, monkeypatch, settings, rewards=(by_tokens, by_length), peft
                 prompts.append(asked.ids), samples.append(episodes.ids())
                 return episodes
 
-            trainer.sampler.sample = recorded
+            trainer.sampler = SimpleNamespace(sample=recorded, sync_weights=lambda: None)
         first = weights(trainer)
         trainer.train()
         trainers.append(trainer)

@@ -198,12 +198,16 @@ def test_a_tiny_models_reward_really_rises(tmp_path, architecture):
     assert rewards[0] < 2 and rewards[-1] > 4.5  # of 6
 
 
+def none_at_first(prompts, trainer_state):
+    return [1.0 if trainer_state.global_step else None] * len(prompts)
+
+
 @pytest.mark.parametrize(
     "settings",
     [
         {"reward": lambda prompts, **_: [1.0] * len(prompts), "scale_rewards": "running", "center_rewards": True},
-        {"reward": lambda prompts, **_: [None] * len(prompts)},
-        {"reward": lambda prompts, **_: [None] * len(prompts), "advantage_estimator": "grpo", "num_generations": 2},
+        {"reward": none_at_first},
+        {"reward": none_at_first, "advantage_estimator": "grpo", "num_generations": 2},
         {"reward": lambda prompts, **_: [1.0] * len(prompts), "advantage_estimator": "grpo", "num_generations": 4},
         {"mask_truncated_completions": True, "max_completion_length": 1, "loss_type": "grpo"},
         {"num_rollouts": 1, "max_completion_length": 1, "scale_rewards": "first"},
