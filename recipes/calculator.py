@@ -112,7 +112,7 @@ def main(argv: list[str] | None = None) -> None:
         raise ValueError("This recipe makes its own problems, so it takes no --dataset. Copy it for your own task.")
     held_out, rows = [problem(seed) for seed in range(96)], [problem(seed) for seed in range(1000, 3000)]
     start = warmed_up(script, config)
-    model, tokenizer = start.load_model(), start.load_tokenizer()
+    model, tokenizer = start.load_for(config)
     trainer = PPOTrainer(model, solved, config, rows, held_out, tokenizer, environment_factory=Calculator)
     train_and_save(trainer, script)
     write_results(trainer, script)

@@ -22,12 +22,13 @@ def main(argv: list[str] | None = None) -> None:
     rows = load_rows(script.dataset or str(BUILT_IN_PAIRS), kind="preference", seed=config.seed)
     parts = split_rows(rows, 1.0 - script.eval_share, script.eval_share, 0, seed=config.seed)
 
+    model, tokenizer = script.load_for(config)
     trainer = DPOTrainer(
-        script.load_model(),
+        model,
         args=config,
         train_dataset=parts["train"],
         eval_dataset=parts["eval"] or None,
-        processing_class=script.load_tokenizer(),
+        processing_class=tokenizer,
     )
     train_and_save(trainer, script)
 

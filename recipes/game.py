@@ -76,7 +76,8 @@ def main(argv: list[str] | None = None) -> None:
     if script.dataset:
         raise ValueError("The game sets its own tasks, so this recipe takes no --dataset. Copy it for your own.")
     start = warmed_up(script, config)
-    model, tokenizer, held_out = start.load_model(), start.load_tokenizer(), [dict[str, Any]()] * HELD_OUT
+    model, tokenizer = start.load_for(config)
+    held_out = [dict[str, Any]()] * HELD_OUT
     trainer = PPOTrainer(model, [won, heeds_the_hints], config, None, held_out, tokenizer, text_environment=Game)
     train_and_save(trainer, script)
     write_results(trainer, script)

@@ -73,7 +73,7 @@ def main(argv: list[str] | None = None) -> None:
         rows, held_out, _ = split_rows(given, len(given) - count, count, 0, seed=config.seed).values()
     else:
         rows, held_out = [own_row(seed) for seed in range(4096)], [own_row(seed, True) for seed in range(HELD_OUT)]
-    model, tokenizer = script.load_model(), script.load_tokenizer()
+    model, tokenizer = script.load_for(config)
     trainer = PPOTrainer(model, [rules, rules.the_rest, unasked], config, rows, held_out, tokenizer)
     train_and_save(trainer, script)
     write_results(trainer, script)

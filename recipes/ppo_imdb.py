@@ -287,7 +287,7 @@ def main(argv: list[str] | None = None) -> None:
     config.reward_weights = [*(config.reward_weights or [1.0]), *style.values()]
 
     start = warmed_up(script, config, reviews, eval_rows) if script.warm_up else script
-    model, tokenizer = start.load_model(), start.load_tokenizer()
+    model, tokenizer = start.load_for(config)
     trainer = PPOTrainer(model, [reward, *style], config, train_rows, eval_rows, tokenizer, compute_metrics=measure)
     train_and_save(trainer, script)
     write_results(trainer, script)

@@ -38,7 +38,7 @@ def main(argv: list[str] | None = None) -> None:
     rows = load_rows(script.dataset or str(BUILT_IN_PAIRS), kind="preference", seed=config.seed)
     parts = split_rows(rows, 1.0 - script.eval_share, script.eval_share, 0, seed=config.seed)
 
-    model, tokenizer = script.load_model("sequence_classification", num_labels=1), script.load_tokenizer()
+    model, tokenizer = script.load_for(config, "sequence_classification", num_labels=1)
     train, held_out = (reward_pairs(parts[name], model, tokenizer, config.max_length) for name in ("train", "eval"))
     trainer = RewardTrainer(model, config, None, train, held_out or None, tokenizer)
     train_and_save(trainer, script)

@@ -96,7 +96,7 @@ def main(argv: list[str] | None = None) -> None:
     if script.step_model:
         rewards.append(StepModel(script.step_model, reduce=script.step_reduce))
 
-    model, tokenizer = script.load_model(), script.load_tokenizer()
+    model, tokenizer = script.load_for(config)
     if script.algorithm == "ppo":
         trainer = PPOTrainer(model, rewards, config, train_rows, eval_rows, tokenizer)
         train_and_save(trainer, script)

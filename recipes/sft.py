@@ -38,7 +38,7 @@ def main(argv: list[str] | None = None) -> None:
     sizes = [held_out if size is None else int(size) if size > 1 else float(size) for size in given]
     parts = split_rows(rows, *sizes, seed=args.seed)
 
-    model, tokenizer = script.load_model(), script.load_tokenizer()
+    model, tokenizer = script.load_for(args)
     collator = SFTCollator(
         tokenizer,
         script.max_length,

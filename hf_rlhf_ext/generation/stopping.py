@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedTokenizerBase
 
-from ..data.encoding import Encoder
+from ..models.stop_tokens import end_of_turn_strings, eos_ids
 from ..records import Model
 from ..rewards.protocol import decode
 
@@ -38,14 +38,10 @@ class Stopping:
 
 
 def eos_ids_of(model: Model, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """Chat models often have several, and name them only in their generation config or their chat template."""
-    named = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-    found = [tokenizer.eos_token_id, *(named if isinstance(named, list | tuple) else [named])]
-    found.append(tokenizer.get_added_vocab().get(Encoder(tokenizer).end_of_turn))
-    return list(dict.fromkeys(token for token in found if token is not None))
+    """The tokens that end a completion. Chat models often name some only in their generation config or template."""
+    return eos_ids(model, tokenizer)
 
 
 def stop_strings_of(tokenizer: PreTrainedTokenizerBase, given: Sequence[str] | None) -> list[str]:
-    """With what ends the chat template's turns, where the tokenizer has no one token for that."""
-    end = Encoder(tokenizer).end_of_turn
-    return list(dict.fromkeys([*(given or ()), *([end] if end and end not in tokenizer.get_added_vocab() else [])]))
+    """The `given` stop strings, and the text that ends the chat template's turns if that is no single token."""
+    return list(dict.fromkeys([*(given or ()), *end_of_turn_strings(tokenizer)]))

@@ -29,6 +29,7 @@ from ..models.value_head import without_value_head
 from ..rewards.protocol import RewardError
 from ..rollout import Episodes, Prompts
 from ..runtime.processes import all_reduce_sum, failing_together, interruptible
+from ..runtime.versions import check_trl_version
 from ..statistics import moments
 from ..terminal import without_secrets
 from .stopping import Stopping
@@ -57,6 +58,7 @@ class VLLMSampler:
             raise ImportError(
                 'use_vllm needs vLLM: pip install "hf-rlhf-ext[vllm]". Or give a server in vllm_server_base_url.'
             )
+        check_trl_version("A colocated vLLM (vllm_mode='colocate')")
         from trl.generation.vllm_generation import VLLMGeneration
 
         self.policy, self.stopping, self.settings = policy, stopping, settings

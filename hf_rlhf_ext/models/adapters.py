@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import get_base_model_state_dict, get_peft_model_state_dict, set_peft_model_state_dict
+from peft import PeftConfig, get_base_model_state_dict, get_peft_model_state_dict, set_peft_model_state_dict
 from safetensors import safe_open
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -19,11 +19,17 @@ from ..records import Model
 from ..terminal import get_logger
 from .layers import causal_lm
 from .load_info import load_info
-from .loading import BASE_FOLDER, NEW_HEADS, with_adapter
+from .loading import with_adapter
+from .saved_adapters import BASE_FOLDER, NEW_HEADS
 
 logger = get_logger(__name__)
 
-_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_INITIALISATIONS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+
+
+def changes_base(config: PeftConfig) -> bool:
+    """Whether the adapter's initialisation moves a part of the base model's weights into the adapter, as PiSSA does."""
+    return str(getattr(config, "init_lora_weights", "")).lower().startswith(_INITIALISATIONS_THAT_CHANGE_THE_BASE)
 
 
 def settle_base(model: Model, tokenizer: Any, output_dir: Path) -> str | None:
@@ -49,9 +55,8 @@ def settle_base(model: Model, tokenizer: Any, output_dir: Path) -> str | None:
     if is_quantised:  # its floats alone can be compared, and bitsandbytes' scales are not in the files
         floats = {x.data_ptr() for x in model.parameters() if type(x) is torch.nn.Parameter}
         frozen = {name: x for name, x in frozen.items() if x.data_ptr() in floats}
-    changes_base = str(getattr(model.active_peft_config, "init_lora_weights", "")).startswith(_CHANGE_THE_BASE)
     for name in (model.active_peft_config.base_model_name_or_path, str(folder)):
-        if name and not (is_quantised and changes_base) and _holds(name, frozen):
+        if name and not (is_quantised and changes_base(model.active_peft_config)) and _holds(name, frozen):
             return str(Path(name).absolute()) if Path(name).is_dir() else name
     if is_quantised:
         raise ValueError(
@@ -71,7 +76,7 @@ def name_base(model: Model, name: str) -> None:
     """Loading must not run an initialisation again: `name` holds the base as that left it."""
     for config in model.peft_config.values():
         config.base_model_name_or_path = name
-        if str(getattr(config, "init_lora_weights", "")).startswith(_CHANGE_THE_BASE):
+        if changes_base(config):
             config.init_lora_weights = True
 
 

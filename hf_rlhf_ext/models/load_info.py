@@ -20,6 +20,8 @@ class LoadInfo:
     """`load_model` chose the dtype, so a trainer may store an adapter's frozen base in 16 bits."""
     was_in_16_bits: bool = False
     """The trained weights came in 16 bits, and were cast to float32."""
+    has_dpo_reference: bool = False
+    """A `DPOTrainer` has added a frozen copy of the model's adapter, as its reference."""
     first_values: dict[str, Tensor] = field(default_factory=dict)
     """By name, the start of each frozen weight from before it was rounded to float16. Checkpoints hash these."""
 

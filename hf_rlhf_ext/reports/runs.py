@@ -16,7 +16,7 @@ from ..records import check_version
 from ..rewards.protocol import prompt_text
 from ..rollout import Episode, Evaluation
 from ..runtime.checkpoints import checkpoints_in, is_complete
-from ..terminal import without_secrets
+from ..terminal import redacted
 from .page import LATEST, SAMPLES, History, compared, comparison_page, page_of
 
 _DATA, _PAGE, _FORMAT = "report.json", "report.html", 2
@@ -36,7 +36,7 @@ class Report:
     def save(self, folder: Path) -> None:
         samples = {name: [each.metrics, each.episodes[:SAMPLES]] for name, each in self.samples.items()}
         data = {"format_version": _FORMAT, "name": self.name, "history": self.history, "samples": samples}
-        data["settings"] = json.loads(without_secrets(json.dumps(self.settings, default=str)))
+        data["settings"] = redacted(json.loads(json.dumps(redacted(self.settings), default=str)))
         _write(folder / _DATA, json.dumps(data, skipkeys=True, default=str))
 
     def write_page(self, folder: Path) -> Path:

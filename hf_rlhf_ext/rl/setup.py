@@ -75,8 +75,6 @@ def model_and_tokenizer(
     if isinstance(model, str | Path):
         model = load_model(model, peft_config=peft_config, frozen_dtype=frozen_dtype(args), **kwargs)
     elif peft_config is not None:
-        if model is not causal_lm(model):
-            raise ValueError("The model already has an adapter; leave out peft_config, or merge that adapter first.")
         model = with_adapter(model, peft_config)
 
     lm = causal_lm(model)
@@ -133,6 +131,8 @@ def value_model_for(model: str | Model, policy: Model, tokenizer: PreTrainedToke
     if model is causal_lm(model) and policy is not causal_lm(policy):
         config = copy.deepcopy(policy.active_peft_config)
         config.base_model_name_or_path = config.modules_to_save = None
+        if getattr(config, "init_lora_weights", None) is False:
+            config.init_lora_weights = True  # A random adapter would change the values that the critic starts from.
         if model.config.model_type != policy.config.model_type:
             config.target_modules = "all-linear"
         model = with_adapter(model, config, peft_task_of(model))

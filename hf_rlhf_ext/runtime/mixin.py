@@ -1,8 +1,9 @@
 """Making any `Trainer` safe: one run to a folder, whole checkpoints, no divergence, signals, and resuming."""
 
+import copy
 import shutil
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -11,18 +12,24 @@ from weakref import WeakSet
 
 import torch
 from accelerate.utils import is_peft_model
+from datasets import IterableDataset
 from torch import Tensor
+from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from ..models.adapters import name_base, settle_base
-from ..models.layers import gather_weights, swapped_attributes
+from ..models.layers import causal_lm, gather_weights, swapped_attributes
 from ..models.loading import keep_4bit_trainable, save_quantisation
 from ..models.precision import train_in_float32
-from ..terminal import HIDDEN, get_logger, without_secrets
+from ..models.stop_tokens import add_stop_tokens
+from ..terminal import get_logger
 from . import checkpoints
+from .accumulation import count_items, loss_divisors
 from .divergence import DivergenceCheck
 from .footprint import Workload
 from .memory import announce_device, explaining_out_of_memory, supervised_workload
+from .moving_reference import restore_reference, save_reference
 from .processes import (
     Signals,
     Stopped,
@@ -35,6 +42,7 @@ from .processes import (
     set_random_state,
 )
 from .resuming import NewSettings, fixed_on_resume, record_of_run
+from .secrets import protect_secrets
 
 logger = get_logger(__name__)
 
@@ -44,9 +52,15 @@ _HOLDING: WeakSet[Trainer] = WeakSet()
 class SafeTrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[misc]
     """Inherit from this before `Trainer`. After a signal, `train` raises KeyboardInterrupt or SystemExit."""
 
+    # `with_safe_mixin` adds this class to a trainer that already exists, so `__init__` may never run.
+    _loss_divisors: Sequence[float] = ()
+    """One for each of the step's micro-batches that is still to come."""
+    _has_restored_reference = False
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         with explaining_out_of_memory():  # `Trainer` moves the model to the device here
             super().__init__(*args, **kwargs)
+        protect_secrets(self.args)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         check_launch(self.args)
@@ -54,7 +68,8 @@ class SafeTrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[mi
         keep_4bit_trainable(self.model)
         if not (self.is_deepspeed_enabled or self.is_fsdp_enabled):  # they keep a float32 copy
             train_in_float32(self.model)
-        _hide_secrets(self.args)
+        protect_secrets(self.args)
+        self._add_stop_tokens()
         with holding_output_dir(self), ExitStack() as stack:
             stack.callback(set_random_state, random_state(self.args.device), self.args.device)
             checkpoint, run = _starting_point(self, resume_from_checkpoint)
@@ -69,6 +84,7 @@ class SafeTrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[mi
             announce_device(self.model, self.args, self._workload())
             with saver.signals.catching(), saver.saving_on_failure(), explaining_out_of_memory(self):
                 if checkpoint is not None:
+                    self._restore_moving_reference(checkpoint)
                     self._restore(checkpoint)
                 output = super().train(checkpoint and str(checkpoint), *args, **kwargs)
         if saver.stopped_by:
@@ -77,7 +93,8 @@ class SafeTrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[mi
         return output
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        _hide_secrets(self.args)
+        protect_secrets(self.args)
+        self._add_stop_tokens()
         folder, base = Path(output_dir or self.args.output_dir).absolute(), self._settle_base()
         if base is not None and self.args.should_save:
             folder.mkdir(parents=True, exist_ok=True)
@@ -87,6 +104,13 @@ class SafeTrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[mi
             name_base(self.model, base)
             save_quantisation(self.model, folder)
         super().save_model(output_dir, _internal_call)
+        generation_config = getattr(causal_lm(self.model), "generation_config", None)
+        if is_peft_model(self.model) and generation_config is not None and self.args.should_save:
+            generation_config.to_json_file(folder / GENERATION_CONFIG_NAME)  # peft saves none.
+
+    def _add_stop_tokens(self) -> None:
+        """The tokenizer is the one that `Trainer` saves with the model."""
+        add_stop_tokens(self.model, self.processing_class or getattr(self.data_collator, "tokenizer", None))
 
     def _settle_base(self) -> str | None:
         """For an adapter, once, and before FSDP shards it. Only the main process learns the base model's name."""
@@ -96,19 +120,49 @@ class SafeTrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[mi
                 self._base = settle_base(*arguments) if self.args.should_save else None
         return getattr(self, "_base", None)
 
+    def get_train_dataloader(self) -> DataLoader:
+        """Every epoch reads a stream in the order of the first.
+
+        `set_epoch` would shuffle the stream anew beneath any `skip` or `take`, and so bring in its held-out rows.
+        """
+        if not isinstance(self.train_dataset, IterableDataset):
+            return super().get_train_dataloader()
+        with swapped_attributes(self, train_dataset=copy.copy(self.train_dataset)):
+            loader = super().get_train_dataloader()
+        loader.dataset.set_epoch = _ignore_epoch
+        return loader
+
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
-        return ([], None) if self._is_finished() else super().get_batch_samples(*args, **kwargs)
+        """The step's micro-batches. Notes how much each must weigh; see `accumulation`."""
+        if self._is_finished():
+            return [], None
+        batches, num_items = super().get_batch_samples(*args, **kwargs)
+        counts = count_items(self, batches)
+        if counts is None:
+            return batches, num_items
+        self._loss_divisors = loss_divisors(counts, self)
+        return batches, None  # With no count of items, the loss is a plain mean over each micro-batch.
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        """`Trainer` tells no callback the loss, and hides a NaN."""
-        loss = super().training_step(*args, **kwargs)
+        """Weigh the micro-batch, and note its loss: `Trainer` tells no callback the loss, and hides a NaN."""
+        with ExitStack() as stack:
+            if self._loss_divisors:
+                # `Trainer` divides a mean loss by this attribute.
+                divisor, *self._loss_divisors = self._loss_divisors
+                stack.enter_context(swapped_attributes(self, current_gradient_accumulation_steps=divisor))
+            loss = super().training_step(*args, **kwargs)
         if hasattr(self, "_divergence"):
             self._divergence.losses.append(loss)
         return loss
 
     def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
         """The last thing that `Trainer` calls before a checkpoint's optimiser settings replace the run's."""
-        scheduler = super().create_scheduler(*args, **kwargs)
+        scheduler_kwargs = self.args.lr_scheduler_kwargs
+        if self.args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy") and self.args.greater_is_better:
+            # These schedulers follow `metric_for_best_model`, and by default take a rise in it for a setback.
+            scheduler_kwargs = {"mode": "max", **(scheduler_kwargs or {})}
+        with swapped_attributes(self.args, lr_scheduler_kwargs=scheduler_kwargs):
+            scheduler = super().create_scheduler(*args, **kwargs)
         if settings := getattr(self, "_new_settings", None):
             settings.groups = [dict(group) for group in self.optimizer.param_groups]
         return scheduler
@@ -120,6 +174,16 @@ class SafeTrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[mi
                 as_they_are = partial(model.save_pretrained, save_original_format=False)
                 stack.enter_context(swapped_attributes(model, save_pretrained=as_they_are))
             super()._save_checkpoint(*args, **kwargs)
+            if self._syncs_reference() or self._has_restored_reference:
+                save_reference(self, Path(self.args.output_dir, f"checkpoint-{self.state.global_step}"))
+
+    def _syncs_reference(self) -> bool:
+        return getattr(self.args, "sync_ref_model", False) and getattr(self, "ref_model", None) is not None
+
+    def _restore_moving_reference(self, checkpoint: Path) -> None:
+        self._has_restored_reference = restore_reference(self, checkpoint)
+        if self._syncs_reference() and not self._has_restored_reference and self.args.should_log:
+            logger.warning(f"{checkpoint} holds no reference model, so sync_ref_model starts from the first model.")
 
     def _is_finished(self) -> bool:
         """Trainer looks at the step count only after a step, so a finished run that is resumed would take one more."""
@@ -135,6 +199,10 @@ class SafeTrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[mi
 
     def _restore(self, folder: Path) -> None:
         """Load whatever this trainer keeps in a checkpoint beyond what `Trainer` does."""
+
+
+def _ignore_epoch(_epoch: int) -> None:
+    """Not a lambda, as the data loader's workers may pickle it."""
 
 
 @contextmanager
@@ -277,22 +345,3 @@ class CheckpointCallback(TrainerCallback):
 
     def _folder(self, step: int) -> Path:
         return Path(self.args.output_dir) / f"checkpoint-{step}"
-
-
-def _hide_secrets(args: TrainingArguments) -> None:
-    for name, value in vars(args).items():
-        if type(value) is str and (name == "hub_token" or without_secrets(value) != value):
-            setattr(args, name, _Secret(value))
-
-
-class _Secret(str):
-    """`Trainer` pickles its arguments with every model that it saves. A token becomes None, and a URL loses its own."""
-
-    def __reduce__(self) -> tuple[type, tuple[str, ...]]:
-        return (type(None), ()) if (shown := without_secrets(self)) == self else (str, (shown,))
-
-    def __deepcopy__(self, _memo: dict[int, object]) -> "_Secret":
-        return self
-
-    def __repr__(self) -> str:
-        return HIDDEN

@@ -14,12 +14,13 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cache, partial, wraps
 from itertools import count, takewhile
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, TypeVar, cast
 
 import torch
 from accelerate.utils import broadcast_object_list, set_seed
 from datasets import Dataset
-from transformers import AutoTokenizer
+from transformers import TrainingArguments
 from transformers.integrations import is_tensorboard_available
 from transformers.utils import find_adapter_config_file
 from trl import ModelConfig, TrlParser, get_peft_config, get_quantization_config
@@ -28,7 +29,8 @@ from yaml import YAMLError
 from ..compat import trlx
 from ..compat.games import GEM, TextArena
 from ..data.loading import load_rows
-from ..models.loading import HUB_SETTINGS, QUANTISED_WITHOUT_ADAPTER, Task, load_model, quantization
+from ..models.loading import HUB_SETTINGS, QUANTISED_WITHOUT_ADAPTER, bitsandbytes_config, load_model, tokenizer_of
+from ..models.model_classes import Task
 from ..pages import PAGES
 from ..rewards import MathAnswer, from_verl
 from ..rewards import __all__ as BUILT_IN
@@ -39,6 +41,7 @@ from ..runtime.checkpoints import locked, read_marker, starting_point
 from ..runtime.devices import fill_in_device, frozen_dtype, take_one_gpu
 from ..runtime.migrations import earlier_defaults
 from ..runtime.processes import check_launch, failing_together
+from ..runtime.secrets import protect_secrets
 from ..terminal import get_logger
 
 logger = get_logger(__name__)
@@ -70,6 +73,8 @@ class RecipeArguments(ModelConfig):
     )
     # No flag: `parse_arguments` sets it from the run's device and precision.
     _frozen_dtype = cast(torch.dtype | None, None)
+    # No flag: `parse_arguments` sets it from the config's `model_init_kwargs` and `trust_remote_code`.
+    _loading_kwargs = cast(Mapping[str, Any], MappingProxyType({}))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -83,13 +88,18 @@ class RecipeArguments(ModelConfig):
             logger.warning("lora_task_type has no effect here: an adapter's task follows from what the recipe trains.")
 
     def load_tokenizer(self, **from_pretrained_kwargs: Any) -> Any:
-        kwargs = {"revision": self.model_revision} | from_pretrained_kwargs
-        return AutoTokenizer.from_pretrained(self.model_name_or_path, **kwargs)
+        hub = {name: value for name, value in self._loading_kwargs.items() if name in HUB_SETTINGS}
+        return tokenizer_of(self.model_name_or_path, **{"revision": self.model_revision} | hub | from_pretrained_kwargs)
 
-    def load_for(self, config: PPOConfig) -> tuple[Any, Any]:
+    def load_for(
+        self, config: TrainingArguments, task: Task = "causal_lm", **from_pretrained_kwargs: Any
+    ) -> tuple[Any, Any]:
         """The model and its tokenizer. Uses up `config`'s `model_init_kwargs`."""
-        kwargs, config.model_init_kwargs = loading_kwargs(config), None
-        return self.load_model(**kwargs), self.load_tokenizer(**{x: kwargs[x] for x in HUB_SETTINGS if x in kwargs})
+        kwargs = _loading_kwargs(config) | from_pretrained_kwargs
+        if hasattr(config, "model_init_kwargs"):
+            config.model_init_kwargs = None  # A trainer that is given a loaded model would refuse them.
+        hub = {name: value for name, value in kwargs.items() if name in HUB_SETTINGS}
+        return self.load_model(task, **kwargs), self.load_tokenizer(**hub)
 
     def load_model(self, task: Task = "causal_lm", **from_pretrained_kwargs: Any) -> Any:
         """`hf_rlhf_ext.load_model` with these flags."""
@@ -100,11 +110,16 @@ class RecipeArguments(ModelConfig):
             "frozen_dtype": self._frozen_dtype,
             "revision": self.model_revision,
             "attn_implementation": self.attn_implementation,
-            "quantization_config": quantization(True, compute_dtype) if self.load_in_8bit else in_4bit,
+            "quantization_config": bitsandbytes_config(in_8bit=True, compute_dtype=None)
+            if self.load_in_8bit
+            else in_4bit,
         }
-        given = {name: value for name, value in settings.items() if value is not None} | from_pretrained_kwargs
+        given = {name: value for name, value in settings.items() if value is not None}
+        given |= {**self._loading_kwargs, **from_pretrained_kwargs}
         adapter, name = get_peft_config(self), self.model_name_or_path
-        if adapter == get_peft_config(ModelConfig(use_peft=True)) and find_adapter_config_file(name):
+        if adapter == get_peft_config(ModelConfig(use_peft=True)) and find_adapter_config_file(
+            name, token=given.get("token")
+        ):
             adapter = None  # --use_peft alone goes on with a saved adapter, whatever its rank
         return load_model(name, task=task, peft_config=adapter, **given)
 
@@ -211,6 +226,8 @@ def parse_arguments(
     take_one_gpu(config)
     if isinstance(script, RecipeArguments):
         script._frozen_dtype = frozen_dtype(config)
+        script._loading_kwargs = _loading_kwargs(config)
+    protect_secrets(config)
     check_launch(config)
     if "tensorboard" in config.report_to and not is_tensorboard_available():
         raise ValueError("--report_to tensorboard needs it installed: pip install tensorboard")
@@ -224,6 +241,11 @@ def parse_arguments(
             starting_point(config.output_dir, config.resume_from_checkpoint)
     set_seed(config.seed)
     return script, config
+
+
+def _loading_kwargs(config: TrainingArguments) -> dict[str, Any]:
+    """The arguments for `from_pretrained` that a trainer's config holds. A plain `TrainingArguments` has none."""
+    return loading_kwargs(cast(Any, config)) if hasattr(config, "model_init_kwargs") else {}
 
 
 class _Parser(TrlParser):

@@ -8,7 +8,7 @@ import shlex
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,6 @@ from typing import Any
 import psutil
 import torch
 from transformers import (
-    GenerationConfig,
     PrinterCallback,
     ProgressCallback,
     Trainer,
@@ -25,14 +24,22 @@ from transformers import (
 )
 
 from ..models.adapters import merge_adapter
-from ..models.loading import load_model, load_with_its_head, task_of_adapter, tokenizer_of, unsharded_loading
+from ..models.loading import (
+    HUB_SETTINGS,
+    load_model,
+    load_with_its_head,
+    task_for_peft,
+    tokenizer_of,
+    unsharded_loading,
+)
+from ..models.stop_tokens import add_stop_tokens
 from ..reports.runs import write_report
 from ..rewards.protocol import RewardError
 from ..rl.trainer import PPOTrainer
 from ..runtime.checkpoints import checkpoints_in, is_complete, saving_into
 from ..runtime.memory import explaining_out_of_memory
 from ..runtime.mixin import holding_output_dir, with_safe_mixin
-from ..terminal import HIDDEN, printable, without_secrets
+from ..terminal import HIDDEN, is_secret_name, printable, redacted, without_secrets
 from .arguments import RecipeArguments
 
 _SUMMARY_FORMAT = 1
@@ -77,7 +84,7 @@ def train_and_save(trainer: Trainer, script: RecipeArguments) -> None:
 def write_summary(script: RecipeArguments, config: TrainingArguments, **results: Any) -> None:
     """Write `summary.json` in `output_dir`: `settings`, with every flag as it was resolved, and the `results`."""
     if config.should_save:
-        settings = json.loads(without_secrets(json.dumps(config.to_dict() | asdict(script), default=str)))
+        settings = redacted(json.loads(json.dumps(redacted(config.to_dict() | asdict(script)), default=str)))
         summary = {"format_version": _SUMMARY_FORMAT, "settings": settings, **results}
         text = json.dumps(summary, indent=1, ensure_ascii=False, default=str)
         with saving_into(folder := Path(config.output_dir)):
@@ -107,15 +114,14 @@ def _train(trainer: Trainer) -> None:
 def _save_merged(trainer: Trainer, script: RecipeArguments) -> None:
     """From the saved adapter, as the model in training may be split across processes."""
     trained, folder = trainer.accelerator.unwrap_model(trainer.model), Path(trainer.args.output_dir)
-    task = task_of_adapter(trained.active_peft_config)
+    task = task_for_peft(trained.active_peft_config.task_type or "CAUSAL_LM")
     if trainer.args.should_save:
         config = copy.deepcopy(trained.config)  # it knows the labels of a new head
         vars(config).pop("quantization_config", None)
         with unsharded_loading():
-            merged = merge_adapter(load_model(folder, task=task, config=config, dtype=script.dtype))
-        if task == "causal_lm":
-            is_ppo = isinstance(trainer, PPOTrainer)
-            merged.generation_config = GenerationConfig.from_pretrained(folder) if is_ppo else trained.generation_config
+            given = {"revision": script.model_revision, **script._loading_kwargs}
+            hub = {name: value for name, value in given.items() if name in HUB_SETTINGS}
+            merged = merge_adapter(load_model(folder, task=task, config=config, dtype=script.dtype, **hub))
         with saving_into(folder / "merged"):
             merged.save_pretrained(folder / "merged")
             (trainer.processing_class or script.load_tokenizer()).save_pretrained(folder / "merged")
@@ -129,8 +135,21 @@ def _resume_command(args: TrainingArguments) -> str:
         words += ["--output_dir", output_dir]
     if words[-2:] != ["--resume_from_checkpoint", "true"]:
         words += ["--resume_from_checkpoint", "true"]
-    words = [word.replace(args.hub_token, HIDDEN) if args.hub_token else word for word in words]
-    return shlex.join(map(without_secrets, words))
+    return shlex.join(map(_word_without_secrets, ["", *words], words))
+
+
+def _word_without_secrets(previous: str, word: str) -> str:
+    """One word of a command line, which may be the value of the `previous` one, or `--flag=value`, or JSON."""
+    if word.startswith("--"):
+        flag, equals, value = word.partition("=")
+        return flag + equals + (value and _word_without_secrets(flag, value))
+    if previous.startswith("--") and is_secret_name(previous[2:]):
+        return HIDDEN
+    with suppress(ValueError):
+        settings = json.loads(word)
+        if (cleaned := redacted(settings)) is not settings:
+            return json.dumps(cleaned)
+    return without_secrets(word)
 
 
 def shorten_ppo_logs(trainer: Trainer) -> None:
@@ -178,9 +197,8 @@ def merge(argv: list[str]) -> None:
         raise FileExistsError(f"{folder} is not empty. Choose another --output_dir, or delete it.")
 
     model = merge_adapter(load_with_its_head(adapter)).to(getattr(torch, arguments.dtype))
-    tokenizer = tokenizer_of(adapter if (adapter / "tokenizer_config.json").is_file() else model)
-    if (adapter / "generation_config.json").is_file():
-        model.generation_config = GenerationConfig.from_pretrained(adapter)
+    tokenizer = tokenizer_of(adapter)
+    add_stop_tokens(model, tokenizer)
     with saving_into(folder):
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)

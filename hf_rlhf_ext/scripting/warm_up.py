@@ -1,14 +1,15 @@
 """A short supervised run before the main one, kept in its `output_dir`."""
 
+import copy
 import hashlib
 import json
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import is_peft_model
 from datasets import Dataset
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
@@ -17,8 +18,10 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from ..collators.sft import SFTCollator
 from ..data.encoding import IGNORE
-from ..models.loading import load_model, unsharded_loading
+from ..models.adapters import merge_adapter
+from ..models.loading import HUB_SETTINGS, load_model, unsharded_loading
 from ..models.policy import Policy
+from ..models.stop_tokens import add_stop_tokens
 from ..records import Model, Rows, check_version
 from ..rollout import Episodes
 from ..runtime.checkpoints import locked, saving_into, starting_point
@@ -52,7 +55,9 @@ def warm_up(
                 if not _is_done(folder, record, starting_point(folder.parent, config.resume_from_checkpoint)):
                     _save(folder, record, *_trained(script, config, rows, epochs, learning_rate))
     set_seed(config.seed)  # so that what follows is the same whether or not this was done before
-    return replace(script, model_name_or_path=str(folder))
+    warmed_up = copy.copy(script)
+    warmed_up.model_name_or_path = str(folder)
+    return warmed_up
 
 
 def _is_done(folder: Path, record: dict[str, Any], checkpoint: Path | None) -> bool:
@@ -76,8 +81,9 @@ def _trained(
     """Not by a `Trainer`: it would use up this process's DeepSpeed or FSDP set-up, which the main run needs."""
     set_seed(config.seed)
     with unsharded_loading():
-        model = load_model(script.model_name_or_path, revision=script.model_revision).to(config.device)
+        model = _load_whole(script).to(config.device)
     tokenizer = script.load_tokenizer()
+    add_stop_tokens(model, tokenizer)
     model.get_input_embeddings().requires_grad_(False)
     collator = SFTCollator(tokenizer, padding_side="right")
     prepared = collator.prepare(Dataset.from_list(list(rows)))
@@ -101,6 +107,13 @@ def _trained(
             bar.set_postfix(loss=f"{loss.item():.2f}", refresh=False)
             bar.update()
     return model, tokenizer
+
+
+def _load_whole(script: RecipeArguments) -> Model:
+    """The script's model in float32, with no adapter: a saved one is merged, and a new one is left to the main run."""
+    hub = {name: value for name, value in script._loading_kwargs.items() if name in HUB_SETTINGS}
+    model = load_model(script.model_name_or_path, **{"revision": script.model_revision} | hub)
+    return merge_adapter(model) if is_peft_model(model) else model
 
 
 def _as_episodes(batch: Mapping[str, torch.Tensor], device: torch.device) -> Episodes:

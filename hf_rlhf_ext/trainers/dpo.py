@@ -2,33 +2,53 @@
 
 import copy
 from collections.abc import Collection, Mapping
-from functools import cached_property
+from contextlib import nullcontext
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
 import trl
-from accelerate.utils import broadcast_object_list, is_peft_model
+from accelerate.utils import broadcast_object_list, is_peft_model, set_seed
 from datasets import Dataset, IterableDataset
 from peft import PeftConfig
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
-from transformers import DataCollator, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoProcessor,
+    BitsAndBytesConfig,
+    DataCollator,
+    FineGrainedFP8Config,
+    Mxfp4Config,
+    PreTrainedTokenizerBase,
+)
+from transformers.utils import find_adapter_config_file
 
 from ..collators.preference import DPOCollator
 from ..data.examples import PAIR_NUMBERS
+from ..models.adapters import changes_base
 from ..models.layers import swapped_attributes
-from ..models.loading import fitted_to, keep_4bit_trainable, tokenizer_of
+from ..models.load_info import load_info
+from ..models.loading import HUB_SETTINGS, keep_4bit_trainable, load_model, tokenizer_of, with_adapter
+from ..models.model_classes import Task
 from ..models.precision import undo_bfloat16
 from ..records import Model, Rows
-from ..runtime.devices import fit_precision
+from ..rl.config import loading_kwargs
+from ..runtime.accumulation import loss_divisors
+from ..runtime.devices import fit_precision, frozen_dtype
 from ..runtime.mixin import SafeTrainerMixin
 from ..runtime.processes import sealed, unsealed, will_shard
+from ..runtime.resuming import description_of_model
+from ..runtime.versions import check_trl_version
 from .dpo_config import DPOConfig
 from .pairs import TOKENS, PairPasses, right_padded
 
 _REFERENCE = ("ref_chosen_logps", "ref_rejected_logps")
+_REFERENCE_ADAPTER = "ref"
+_SFT_SCALE = "sft_scale"
+_INITIALISATION_SETTINGS = ("init_lora_weights", "init_ia3_weights", "init_weights")
 
 
 class DPOTrainer(SafeTrainerMixin, trl.DPOTrainer):
@@ -40,7 +60,7 @@ class DPOTrainer(SafeTrainerMixin, trl.DPOTrainer):
 
     def __init__(
         self,
-        model: str | Model,
+        model: str | Path | Model,
         ref_model: Model | None = None,
         args: trl.DPOConfig | None = None,
         data_collator: DataCollator | None = None,
@@ -48,49 +68,95 @@ class DPOTrainer(SafeTrainerMixin, trl.DPOTrainer):
         eval_dataset: Rows | dict[str, Rows] | None = None,
         processing_class: PreTrainedTokenizerBase | None = None,
         *others: Any,
+        quantization_config: BitsAndBytesConfig | None = None,
         peft_config: PeftConfig | None = None,
         **options: Any,
     ) -> None:
+        check_trl_version("DPOTrainer")
         args = DPOConfig() if args is None else args
-        if data_collator is None and train_dataset is not None and not has_images(train_dataset):
-            if args.truncation_mode != "keep_start":
-                raise ValueError("Leave truncation_mode unset: a long pair loses its end, then its prompt's start.")
+        with_images = train_dataset is not None and has_images(train_dataset)
+        loading = _loading_kwargs(args, quantization_config) if isinstance(model, str | Path) else {}
+        if data_collator is None and train_dataset is not None and not with_images:
             if processing_class is None:
-                revision = (args.model_init_kwargs or {}).get("revision")
-                processing_class = tokenizer_of(model, revision=revision, trust_remote_code=args.trust_remote_code)
-            multiple = 128 if args.pad_to_multiple_of == "auto" else args.pad_to_multiple_of
-            tokenizer = getattr(processing_class, "tokenizer", processing_class)
-            data_collator = DPOCollator(tokenizer, args.max_length, pad_to_multiple_of=multiple)
-        if not isinstance(model, str) and peft_config is None:
-            fit_precision(model, args)  # before it is copied as the reference
-        if ref_model is None and peft_config is None and not isinstance(model, str) and _needs_a_copy(model, args):
-            ref_model = copy.deepcopy(model).requires_grad_(False)
-        if peft_config is not None:
-            peft_config = fitted_to(model, peft_config)
-        weights = model.parameters() if not isinstance(model, str) and is_peft_model(model) else ()
-        adapter = {weight: weight.data for weight in weights if weight.requires_grad}
+                hub = {name: value for name, value in loading_kwargs(args).items() if name in HUB_SETTINGS}
+                processing_class = tokenizer_of(model, **hub)
+            data_collator = _default_collator(processing_class, args)
+        if with_images and processing_class is None and isinstance(model, str | Path):
+            hub = {name: value for name, value in loading.items() if name in HUB_SETTINGS}
+            processing_class = AutoProcessor.from_pretrained(model, **hub)
+
+        set_seed(args.seed)  # A new adapter starts from random numbers.
+        is_given_by_name = isinstance(model, str | Path)
+        if isinstance(model, str | Path):
+            task: Task = "image_text_to_text" if with_images else "causal_lm"
+            load = partial(_load, model, task=task, frozen_dtype=frozen_dtype(args), **loading)
+            policy = load(peft_config=peft_config)
+            fit_precision(policy, args)
+            if ref_model is None and not is_peft_model(policy) and not args.precompute_ref_log_probs:
+                ref_model = load()
+                fit_precision(ref_model, args)
+        else:
+            policy = model if peft_config is None else with_adapter(model, peft_config)
+            fit_precision(policy, args)
+            if ref_model is None and _needs_a_copy(policy, args):
+                ref_model = copy.deepcopy(policy).requires_grad_(False)
+        adapter_weights = {}
+        if is_peft_model(policy):
+            adapter_weights = {weight: weight.data for weight in policy.parameters() if weight.requires_grad}
+            if load_info(policy).has_dpo_reference:  # An earlier trainer left its reference on this model.
+                policy.delete_adapter(_REFERENCE_ADAPTER)
+
         # TRL's constructor already prepares the rows, and may run the reference on them.
-        self._collator, self._columns = data_collator, set(_REFERENCE)
-        datasets = train_dataset, eval_dataset
-        super().__init__(
-            model,
-            ref_model,
-            args,
-            data_collator,
-            *datasets,
-            processing_class,
-            *others,
-            peft_config=peft_config,
-            **options,
-        )
+        self._collator = data_collator
+        self._columns = set(_REFERENCE)
+        # TRL would warn that `model_init_kwargs` came too late. Under FSDP it may still need them, for a reference.
+        are_kwargs_used_up = is_given_by_name and not will_shard(args)
+        with swapped_attributes(args, model_init_kwargs=None) if are_kwargs_used_up else nullcontext():
+            super().__init__(
+                policy,
+                ref_model,
+                args,
+                data_collator,
+                train_dataset,
+                eval_dataset,
+                processing_class,
+                *others,
+                quantization_config=None if is_given_by_name else quantization_config,
+                **options,
+            )
+
+        if is_peft_model(policy):
+            # TRL copies an adapter as the reference unless it can see that the adapter adds nothing. A new adapter that
+            # starts as the base model needs no copy: with the adapter off, the model is the reference.
+            has_copy = ref_model is None and _REFERENCE_ADAPTER in policy.peft_config
+            is_new = peft_config is not None and not hasattr(policy, "loaded_from")
+            if has_copy and is_new and _starts_as_base(peft_config):
+                policy.delete_adapter(_REFERENCE_ADAPTER)
+                has_copy = False
+            load_info(policy).has_dpo_reference = has_copy
         if not hasattr(self.model.get_output_embeddings(), "bias"):  # TRL's loss reads that layer's weights directly
             raise ValueError(
                 "DPO can't train tokens of a tied lm_head. Use modules_to_save, not trainable_token_indices."
             )
         if getattr(self.model, "is_quantized", False):
-            undo_bfloat16(self.model, adapter)
-        if train_dataset is not None and has_images(train_dataset):
+            undo_bfloat16(self.model, adapter_weights)
+        if with_images:
             check_columns(train_dataset, self.data_collator, args)
+        self._first_reference = None if self.ref_model is None else description_of_model(self.ref_model)
+
+    def _fixed_on_resume(self) -> dict[str, Any]:
+        """A run is known by the reference with which it began, though `sync_ref_model` may have moved that since."""
+        return super()._fixed_on_resume() | {"the reference model": self._first_reference}
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
+        """The "sft" term is a mean over the step's chosen tokens, where the other terms are means over its pairs."""
+        batches, num_items = super().get_batch_samples(*args, **kwargs)
+        if batches and "sft" in self.loss_types and self._loss_divisors:
+            chosen_tokens = [int(batch["completion_mask"].chunk(2)[0][:, 1:].sum()) for batch in batches]
+            by_tokens = loss_divisors(chosen_tokens, self)
+            for batch, pair_divisor, token_divisor in zip(batches, self._loss_divisors, by_tokens, strict=True):
+                batch[_SFT_SCALE] = pair_divisor / token_divisor
+        return batches, num_items
 
     @cached_property
     def _passes(self) -> PairPasses:
@@ -131,6 +197,7 @@ class DPOTrainer(SafeTrainerMixin, trl.DPOTrainer):
 
     def _compute_loss(self, model: nn.Module, inputs: Mapping[str, Any], return_outputs: bool) -> Any:
         inputs = unsealed(inputs, self.args.device)
+        sft_scale = inputs.pop(_SFT_SCALE, 1.0)
         numbers = {key: inputs[key] for key in PAIR_NUMBERS if key in inputs}
         numbers = {key: values for key, values in numbers.items() if (values != PAIR_NUMBERS[key]).any()}
         check_honoured(numbers, self.args)
@@ -142,7 +209,10 @@ class DPOTrainer(SafeTrainerMixin, trl.DPOTrainer):
 
         # TRL works out the metrics and every term that has no numbers of ours; the others it is told to weigh by 0.
         own_terms = {"sft" if key == "sft_weight" else "sigmoid" for key in numbers}
-        terms = list(zip(self.loss_types, self.loss_weights, strict=True))
+        terms = [
+            (name, weight * sft_scale if name == "sft" else weight)
+            for name, weight in zip(self.loss_types, self.loss_weights, strict=True)
+        ]
         outputs = []
 
         def policy(**model_inputs: Any) -> Any:
@@ -174,6 +244,40 @@ class DPOTrainer(SafeTrainerMixin, trl.DPOTrainer):
         if not isinstance(self._collator, DPOCollator) and inputs.keys() - {*TOKENS, *self._columns, "position_ids"}:
             return {key: value for key, value in inputs.items() if key not in PAIR_NUMBERS}  # Images, for one.
         return dict(zip(TOKENS, right_padded(*(inputs[key] for key in TOKENS)), strict=True))
+
+
+def _default_collator(processing_class: PreTrainedTokenizerBase, args: trl.DPOConfig) -> DPOCollator:
+    if args.truncation_mode != "keep_start":
+        raise ValueError("Leave truncation_mode unset: a long pair loses its end, then its prompt's start.")
+    multiple = 128 if args.pad_to_multiple_of == "auto" else args.pad_to_multiple_of
+    tokenizer = getattr(processing_class, "tokenizer", processing_class)
+    return DPOCollator(tokenizer, args.max_length, pad_to_multiple_of=multiple)
+
+
+def _loading_kwargs(args: trl.DPOConfig, quantization_config: BitsAndBytesConfig | None) -> dict[str, Any]:
+    kwargs = loading_kwargs(args)
+    if quantization_config is None:
+        return kwargs
+    if "quantization_config" in kwargs:
+        raise ValueError("quantization_config is given both to the trainer and in model_init_kwargs. Give it once.")
+    return kwargs | {"quantization_config": quantization_config}
+
+
+def _load(name: str | Path, **kwargs: Any) -> Model:
+    """`load_model`. As under TRL, weights in a format for serving (MXFP4, FP8) become floats, which can be trained."""
+    hub = {key: value for key, value in kwargs.items() if key in HUB_SETTINGS}
+    if "quantization_config" not in kwargs and find_adapter_config_file(str(name), token=hub.get("token")) is None:
+        quantisation = getattr(AutoConfig.from_pretrained(name, **hub), "quantization_config", None) or {}
+        dequantisers = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config, "mxfp8": FineGrainedFP8Config}
+        if dequantiser := dequantisers.get(quantisation.get("quant_method", "")):
+            kwargs["quantization_config"] = dequantiser(dequantize=True)
+    return load_model(name, **kwargs)
+
+
+def _starts_as_base(config: PeftConfig) -> bool:
+    """Whether the reference for a new adapter is the model with that adapter switched off."""
+    starts_at_random = any(getattr(config, name, True) is False for name in _INITIALISATION_SETTINGS)
+    return not (changes_base(config) or starts_at_random)
 
 
 def _needs_a_copy(model: Model, args: trl.DPOConfig) -> bool:

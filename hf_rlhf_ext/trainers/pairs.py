@@ -1,7 +1,8 @@
 """The forward pass of preference pairs: the prompt runs once for both answers, and the LM head on answers only."""
 
 from collections import Counter
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from accelerate.utils import is_peft_model
 from torch import Tensor, nn
 from trl import DPOTrainer
 
-from ..models.layers import causal_lm, replaced_forward, rounding_limit
+from ..models.layers import causal_lm, replaced_forward, rounding_limit, swapped_attributes
 from ..models.packing import Packing, longest_packed_row
 from ..records import Model
 from ..terminal import get_logger
@@ -54,8 +55,17 @@ class PairPasses:
         )
         self._checked: Counter[tuple[int, bool]] = Counter()
 
-    def running(self, model: nn.Module, batch: dict[str, Tensor]) -> AbstractContextManager[None]:
+    @contextmanager
+    def running(self, model: nn.Module, batch: dict[str, Tensor]) -> Iterator[None]:
         """Inside, `model` runs `batch` in its best layout."""
+        is_text_only = batch.keys() <= {*TOKENS, "position_ids"}
+        with (
+            _backbone_named(self._causal_lm(model)) if is_text_only else nullcontext(),
+            self._best_layout(model, batch),
+        ):
+            yield
+
+    def _best_layout(self, model: nn.Module, batch: dict[str, Tensor]) -> AbstractContextManager[None]:
         if not self._enabled or batch.keys() != set(TOKENS):
             return nullcontext()
         lm = self._causal_lm(model)
@@ -113,6 +123,17 @@ def right_padded(attention_mask: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
     """The mask and `others`, all (rows, T), with each row's padding moved to its end."""
     order = (attention_mask == 0).to(torch.uint8).argsort(dim=1, stable=True)
     return tuple(tensor.gather(1, order) for tensor in (attention_mask, *others))
+
+
+def _backbone_named(model: Model) -> AbstractContextManager[None]:
+    """Inside, `model.base_model` is the stack under the LM head, which TRL's fused head calls.
+
+    Llama 4's `base_model_prefix` names no part of the model, so its `base_model` is the whole model, head included.
+    """
+    if model.base_model is not model:
+        return nullcontext()
+    language_model = getattr(model, "language_model", model)
+    return swapped_attributes(model, base_model_prefix="_backbone", _backbone=language_model.model)
 
 
 def _laid_out(model: Model, layout: Layout) -> AbstractContextManager[None]:

@@ -4,8 +4,8 @@ import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,7 +22,6 @@ from ..collators.value import StepCollator, ValueCollator
 from ..data.encoding import IGNORE, pad_id_of
 from ..models.layers import causal_lm
 from ..models.loading import (
-    Task,
     load_config,
     load_model,
     longest_input,
@@ -33,8 +32,9 @@ from ..models.loading import (
     tokenizer_of,
     with_adapter,
 )
+from ..models.model_classes import Task
 from ..records import Model, Rows
-from ..runtime.devices import fit_precision
+from ..runtime.devices import fit_precision, frozen_dtype
 from ..runtime.mixin import SafeTrainerMixin
 from ..runtime.processes import all_reduce_sum, sealed, unsealed
 
@@ -61,7 +61,7 @@ class ValueTrainer(SafeTrainerMixin, Trainer):
 
     def __init__(
         self,
-        model: str | Model | Callable[..., Model],
+        model: str | Path | Model | Callable[..., Model],
         args: TrainingArguments | None = None,
         data_collator: DataCollator | None = None,
         train_dataset: Rows | None = None,
@@ -77,6 +77,8 @@ class ValueTrainer(SafeTrainerMixin, Trainer):
         args = TrainingArguments() if args is None else args
         if args.batch_eval_metrics or args.label_smoothing_factor or not args.eval_do_concat_batches:
             raise ValueError("Leave batch_eval_metrics, eval_do_concat_batches and label_smoothing_factor unset.")
+        if str(args.metric_for_best_model).rpartition("_")[2] in ("mse", "mae"):
+            args.greater_is_better = False  # `TrainingArguments` takes only a name that ends in "loss" for an error.
         evaluated = list(eval_dataset.values()) if isinstance(eval_dataset, dict) else [eval_dataset]
         rows = evaluated[0] if train_dataset is None else train_dataset
         tokenizer = processing_class or getattr(data_collator, "tokenizer", None) or tokenizer_of(model)
@@ -90,12 +92,17 @@ class ValueTrainer(SafeTrainerMixin, Trainer):
         head = replace(Head.of(rows), classes=len(kinds) + 1) if kinds else Head.of(rows)
 
         set_seed(args.seed)  # A new head and a new adapter start from random numbers.
-        if not isinstance(model, nn.Module):
-            load = model if callable(model) else partial(load_model, model)
-            model = load(task=head.task, num_labels=head.size)
-        head.check(model, tokenizer)
-        if peft_config is not None:
-            model = with_adapter(model, peft_config, "TOKEN_CLS" if head.per_step else "SEQ_CLS")
+        if isinstance(model, str | Path):
+            model = load_model(
+                model, task=head.task, num_labels=head.size, peft_config=peft_config, frozen_dtype=frozen_dtype(args)
+            )
+            head.check(model, tokenizer)
+        else:
+            if not isinstance(model, nn.Module):
+                model = model(task=head.task, num_labels=head.size)
+            head.check(model, tokenizer)
+            if peft_config is not None:
+                model = with_adapter(model, peft_config, "TOKEN_CLS" if head.per_step else "SEQ_CLS")
         fit_precision(model, args)
         # A decoder's head finds a row's last token by this id.
         causal_lm(model).config.get_text_config().pad_token_id = pad_id_of(tokenizer)

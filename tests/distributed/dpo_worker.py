@@ -57,6 +57,12 @@ def precomputed(folder):
     return whole(folder, precompute_ref_log_probs=True)
 
 
+def resumed_with_a_moving_reference(folder):
+    settings = {"sync_ref_model": True, "ref_model_sync_steps": 1, "loss_type": ["sigmoid", "sft"]}
+    whole(folder / "first", **settings, save_strategy="steps", save_steps=2)
+    return whole(folder / "second", **settings, resume_from_checkpoint=str(folder / "first/checkpoint-2"))
+
+
 def steps(folder):
     rows = [
         {"prompt": "Q", "completions": list("abcdefgh"[:n]), "labels": [1] * (n - 1) + [n % 2]} for n in range(1, 9)

@@ -7,7 +7,7 @@ import torch
 from tests.distributed import dpo_worker
 from tests.launching import launch
 
-SCENARIOS = ["whole", "lora", "precomputed", "steps"]
+SCENARIOS = ["whole", "lora", "precomputed", "resumed_with_a_moving_reference", "steps"]
 DEEPSPEED = [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")]
 
 

@@ -13,11 +13,12 @@ from importlib import import_module
 import numpy as np
 import pytest
 import torch
+from datasets import Dataset
 from safetensors.torch import load_file
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from hf_rlhf_ext.runtime.checkpoints import checkpoints_in, is_complete, locked
-from hf_rlhf_ext.scripting import run
+from hf_rlhf_ext.scripting import RecipeArguments, run, train_and_save
 from tests.launching import ROOT, environment
 from tests.tiny import byte_tokenizer, tiny_model
 from tests.tiny_ppo import AtStep, assert_same_weights
@@ -214,3 +215,17 @@ def test_a_stopped_run_resumes_to_the_unbroken_runs_weights(train, tmp_path):
     assert whole(tmp_path / "run") == ["checkpoint-2", "checkpoint-3"]
     train(*RESUME)
     assert_same_weights(load_file(tmp_path / "run/model.safetensors"), unbroken)
+
+
+def test_no_epoch_trains_on_the_rows_that_a_shuffled_stream_holds_out(tmp_path):
+    rows = Dataset.from_dict({"input_ids": [[n, n] for n in range(16)]})
+    stream, seen = rows.to_iterable_dataset(num_shards=4).shuffle(seed=0), set()
+
+    def collate(batch):
+        seen.update(row["input_ids"][0] for row in batch)
+        return dict.fromkeys(["input_ids", "labels"], torch.tensor([row["input_ids"] for row in batch]))
+
+    held_out = {row["input_ids"][0] for row in stream.take(8)}
+    args = TrainingArguments(str(tmp_path), max_steps=4, use_cpu=True, save_strategy="no", disable_tqdm=True)
+    train_and_save(Trainer(tiny_model(), args, collate, stream.skip(8)), RecipeArguments())
+    assert seen == set(range(16)) - held_out

@@ -187,7 +187,7 @@ def test_a_later_format_is_refused(tmp_path, base):
         StepModel(tmp_path)
 
 
-def test_a_new_head_loads_in_silence_and_any_other_missing_weight_is_named(tmp_path, caplog, monkeypatch):
+def test_a_new_head_loads_in_silence_and_any_other_missing_weight_is_refused(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     model = tiny_model("gpt2", byte_tokenizer(), id2label={0: "only"})
     model.save_pretrained(tmp_path / "whole")
@@ -196,5 +196,5 @@ def test_a_new_head_loads_in_silence_and_any_other_missing_weight_is_named(tmp_p
     model.save_pretrained(
         tmp_path / "part", state_dict={k: x for k, x in model.state_dict().items() if "ln_f" not in k}
     )
-    load_model(tmp_path / "part", task="token_classification")
-    assert "lacks 2 weights beside the head" in caplog.text
+    with pytest.raises(ValueError, match="needs: transformer.ln_f.bias, transformer.ln_f.weight. They would be random"):
+        load_model(tmp_path / "part", task="token_classification")
