@@ -40,6 +40,7 @@ from ..runtime.checkpoints import locked
 from ..runtime.devices import fit_precision
 from ..runtime.resuming import check_unchanged, description_of_model
 from .arguments import RecipeArguments
+from .fingerprints import fingerprint
 
 _FIXED = (
     "seed",
@@ -53,6 +54,7 @@ _FIXED = (
     "missing_eos_penalty",
 )
 _SETTINGS, _FORMAT = "sample_settings.json", 2
+_FINGERPRINTS = "fingerprints"
 FILES = ("pairs", "best", "prompts", "steps")
 
 
@@ -95,6 +97,10 @@ def write_samples(
     fixed = own | {name: getattr(config, name) for name in _FIXED}
     fixed |= {"the model": description_of_model(model), "the rewards": list(map(name_of, functions))}
     fixed |= {"the environment": environments.description(), "max_turns": config.max_turns} if environments else {}
+    scorers = {f"reward {number}, {name_of(function)}": function for number, function in enumerate(functions, 1)}
+    if text_environment:
+        scorers["the environment"] = text_environment
+    fixed[_FINGERPRINTS] = {name: fingerprint(scorer) for name, scorer in scorers.items()}
     fixed["the dataset"] = f"{len(rows)} rows with hash {digest.hexdigest()[:12]}"
     accelerator = Accelerator(cpu=bool(config.use_cpu), mixed_precision=config.mixed_precision)
     fit_precision(model, config)
@@ -112,7 +118,12 @@ def write_samples(
                 with accelerator.autocast():
                     files.add(*best_of_n.generate(rows, indices))
                 bar.update(len(indices))
-        return files.write_training_data(rows, encoder)
+        results = files.write_training_data(rows, encoder)
+    if "reward" not in results["metrics"]:
+        raise ValueError(
+            f"No completion was scored: the rewards returned None for all of them. They are in {folder}/samples.jsonl."
+        )
+    return results
 
 
 @dataclass
@@ -208,8 +219,10 @@ class BestOfN:
         shares = dict(zip(starts, self._shares(prompts, starts), strict=True)) if starts else {}
         for line, own in zip(lines, keys, strict=True):
             line["step_values"] = [*map(shares.get, own), float(line["right"])] if line["steps"] else []
+            if None in line["step_values"]:  # no continuation of some step was scored, so that step has no label
+                line["steps"], line["step_values"] = [], []
 
-    def _shares(self, prompts: Prompts, starts: dict[tuple[int, tuple[int, ...]], int]) -> list[float]:
+    def _shares(self, prompts: Prompts, starts: dict[tuple[int, tuple[int, ...]], int]) -> list[float | None]:
         count, limit = self.step_continuations, self.policy.max_new_tokens
         asked = prompts.select([sample for sample in starts.values() for _ in range(count)])
         begun = [list(ids) for _, ids in starts for _ in range(count)]
@@ -221,7 +234,10 @@ class BestOfN:
         )
         whole = [ids + rest for ids, rest in zip(begun, rests.ids(), strict=True)]
         lines = self._scored(asked, Episodes.from_ids(asked, whole, rests.finished.tolist(), self.policy.device))
-        return [fmean(bool(line["right"]) for line in lines[i : i + count]) for i in range(0, len(lines), count)]
+        verdicts = (
+            [x["right"] for x in lines[i : i + count] if x["right"] is not None] for i in range(0, len(lines), count)
+        )
+        return [fmean(known) if known else None for known in verdicts]
 
 
 def _takes_gold(function: RewardFunction) -> bool:
@@ -238,7 +254,9 @@ class SampleFiles:
         if (folder / _SETTINGS).exists() and resume:
             saved = json.loads((folder / _SETTINGS).read_text())
             check_version(saved.pop("format_version"), _FORMAT, folder / _SETTINGS)
+            saved_fingerprints = saved.pop(_FINGERPRINTS, {})
             check_unchanged(saved, settings, folder)
+            _check_same_scorers(saved_fingerprints, settings[_FINGERPRINTS], folder)
         elif taken := [path for path in map(self._path, [*self.lines_a_prompt, *FILES]) if _has_bytes(path)]:
             raise FileExistsError(
                 f"{taken[0]} is already there. Go on with --resume_from_checkpoint true, or choose another output_dir."
@@ -280,6 +298,15 @@ class SampleFiles:
             yield from (line for line in file if line.endswith(b"\n"))
 
 
+def _check_same_scorers(saved: dict[str, str], current: dict[str, str], folder: Path) -> None:
+    if changed := [name for name, digest in saved.items() if current.get(name) != digest]:
+        raise ValueError(
+            f"Cannot resume {folder}: the code, settings or weights of {' and of '.join(changed)}, have changed, so "
+            "the files would mix two kinds of score. Put that back, or choose another output_dir. If the scores are "
+            f'the same as before, delete "{_FINGERPRINTS}" from {folder / _SETTINGS}.'
+        )
+
+
 def _has_bytes(path: Path) -> bool:
     return path.exists() and path.stat().st_size > 0
 
@@ -294,6 +321,9 @@ def rows_of(
     """Each with the name of its file. A completion that was cut off is never one to imitate."""
     prompt = samples[0]["prompt"] if "turn_rewards" in samples[0] else row["prompt"]  # with the environment's task
     scored = [sample for sample in samples if sample["reward"] is not None]
+    # A total counts a function's None as 0, so only the samples with the fewest of those can be compared.
+    missing = [list(sample.get("rewards", {}).values()).count(None) for sample in scored]
+    scored = [sample for sample, count in zip(scored, missing, strict=True) if count == min(missing)]
     if not scored:
         counts["with no score, or no majority to stand in for a gold answer"] += 1
         return
@@ -352,9 +382,12 @@ class Metrics:
         self.values["reward"] += [sample["reward"] for sample in samples if sample["reward"] is not None]
         if "stand_in" in samples[0] or all(sample["right"] is None for sample in samples):
             return
-        count, right = len(samples), sum(bool(sample["right"]) for sample in samples)
-        self.values["greedy_accuracy"].append(bool(greedy["right"]))
-        for k in sorted({count, *(2**power for power in range(count.bit_length()))}):
+        sizes = sorted({len(samples), *(2**power for power in range(len(samples).bit_length()))})
+        samples = [sample for sample in samples if sample["right"] is not None]  # an unscored sample is not a wrong one
+        count, right = len(samples), sum(sample["right"] for sample in samples)
+        if greedy["right"] is not None:
+            self.values["greedy_accuracy"].append(greedy["right"])
+        for k in (size for size in sizes if size <= count):
             self.values[f"pass@{k}"].append(1 - comb(count - right, k) / comb(count, k))  # Chen et al. 2021
         most = max(sample["votes"] for sample in samples)  # a tie is drawn by lot
         self.values["majority_accuracy"].append(fmean(bool(x["right"]) for x in samples if x["votes"] == most))

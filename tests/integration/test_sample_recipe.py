@@ -7,6 +7,7 @@ from statistics import fmean
 
 import pytest
 import torch
+from transformers import AutoModelForSequenceClassification
 
 from hf_rlhf_ext import SFTCollator, balance_difficulty, cli, load_rows
 from hf_rlhf_ext.rl.prompts import PromptEncoder
@@ -129,3 +130,58 @@ def test_the_manuals_loop_of_sample_dpo_and_sample_raises_the_accuracy(counter, 
     flags = f"--model_name_or_path {counter} --dataset {tmp_path}/first/pairs.jsonl --output_dir {tmp_path}/dpo"
     cli.main(["dpo", *flags.split(), *["--eval_share", "0", "--max_steps", "6", "--learning_rate", "5e-4"]])
     assert run(counter, tmp_path / "again", "--model_name_or_path", f"{tmp_path}/dpo")["metrics"]["pass@1"] > before
+
+
+REWARD_FILE = """
+import re
+BONUS = {bonus}
+API_KEY = "{key}"
+def digits(text):
+    return len(re.findall(r"\\d", text)) * {scale}
+class Score:
+    def __init__(self):
+        self.offset = {offset}
+        self.api_key = API_KEY
+    def __call__(self, completions, **_):  # {comment}
+        return [digits(text) + BONUS + self.offset for text in completions]
+"""
+FIRST_REWARD = {"bonus": 0, "scale": 1, "offset": 0, "key": "one", "comment": ""}
+
+
+@pytest.mark.parametrize("change", ["bonus", "scale", "offset", "--dense_by", "weights"])
+def test_resuming_is_refused_once_a_reward_has_changed_under_the_same_name(counter, tmp_path, change):
+    def save_reward_model(seed):
+        scorer = tiny_model("gpt2", byte_tokenizer(), auto=AutoModelForSequenceClassification, num_labels=1, seed=seed)
+        scorer.save_pretrained(tmp_path / "scorer")
+        byte_tokenizer().save_pretrained(tmp_path / "scorer")
+
+    def sample(*flags, **reward):
+        (tmp_path / "score.py").write_text(REWARD_FILE.format_map(FIRST_REWARD | reward))
+        rewards = ["--reward_funcs", f"{tmp_path}/score.py:Score", "--reward_model_name_or_path", f"{tmp_path}/scorer"]
+        (tmp_path / "run/summary.json").unlink(missing_ok=True)
+        run(counter, tmp_path / "run", *rewards, "--resume_from_checkpoint", "true", "--num_generations", "2", *flags)
+
+    save_reward_model(seed=0)
+    sample()
+    sample(key="rotated", comment="a remark")
+    if change == "weights":
+        save_reward_model(seed=1)
+    with pytest.raises(ValueError, match="reward 2, scorer, have changed" if change == "weights" else "reward.*Score"):
+        sample(*["--dense_by", "word", "none"] * (change == "--dense_by"), **{change: 2})
+
+
+def unscored_if_odd(completions, **_):
+    return [None if len(text) % 2 else 1.0 for text in completions]
+
+
+def never_scored(completions, **_):
+    return [None] * len(completions)
+
+
+def test_an_unscored_sample_is_not_a_wrong_one_and_a_run_with_no_score_fails(counter, tmp_path):
+    flags = ["--temperature", "3", "--reward_funcs"]
+    metrics = run(counter, tmp_path / "some", *flags, f"{__name__}:unscored_if_odd")["metrics"]
+    assert {line["right"] for line in lines_of(tmp_path / "some/samples.jsonl")} == {None, True}
+    assert metrics["pass@1"] == metrics["majority_accuracy"] == 1
+    with pytest.raises(ValueError, match="No completion was scored"):
+        run(counter, tmp_path / "none", *flags, f"{__name__}:never_scored")
