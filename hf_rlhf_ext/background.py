@@ -1,129 +1,156 @@
-"""Running a user's functions so that one that hangs keeps nothing from ending."""
+"""Running a user's functions so that one that hangs cannot keep the run from saving and ending."""
 
 import asyncio
 import signal
 import threading
 import types
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Generator, Iterator
 from concurrent.futures import Future, InvalidStateError, wait
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
 
 
 class EventLoop:
-    """One for a whole run, in its own thread.
+    """An asyncio event loop that lasts for a whole run, in a thread of its own.
 
-    Users' clients are tied to the loop that first used them, and a notebook's main thread already runs one.
+    It lasts because users' HTTP clients are tied to the loop that first used them. It has a thread because a notebook's
+    main thread already runs a loop.
     """
 
     def __init__(self) -> None:
-        self._lock, self.running = threading.Lock(), ""
+        self.running = ""
+        """The name of the task that is executing at this moment, if that task uses `busy_with`."""
+        self._lock = threading.Lock()
 
     @contextmanager
     def busy_with(self, name: str) -> Iterator[None]:
-        """Around a stretch of a task between two awaits, so that one that blocks the loop can be named."""
+        """Wrap a task's code between two awaits in this, so that a task that blocks the loop can be named."""
         self.running = name
         try:
             yield
         finally:
             self.running = ""
 
-    def start(self, awaitable: Awaitable[Any]) -> Future[Any]:
-        """Cancelling the result cancels the task."""
-        outcome: Future[Any] = Future()
+    def start(self, awaitable: Awaitable[Result]) -> Future[Result]:
+        """Schedule `awaitable` on the loop, from any thread. Cancelling the returned future cancels the task."""
+        future: Future[Result] = Future()
 
-        async def settle() -> None:
-            with suppress(InvalidStateError):
+        async def run() -> None:
+            with suppress(InvalidStateError):  # the future was cancelled
                 try:
-                    outcome.set_result(await awaitable)
-                except BaseException as error:  # left to asyncio, a SystemExit would end the loop, and nobody be told
-                    outcome.set_exception(error)
+                    future.set_result(await awaitable)
+                except BaseException as error:  # asyncio would let a SystemExit end the loop, and tell nobody
+                    future.set_exception(error)
 
-        with self._lock:
-            task = asyncio.run_coroutine_threadsafe(settle(), self._loop)
-        outcome.add_done_callback(lambda _: outcome.cancelled() and task.cancel())
-        return outcome
+        def pass_on_cancellation(_: Future[Result]) -> None:
+            if future.cancelled():
+                task.cancel()
+
+        with self._lock:  # two threads must not each make a loop
+            task = asyncio.run_coroutine_threadsafe(run(), self._loop)
+        future.add_done_callback(pass_on_cancellation)
+        return future
 
     @cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
+        """The loop and its thread start on first use."""
+        loop = asyncio.new_event_loop()
+
         def run_forever() -> None:
             while True:
-                with suppress(SystemExit):  # from a task that a user made. Whoever awaits the task gets it too.
+                # A task that the user made may raise SystemExit. Whoever awaits that task gets the exception too.
+                with suppress(SystemExit):
                     loop.run_forever()
 
-        loop = asyncio.new_event_loop()
         threading.Thread(target=run_forever, daemon=True).start()
         return loop
 
 
 @types.coroutine
-def resumed_within(awaitable: Awaitable[Any], context: Callable[[], AbstractContextManager[Any]]) -> Any:
-    """`awaitable`, with each stretch between its awaits run in a new `context`."""
-    steps = awaitable.__await__()
-    resume: Callable[[Any], Any] = steps.send
+def resumed_within(
+    awaitable: Awaitable[Result], context: Callable[[], AbstractContextManager[object]]
+) -> Generator[Any, Any, Result]:
+    """Await `awaitable`, and enter a new `context()` each time that its code resumes.
+
+    A plain `with` around the await would stay entered while other tasks run. This context covers only the awaitable's
+    own code.
+    """
+    coroutine = awaitable.__await__()
+    resume: Callable[[Any], object] = coroutine.send
     value = None
     while True:
         with context():
             try:
-                waiting_for = resume(value)
+                awaited = resume(value)
             except StopIteration as end:
                 return end.value
+        # Hand what the coroutine waits for to the event loop, and pass the loop's answer back.
         try:
-            resume, value = steps.send, (yield waiting_for)
-        except BaseException as error:  # such as its cancelling
-            resume, value = steps.throw, error
+            value = yield awaited
+            resume = coroutine.send
+        except BaseException as error:  # such as a cancellation
+            value = error
+            resume = coroutine.throw
 
 
-def in_a_thread(function: Callable[[], Any]) -> Future[Any]:
-    """Not a pool's thread, for which the program would wait as it ends."""
-    outcome: Future[Any] = Future()
+def in_a_thread(function: Callable[[], Result]) -> Future[Result]:
+    """Start `function` in a daemon thread. Python would wait for a pool's thread before it exits."""
+    future: Future[Result] = Future()
 
     def run() -> None:
         try:
-            outcome.set_result(function())
+            future.set_result(function())
         except BaseException as error:
-            outcome.set_exception(error)
+            future.set_exception(error)
 
-    outcome.set_running_or_notify_cancel()
+    future.set_running_or_notify_cancel()
     threading.Thread(target=run, daemon=True).start()
-    return outcome
+    return future
 
 
 class _TimeIsUp(BaseException):
-    """A user's `except Exception` lets it by."""
+    """Not an `Exception`, so that a user's `except Exception` does not catch it."""
 
 
-def on_this_thread(function: Callable[[], Any], timeout: float) -> Future[Any]:
-    """Runs `function` to its end or for `timeout` seconds; then the result is left pending, like a hung thread's.
+def on_this_thread(function: Callable[[], Result], timeout: float) -> Future[Result]:
+    """Run `function` until it ends, or for `timeout` seconds.
 
-    It is interrupted by a signal that leaves SIGALRM to the user. Where none can be sent, it gets a thread.
+    The function is interrupted by SIGVTALRM, which leaves SIGALRM free for the user's code. Where no signal can be
+    sent (off the main thread, or on Windows), the function gets a thread of its own and runs on after the timeout.
+
+    Returns:
+        A future with the function's result or exception. After a timeout, the future is not done.
     """
     if threading.current_thread() is not threading.main_thread() or not hasattr(signal, "pthread_kill"):
-        wait([outcome := in_a_thread(function)], timeout)
-        return outcome
-    outcome, is_running = Future(), True
-    outcome.set_running_or_notify_cancel()
+        future = in_a_thread(function)
+        wait([future], timeout)
+        return future
 
-    def interrupt(*_signal: Any) -> None:
-        if is_running:
+    future = Future()
+    future.set_running_or_notify_cancel()
+    is_running = True
+
+    def interrupt(_number: int, _frame: types.FrameType | None) -> None:
+        if is_running:  # the signal may arrive just after the function has returned
             raise _TimeIsUp
 
-    timer = threading.Timer(
-        min(timeout, threading.TIMEOUT_MAX), signal.pthread_kill, (threading.get_ident(), signal.SIGVTALRM)
-    )
-    earlier = signal.signal(signal.SIGVTALRM, interrupt)
+    seconds = min(timeout, threading.TIMEOUT_MAX)
+    timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGVTALRM))
+    earlier_handler = signal.signal(signal.SIGVTALRM, interrupt)
     timer.start()
     try:
         with suppress(_TimeIsUp):
             try:
-                outcome.set_result(function())
+                future.set_result(function())
             except (Exception, SystemExit) as error:
-                outcome.set_exception(error)
+                future.set_exception(error)
             finally:
                 is_running = False
     finally:
         timer.cancel()
-        timer.join()
-        signal.signal(signal.SIGVTALRM, earlier)
-    return outcome
+        timer.join()  # by default SIGVTALRM kills the process, so none may be sent after the handler is gone
+        signal.signal(signal.SIGVTALRM, earlier_handler)
+    return future
