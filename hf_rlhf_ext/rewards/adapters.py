@@ -17,13 +17,13 @@ from .protocol import (
     Run,
     call_by_keyword,
     call_if_present,
-    column_of,
+    read_column,
     name_of,
     prompt_text,
     reach_of,
-    texts_of,
+    model_texts,
     token_ends,
-    token_holding,
+    token_at,
 )
 
 _NOT_METADATA = ("trainer_state", "log_metric", "log_extra")
@@ -46,7 +46,7 @@ class Router(DenseReward):
                 raise ValueError(f"Router cannot wait for the async {name_of(reward)}; pass it to the trainer itself.")
 
     def __call__(self, **arguments: Any) -> list[Reward]:
-        texts = arguments.get("completion_texts") or texts_of(arguments.get("completions"), None)
+        texts = arguments.get("completion_texts") or model_texts(arguments.get("completions"), None)
         arguments["completion_texts"] = texts
         results: list[Reward] = [None] * len(texts)
         extra: dict[str, list[Any]] = defaultdict(lambda: [None] * len(texts))
@@ -72,7 +72,7 @@ class Router(DenseReward):
 
     def check_dataset(self, dataset: Rows) -> None:
         """Refuses a source that has no reward, and lets each reward check its own rows."""
-        for reward, rows in self._routes(column_of(dataset, "data_source") or [None] * len(dataset)):
+        for reward, rows in self._routes(read_column(dataset, "data_source") or [None] * len(dataset)):
             own = dataset.select(rows) if hasattr(dataset, "select") else [dataset[row] for row in rows]
             try:
                 call_if_present(reward, "check_dataset", own)
@@ -132,7 +132,7 @@ class _TrlxReward(DenseReward):
     ) -> list[Reward]:
         if self._tokenizer is None:
             raise ValueError("Outside PPOTrainer, pass the policy's tokenizer: from_trlx(fn, tokenizer=tokenizer).")
-        texts = texts_of(completions, completion_texts)
+        texts = model_texts(completions, completion_texts)
         prompts = [prompt_text(prompt) for prompt in prompts]
         outputs = [text + (self._tokenizer.eos_token or "") for text in texts]
         samples = [prompt + output for prompt, output in zip(prompts, outputs, strict=True)]
@@ -162,7 +162,7 @@ class _TrlxReward(DenseReward):
         ends, placed, reached = token_ends(self._tokenizer, ids, text), [0.0] * len(ids), 0
         for (_, end), score in zip(encoding["offset_mapping"], scores, strict=True):
             reached = max(reached, end)  # a token that the tokenizer adds has no offsets
-            placed[token_holding(ends, reached)] += float(score)
+            placed[token_at(ends, reached)] += float(score)
         return placed
 
 
@@ -201,7 +201,7 @@ class VerlReward:
         log_extra: Callable[[str, list[Any]], None] | None = None,
         **columns: Any,
     ) -> list[float | None]:
-        texts = texts_of(completions, completion_texts)
+        texts = model_texts(completions, completion_texts)
         given = {name: list(columns.get(name, [None] * len(texts))) for name in _ARGUMENTS} | {"solution_str": texts}
         given["data_source"] = [source or "" for source in given["data_source"]]
         batch = self._score_batch(given) if self._is_batched else None

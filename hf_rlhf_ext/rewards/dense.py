@@ -22,10 +22,10 @@ from .protocol import (
     call_if_present,
     is_reward_model,
     name_of,
-    texts_of,
+    model_texts,
     token_ends,
-    token_holding,
-    total_of,
+    token_at,
+    total_score,
 )
 from .reward_model import RewardModel
 from .sentiment import sentence_ends
@@ -98,7 +98,7 @@ class Dense(DenseReward):
         return self.func
 
     def __call__(self, **arguments: Any) -> Any:
-        texts = arguments.get("completion_texts") or texts_of(arguments.get("completions"), None)
+        texts = arguments.get("completion_texts") or model_texts(arguments.get("completions"), None)
         arguments["completion_texts"] = texts
         turns = [getattr(text, "turns", [(0, len(text))]) for text in texts]
         parts = [self._parts(text, own) for text, own in zip(texts, turns, strict=True)]
@@ -148,7 +148,7 @@ class Dense(DenseReward):
             own: dict[str, Any] = {"completion_texts": Transcript.of(text[: part.seen], so_far), "finished": False}
             own["completions"] = _messages_until(whole.get("completions", text), own["completion_texts"], part, turns)
             own |= {"turns": so_far, "turn_rewards": whole.get("turn_rewards", [])[: part.turn + 1]}
-            count = token_holding(ends, part.seen) + 1 if ends else 0
+            count = token_at(ends, part.seen) + 1 if ends else 0
             # Outside a run there is no tokenizer to cut these by.
             own |= {
                 name: whole[name][:count] if ends else None for name in ("completion_ids", "logprobs") if name in whole
@@ -206,7 +206,7 @@ def _differences(
     for size, result in zip(sizes, results, strict=True):
         if len(result := list(result)) != size:
             raise ValueError(f"it returned {len(result)} rewards for {size} texts")
-        scores += [total_of(each.tolist() if hasattr(each, "tolist") else each) for each in result]
+        scores += [total_score(each.tolist() if hasattr(each, "tolist") else each) for each in result]
     known = dict(zip(prefixes, scores[len(parts) :], strict=True))
     rewards: list[list[Span] | None] = []
     for (*earlier, last), own, whole in zip(parts, keys, scores, strict=False):

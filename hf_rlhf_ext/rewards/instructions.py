@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ..records import Rows, Span
 from ..terminal import get_logger
-from .protocol import DenseReward, FinalSpan, column_of, texts_of
+from .protocol import DenseReward, FinalSpan, read_column, model_texts
 
 logger = get_logger(__name__)
 
@@ -62,7 +62,7 @@ class InstructionRules(DenseReward):
         return [fmean(case.kept for case in row) if row else None for row in _cases(**arguments)]
 
     def check_dataset(self, dataset: Rows) -> None:
-        names, given = (column_of(dataset, name) for name in ("instruction_id_list", "kwargs"))
+        names, given = (read_column(dataset, name) for name in ("instruction_id_list", "kwargs"))
         if names is None or given is None:
             raise ValueError("InstructionRules needs the columns instruction_id_list and kwargs, as IFEval has them.")
         tried = set()
@@ -136,7 +136,7 @@ def _cases(
     without: Iterable[str] = (),
     **_others: Any,
 ) -> list[list[_Case]]:
-    texts = texts_of(completions, completion_texts)
+    texts = model_texts(completions, completion_texts)
     rows = []
     for names, given, text, ended in zip(
         instruction_id_list, kwargs, texts, finished or [True] * len(texts), strict=True

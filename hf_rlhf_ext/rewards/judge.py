@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
 from ..records import Content, Span
 from ..terminal import get_logger
 from .judge_client import JudgeClient, Reply
-from .protocol import texts_of
+from .protocol import LogExtra, LogMetric, model_texts
 from .verdicts import BEST_SCORE, Verdict, read_passages, read_score
 
 logger = get_logger(__name__)
@@ -92,12 +92,12 @@ class Judge:
         prompts: Sequence[Content],
         completions: Sequence[Content],
         completion_texts: Sequence[str] | None = None,
-        log_metric: Callable[[str, float], None] | None = None,
-        log_extra: Callable[[str, list[Any]], None] | None = None,
+        log_metric: LogMetric | None = None,
+        log_extra: LogExtra | None = None,
         **_columns: object,
     ) -> list[float | list[Span] | None]:
         """For each completion, a score from 0 to 1, or with `spans` a list of spans; or None."""
-        texts = texts_of(completions, completion_texts)
+        texts = model_texts(completions, completion_texts)
         # Quotes are looked up in the text, so a judge that quotes must see the text and not the messages.
         shown = texts if self._spans else completions
         messages = [_user_message(prompt, completion) for prompt, completion in zip(prompts, shown, strict=True)]
@@ -128,7 +128,7 @@ class Judge:
                 f"none for the last {count} prompts. In the latest batch, {verdicts[0].reasons}"
             )
 
-    def _log(self, verdicts: list[Verdict], log_metric: Callable[[str, float], None] | None) -> None:
+    def _log(self, verdicts: list[Verdict], log_metric: LogMetric | None) -> None:
         unread = [verdict for verdict in verdicts if verdict.reward is None]
         misquoted = sum(verdict.misquoted for verdict in verdicts)
         if unread:

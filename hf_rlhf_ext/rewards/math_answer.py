@@ -12,7 +12,7 @@ from ..records import Rows
 from ..terminal import get_logger
 from .final_answer import SCALES, final_answer, is_copied, marked_answer
 from .math_worker import MathWorker
-from .protocol import column_of, prompt_text, texts_of
+from .protocol import read_column, prompt_text, model_texts
 
 logger = get_logger(__name__)
 
@@ -108,7 +108,7 @@ class MathAnswer:
             raise _no_gold_column(list(columns))
         # A parsed message keeps its reasoning apart from its content; the decoded text runs the two together.
         is_parsed = completions is not None and not any(isinstance(completion, str) for completion in completions)
-        texts = texts_of(completions, None if is_parsed else completion_texts)
+        texts = model_texts(completions, None if is_parsed else completion_texts)
         questions = [prompt_text(prompt) for prompt in prompts] if prompts is not None else [""] * len(texts)
         scores: list[float | None] = []
         timeouts = unanswered = 0
@@ -133,7 +133,7 @@ class MathAnswer:
 
     def check_dataset(self, dataset: Rows) -> None:
         """Refuses rows whose gold answer cannot be checked, and counts those that have none."""
-        if (truths := column_of(dataset, "ground_truth")) is None:
+        if (truths := read_column(dataset, "ground_truth")) is None:
             raise _no_gold_column(list(dataset[0]))
         missing = sum(not _golds(truth, row) for row, truth in enumerate(truths))
         if missing == len(dataset):

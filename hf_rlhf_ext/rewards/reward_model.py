@@ -18,7 +18,7 @@ from ..models.loading import is_value_model, longest_input
 from ..records import Content, Message, Row
 from ..terminal import get_logger
 from .classifier import Classifier, EncodedText
-from .protocol import prompt_text, template_columns, texts_of
+from .protocol import prompt_text, template_columns, model_texts
 from .step_model import StepModel
 
 logger = get_logger(__name__)
@@ -55,7 +55,7 @@ class RewardModel:
     ) -> list[float | None]:
         rows = template_columns(columns, len(prompts))
         if self._value_model is not None:
-            return self._value_model._whole_values(prompts, texts_of(completions, None), rows)
+            return self._value_model._whole_values(prompts, model_texts(completions, None), rows)
 
         counts: Counter[str] = Counter()
         ids = [self._input_ids(*example, counts) for example in zip(prompts, completions, rows, strict=True)]
@@ -139,7 +139,7 @@ def _text(
             chat = tools_as_text(chat, options.pop("tools"), in_first_turn=True)  # it may lack a system turn too
         return tokenizer.apply_chat_template(chat, tokenize=False, **options)
     prompt = tools_as_text(as_turns(prompt, "user"), options["tools"]) if options["tools"] else prompt
-    return prompt_text(prompt) + texts_of([completion], None)[0] + _trained_end(config, tokenizer)
+    return prompt_text(prompt) + model_texts([completion], None)[0] + _trained_end(config, tokenizer)
 
 
 def _joined(prompt: list[Message], reply: list[Message]) -> list[Message]:

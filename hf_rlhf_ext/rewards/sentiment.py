@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..records import Model, Span
 from .classifier import Classifier
-from .protocol import DenseReward, texts_of
+from .protocol import DenseReward, model_texts
 
 DEFAULT_JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _FEWEST_WORDS = 3
@@ -88,7 +88,7 @@ class Sentiment:
         log_metric: Callable[[str, float], None] | None = None,
         **_columns: Any,
     ) -> list[float]:
-        verdicts = self._verdicts(texts_of(completions, completion_texts))
+        verdicts = self._verdicts(model_texts(completions, completion_texts))
         if log_metric is not None:
             log_metric(f"{self._label.lower()}_rate", _share([verdict.passed for verdict in verdicts]))
         return [verdict.score for verdict in verdicts]
@@ -129,7 +129,7 @@ class SentimentArc(DenseReward):
         log_metric: Callable[[str, float], None] | None = None,
         **_columns: Any,
     ) -> list[list[Span]]:
-        spans, passed = self._judged(texts_of(completions, completion_texts))
+        spans, passed = self._judged(model_texts(completions, completion_texts))
         if log_metric is not None:
             log_metric("arc_rate", _share(passed))
         return spans

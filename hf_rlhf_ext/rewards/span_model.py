@@ -15,7 +15,7 @@ from ..data.messages import as_content
 from ..models.loading import load_config, longest_input, span_kinds, tokenizer_of
 from ..records import Content, Model, Row, Span
 from .frozen import load_frozen, move_to_accelerator
-from .protocol import DenseReward, template_columns, texts_of
+from .protocol import DenseReward, model_texts, template_columns
 
 
 class _Word(NamedTuple):
@@ -94,7 +94,7 @@ class SpanModel(DenseReward):
         **columns: object,
     ) -> list[list[Span] | None]:
         """For each completion, a span for each word; or None if the completion is too long to read."""
-        texts = texts_of(completions, completion_texts)
+        texts = model_texts(completions, completion_texts)
         inputs = self._encode(prompts, texts, template_columns(columns, len(texts)))
         rewards: list[list[Span] | None] = [[] if row in inputs else None for row in range(len(texts))]
 

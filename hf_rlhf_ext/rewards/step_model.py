@@ -27,7 +27,7 @@ from ..models.loading import (
 )
 from ..records import Content, Model, Row, Span
 from .frozen import load_frozen, move_to_accelerator
-from .protocol import DenseReward, template_columns, texts_of
+from .protocol import DenseReward, model_texts, template_columns
 
 Item = TypeVar("Item")
 
@@ -120,7 +120,7 @@ class StepModel(DenseReward):
         **columns: object,
     ) -> list[list[Span] | None]:
         """For each completion, a span with each step's reward; or None if the completion is too long to read."""
-        texts = texts_of(completions, completion_texts)
+        texts = model_texts(completions, completion_texts)
         all_steps = self._step_values(prompts, texts, template_columns(columns, len(texts)))
         return [None if steps is None else self._as_rewards(steps) for steps in all_steps]
 
