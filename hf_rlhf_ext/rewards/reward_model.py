@@ -1,10 +1,9 @@
 """A model that scores prompt and completion together, and the text that it is given, in training and as a reward."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from os.path import commonprefix
 from pathlib import Path
-from typing import Any
 
 from datasets import Dataset
 from jinja2 import TemplateError
@@ -18,7 +17,7 @@ from ..models.loading import is_value_model, longest_input
 from ..records import Content, Message, Row
 from ..terminal import get_logger
 from .classifier import Classifier, EncodedText
-from .protocol import prompt_text, template_columns, model_texts
+from .protocol import model_texts, prompt_text, template_columns
 from .step_model import StepModel
 
 logger = get_logger(__name__)
@@ -84,35 +83,44 @@ class RewardModel:
 
     def _encode(self, prompt: Content, completion: Content, row: Row) -> EncodedText:
         tokenizer = self.classifier.tokenizer
-        text = _text(prompt, completion, row, tokenizer, self.classifier.model.config)
+        text = _render(prompt, completion, row, tokenizer, self.classifier.model.config)
         return self.classifier.encode([text], add_special_tokens=not _is_templated(prompt, tokenizer))[0]
 
 
 def reward_pairs(
     rows: Dataset, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, max_length: int | None
 ) -> Dataset:
-    """Preference rows as ids for TRL's `RewardTrainer`: those that the model will later read as a reward.
+    """Encode preference rows for TRL's `RewardTrainer`, exactly as the trained model will later read them as a reward.
 
-    A pair that is too long is dropped, as TRL does, and counted. It sets the model's pad token.
+    Args:
+        rows: Preference rows, as `load_rows` gives them.
+        model: The model to train. Its config gets the tokenizer's pad token.
+        tokenizer: The model's tokenizer.
+        max_length: The most tokens on either side; None for the model's context. A longer pair is dropped, as TRL
+            does, and counted.
+
+    Returns:
+        A dataset with the columns `chosen_ids`, `rejected_ids` and `margin`.
     """
     if "weight" in rows.column_names and set(rows["weight"]) - {None, 1}:
         raise ValueError('A reward model cannot weigh its pairs. Leave that column out, with columns={"weight": None}.')
     model.config.get_text_config().pad_token_id = pad_id_of(tokenizer)
-    limit = min(max_length or 2**31, longest_input(model.config, tokenizer))
+    context = longest_input(model.config, tokenizer)
+    limit = min(max_length or context, context)
 
-    def encoded(row: Mapping[str, Any]) -> dict[str, Any]:
-        sides = split_pair({name: value for name, value in row.items() if value is not None})
-        chosen, rejected = (
-            tokenizer(
-                _text(*side, row, tokenizer, model.config),
-                add_special_tokens=not _is_templated(side.prompt, tokenizer),
-                verbose=False,
-            )["input_ids"]
-            for side in sides
-        )
-        return {"chosen_ids": chosen, "rejected_ids": rejected, "margin": float(row.get("margin") or 0)}
+    def encode_side(prompt: Content, completion: Content, row: Row) -> list[int]:
+        text = _render(prompt, completion, row, tokenizer, model.config)
+        return tokenizer(text, add_special_tokens=not _is_templated(prompt, tokenizer), verbose=False)["input_ids"]
 
-    pairs = rows.map(encoded, remove_columns=rows.column_names)
+    def encode_pair(row: Row) -> Row:
+        chosen, rejected = split_pair({name: value for name, value in row.items() if value is not None})
+        return {
+            "chosen_ids": encode_side(*chosen, row),
+            "rejected_ids": encode_side(*rejected, row),
+            "margin": float(row.get("margin") or 0),
+        }
+
+    pairs = rows.map(encode_pair, remove_columns=rows.column_names)
     kept = pairs.filter(lambda pair: max(len(pair["chosen_ids"]), len(pair["rejected_ids"])) <= limit)
     if len(rows) and not len(kept):
         raise ValueError(f"None of the {len(rows)} pairs fits in {limit} tokens. Raise --max_length.")
@@ -122,36 +130,45 @@ def reward_pairs(
 
 
 def _is_templated(prompt: Content, tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Whether the text goes through the chat template, which writes the special tokens itself."""
     return not isinstance(prompt, str) and bool(tokenizer.chat_template)
 
 
-def _text(
-    prompt: Content,
-    completion: Content,
-    row: Mapping[str, Any],
-    tokenizer: PreTrainedTokenizerBase,
-    config: PreTrainedConfig,
+def _render(
+    prompt: Content, completion: Content, row: Row, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig
 ) -> str:
+    """The text that a reward model reads, both in its training and as a reward."""
     options = template_options(row)
     if _is_templated(prompt, tokenizer):
-        chat = _joined(as_turns(prompt, "user"), as_turns(completion, "assistant"))
+        chat = _join_chat(as_turns(prompt, "user"), as_turns(completion, "assistant"))
         if options["tools"] and "tools" not in tokenizer.chat_template:
-            chat = tools_as_text(chat, options.pop("tools"), in_first_turn=True)  # it may lack a system turn too
+            # The template would ignore the tools. They go into the first turn, since it may lack a system turn too.
+            chat = tools_as_text(chat, options.pop("tools"), in_first_turn=True)
         return tokenizer.apply_chat_template(chat, tokenize=False, **options)
-    prompt = tools_as_text(as_turns(prompt, "user"), options["tools"]) if options["tools"] else prompt
-    return prompt_text(prompt) + model_texts([completion], None)[0] + _trained_end(config, tokenizer)
+
+    if options["tools"]:
+        prompt = tools_as_text(as_turns(prompt, "user"), options["tools"])
+    (answer,) = model_texts([completion], None)
+    return prompt_text(prompt) + answer + _closing_text(config, tokenizer)
 
 
-def _joined(prompt: list[Message], reply: list[Message]) -> list[Message]:
-    """A prompt that ends in the assistant's turn was continued."""
-    if not prompt or prompt[-1]["role"] != "assistant" or prompt[-1].get("tool_calls"):
+def _join_chat(prompt: list[Message], reply: list[Message]) -> list[Message]:
+    """The whole chat. If the prompt ends inside an assistant's turn, the reply continues that turn."""
+    is_continued = bool(prompt) and prompt[-1]["role"] == "assistant" and not prompt[-1].get("tool_calls")
+    if not is_continued:
         return prompt + reply
-    return [*prompt[:-1], reply[0] | {"content": prompt[-1]["content"] + reply[0]["content"]}, *reply[1:]]
+    continued = reply[0] | {"content": prompt[-1]["content"] + reply[0]["content"]}
+    return [*prompt[:-1], continued, *reply[1:]]
 
 
-def _trained_end(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> str:
-    """`RewardTrainer` ends raw text with an EOS, and so trains the score there, unless that is also the pad token."""
-    eos, pad = tokenizer.eos_token_id, config.get_text_config().pad_token_id
-    if eos is None or pad in (None, eos) or is_value_model(config) or tokenizer("a")["input_ids"][-1] == eos:
+def _closing_text(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> str:
+    """The EOS to append to raw text, if the model's score was trained on an EOS, as `RewardTrainer` does."""
+    eos_id = tokenizer.eos_token_id
+    pad_id = config.get_text_config().pad_token_id
+    # The head reads the last token that is not padding, so it never saw an EOS that is also the pad token.
+    if eos_id is None or pad_id in (None, eos_id):
         return ""
-    return tokenizer.eos_token
+    if is_value_model(config):  # `ValueTrainer` appends no EOS
+        return ""
+    tokenizer_adds_eos = tokenizer("a")["input_ids"][-1] == eos_id
+    return "" if tokenizer_adds_eos else tokenizer.eos_token
