@@ -28,7 +28,7 @@ from .protocol import (
     total_score,
 )
 from .reward_model import RewardModel
-from .sentiment import sentence_ends
+from .sentences import sentence_ends
 
 logger = get_logger(__name__)
 

@@ -1,72 +1,82 @@
-"""Rewards from a sentiment classifier. Only the completion is judged: the prompt earns nothing."""
+"""Rewards from a sentiment classifier. The classifier sees only the completion, so the prompt earns nothing."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from ..records import Model, Span
+from ..records import Content, Model, Span
 from .classifier import Classifier
-from .protocol import DenseReward, model_texts
+from .protocol import DenseReward, LogMetric, model_texts
+from .sentences import sentence_ends
 
 DEFAULT_JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _FEWEST_WORDS = 3
-_STOPS = re.compile(r"""[.!?…]+["'”’)\]]*|[。！？]+""")
-"""Each run is matched once and whole. A lookahead here would try again from every dot of a long run."""
-_ABBREVIATION = re.compile(r"(?<![\w'’])(?:Mr|Mrs|Ms|Dr|Prof|St|Jr|Sr|Lt|Sgt|Capt|Vol|vs|e\.g|i\.e|[A-HJ-Z])\.$")
 _WORD_END = re.compile(r"(?<=\S)(?=\s+\S)")
-_WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W\d_]+(?:['’][^\W\d_]+)*")  # unspaced scripts: a character
+# Japanese and Chinese put no spaces between words, so each of their characters counts as a word.
+_WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W\d_]+(?:['’][^\W\d_]+)*")
 
 
 class _Verdict(NamedTuple):
     score: float
     passed: bool
+    """Whether the wanted label is the classifier's likeliest, and the text has enough words."""
 
 
-class _Judge:
-    """Scores a text by the log-odds of a label, within ±`limit`.
+class _LabelScorer:
+    """Scores a text by the log-odds of the label that is wanted for it, clamped to ±`max_log_odds`.
 
-    Probabilities saturate on neutral text, where they are noise; the log-odds still tell it from a clear opinion.
+    Probabilities are near 0 or 1 even on neutral text, where they are noise. Log-odds still tell neutral text from a
+    clear opinion.
     """
 
     def __init__(
-        self, labels: Sequence[str], model: str | Model, tokenizer: PreTrainedTokenizerBase, limit: float
+        self, labels: Sequence[str], model: str | Model, tokenizer: PreTrainedTokenizerBase | None, max_log_odds: float
     ) -> None:
-        if not limit > 0:
-            raise ValueError(f"max_log_odds is {limit}; it must be above 0.")
-        self.classifier, self.limit = Classifier(model, tokenizer), limit
-        self.labels = [self.classifier.index_of(label) for label in labels]
+        if not max_log_odds > 0:
+            raise ValueError(f"max_log_odds is {max_log_odds}; it must be above 0.")
+        self.classifier = Classifier(model, tokenizer)
+        self.max_log_odds = max_log_odds
+        self.label_ids = [self.classifier.index_of(label) for label in labels]
 
-    def __call__(self, texts: Sequence[str], labels: Sequence[int]) -> list[_Verdict]:
-        logits, wanted = self.classifier.logits(texts), torch.tensor(labels, dtype=torch.long)[:, None]
+    def score(self, texts: Sequence[str]) -> list[_Verdict]:
+        """`texts` go through the labels in turn: with two labels, every other text is scored for the first."""
+        logits = self.classifier.logits(texts)
+        wanted = torch.tensor(self.label_ids * (len(texts) // len(self.label_ids)), dtype=torch.long)[:, None]
+        # log(p / (1 - p)) = the wanted label's logit - logsumexp(the other labels' logits)
         log_odds = logits.gather(1, wanted)[:, 0] - logits.scatter(1, wanted, -torch.inf).logsumexp(1)
-        scores = log_odds.clamp(-self.limit, self.limit).tolist()
-        agreed = (logits.argmax(1) == wanted[:, 0]).tolist()
-        return [self._guarded(*row) for row in zip(texts, scores, agreed, strict=True)]
+        scores = log_odds.clamp(-self.max_log_odds, self.max_log_odds).tolist()
+        is_likeliest = (logits.argmax(1) == wanted[:, 0]).tolist()
+        verdicts = map(_Verdict, scores, is_likeliest)
+        return [self._penalise_short(text, verdict) for text, verdict in zip(texts, verdicts, strict=True)]
 
-    def _guarded(self, text: str, score: float, agreed: bool) -> _Verdict:
-        """A judge has opinions on blank and repeated text too, and a policy soon finds them."""
-        words = words_of(text)
-        different = len(set(words))
-        if different >= _FEWEST_WORDS:
-            return _Verdict(score, agreed)
-        if different == 0 or different < len(words):
-            return _Verdict(-self.limit, False)
-        # "Dull." is better than "Great." where negative is wanted, but both stay in the lowest quarter of the range.
-        return _Verdict((score + self.limit) / 4 - self.limit, False)
+    def _penalise_short(self, text: str, verdict: _Verdict) -> _Verdict:
+        """A classifier has opinions on blank and repeated text too, and a policy soon exploits them."""
+        words = _WORD.findall(text.casefold())
+        distinct = len(set(words))
+        if distinct >= _FEWEST_WORDS:
+            return verdict
+        lowest = -self.max_log_odds
+        if distinct == 0 or distinct < len(words):
+            return _Verdict(lowest, passed=False)
+        # Squeeze the score into the lowest quarter of its range. Where negative is wanted, "Dull." still beats "Great."
+        return _Verdict((verdict.score - lowest) / 4 + lowest, passed=False)
 
 
 class Sentiment:
-    """Scores the whole completion for one label. Logs `<label>_rate`, the share that the judge gives that label.
+    """Scores the whole completion by the log-odds of one label. Logs `<label>_rate`, as the method `rate` gives it.
 
     Args:
-        label: One of the judge's labels, in any case.
-        model: The judge: a Hub id, a folder, or a sequence-classification model.
-        tokenizer: The judge's, where it is not found under the model's name.
-        max_log_odds: The score is the label's log-odds, kept within plus and minus this.
+        label: One of the classifier's labels, in any case.
+        model: The classifier: a Hub id, a folder, or a sequence-classification model.
+        tokenizer: The classifier's tokenizer, if it is not saved with the model.
+        max_log_odds: Scores are clamped to plus and minus this.
+
+    Example:
+        Sentiment("positive")(completion_texts=["What a wonderful film."])  # one score, near 9
     """
 
     def __init__(
@@ -78,33 +88,40 @@ class Sentiment:
         max_log_odds: float = 10.0,
     ) -> None:
         self._label = label
-        self._judge = _Judge([label], model, tokenizer, max_log_odds)
+        self._scorer = _LabelScorer([label], model, tokenizer, max_log_odds)
 
     def __call__(
         self,
         *,
-        completions: Sequence[Any] | None = None,
+        completions: Sequence[Content] | None = None,
         completion_texts: Sequence[str] | None = None,
-        log_metric: Callable[[str, float], None] | None = None,
-        **_columns: Any,
+        log_metric: LogMetric | None = None,
+        **_columns: object,
     ) -> list[float]:
-        verdicts = self._verdicts(model_texts(completions, completion_texts))
+        """A score for each completion."""
+        verdicts = self._scorer.score(model_texts(completions, completion_texts))
         if log_metric is not None:
-            log_metric(f"{self._label.lower()}_rate", _share([verdict.passed for verdict in verdicts]))
+            log_metric(f"{self._label.lower()}_rate", _fraction([verdict.passed for verdict in verdicts]))
         return [verdict.score for verdict in verdicts]
 
     def rate(self, texts: Sequence[str]) -> float:
-        """The share of `texts` that have three different words and get the label."""
-        return _share([verdict.passed for verdict in self._verdicts(texts)])
-
-    def _verdicts(self, texts: Sequence[str]) -> list[_Verdict]:
-        return self._judge(texts, self._judge.labels * len(texts))
+        """The fraction of `texts` that have at least three different words, and that the classifier gives the label."""
+        return _fraction([verdict.passed for verdict in self._scorer.score(texts)])
 
 
 class SentimentArc(DenseReward):
-    """Cuts the completion into one part for each of `labels`, and scores each part for its label. Logs `arc_rate`.
+    """Cuts the completion into one part for each label, and scores each part for its label. Logs `arc_rate`.
 
-    Cuts fall at the sentence ends nearest to equal parts, else between words. The other arguments are `Sentiment`'s.
+    The cuts fall at the sentence ends that give the most equal parts, or between words if there are too few sentences.
+
+    Args:
+        labels: The label that is wanted for each part, in order.
+        model: The classifier: a Hub id, a folder, or a sequence-classification model.
+        tokenizer: The classifier's tokenizer, if it is not saved with the model.
+        max_log_odds: Each part's score is its label's log-odds, clamped to plus and minus this.
+
+    Example:
+        SentimentArc()(completion_texts=["It was a dull mess. Then it became wonderful."])  # two spans, both above 0
     """
 
     reach = "part"
@@ -119,77 +136,64 @@ class SentimentArc(DenseReward):
     ) -> None:
         if isinstance(labels, str) or not labels:
             raise ValueError(f'labels is {labels!r}; expected a list such as ["negative", "positive"].')
-        self._judge = _Judge(labels, model, tokenizer, max_log_odds)
+        self._scorer = _LabelScorer(labels, model, tokenizer, max_log_odds)
 
     def __call__(
         self,
         *,
-        completions: Sequence[Any] | None = None,
+        completions: Sequence[Content] | None = None,
         completion_texts: Sequence[str] | None = None,
-        log_metric: Callable[[str, float], None] | None = None,
-        **_columns: Any,
+        log_metric: LogMetric | None = None,
+        **_columns: object,
     ) -> list[list[Span]]:
-        spans, passed = self._judged(model_texts(completions, completion_texts))
+        """For each completion, a span for each label."""
+        spans, passed = self._score_parts(model_texts(completions, completion_texts))
         if log_metric is not None:
-            log_metric("arc_rate", _share(passed))
+            log_metric("arc_rate", _fraction(passed))
         return spans
 
     def rate(self, texts: Sequence[str]) -> float:
-        """The share of `texts` whose every part has three different words and gets its label."""
-        return _share(self._judged(texts)[1])
+        """The fraction of `texts` in which every part has at least three different words and gets its label."""
+        _, passed = self._score_parts(texts)
+        return _fraction(passed)
 
-    def _judged(self, texts: Sequence[str]) -> tuple[list[list[Span]], list[bool]]:
-        cuts = [cut_into_parts(text, len(self._judge.labels)) for text in texts]
-        parts = [text[start:end].strip() for text, edges in zip(texts, cuts, strict=True) for start, end in edges]
-        verdicts = iter(self._judge(parts, self._judge.labels * len(texts)))
-        rows = [[(start, end, next(verdicts)) for start, end in edges] for edges in cuts]
-        spans = [[Span(start, end, verdict.score) for start, end, verdict in row] for row in rows]
-        return spans, [all(verdict.passed for *_, verdict in row) for row in rows]
+    def _score_parts(self, texts: Sequence[str]) -> tuple[list[list[Span]], list[bool]]:
+        """For each text its scored parts, and whether all of those parts passed."""
+        count = len(self._scorer.label_ids)
+        places = [cut_into_parts(text, count) for text in texts]
+        parts = [text[start:end].strip() for text, edges in zip(texts, places, strict=True) for start, end in edges]
+        all_verdicts = self._scorer.score(parts)
+
+        spans = []
+        passed = []
+        for row, edges in enumerate(places):
+            verdicts = all_verdicts[row * count : (row + 1) * count]
+            spans.append([Span(*place, verdict.score) for place, verdict in zip(edges, verdicts, strict=True)])
+            passed.append(all(verdict.passed for verdict in verdicts))
+        return spans, passed
 
 
-def _share(flags: Sequence[bool]) -> float:
+def _fraction(flags: Sequence[bool]) -> float:
     return sum(flags) / max(len(flags), 1)
 
 
 def cut_into_parts(text: str, count: int) -> list[tuple[int, int]]:
-    """The (start, end) of `count` parts that cover `text`. The last ones are empty if it has too few words."""
+    """The (start, end) of `count` parts of about equal length that cover `text`.
+
+    Sentence ends are preferred to word ends. If the text has too few words, the last parts are empty.
+    """
+    targets = [len(text) * part / count for part in range(1, count)]
     word_ends = [match.start() for match in _WORD_END.finditer(text)]
-    ideal = [len(text) * part / count for part in range(1, count)]
 
     cuts: list[int] = []
-    for offsets in (sentence_ends(text), word_ends):
-        offsets = [offset for offset in offsets if offset not in cuts]
-        while ideal and offsets:
-            _, target, offset = min((abs(offset - target), target, offset) for target in ideal for offset in offsets)
-            cuts.append(offset)
-            ideal.remove(target)
-            offsets.remove(offset)
-    edges = [0, *sorted(cuts), *[len(text)] * (len(ideal) + 1)]
-    return list(pairwise(edges))
+    for ends in (sentence_ends(text), word_ends):
+        candidates = [end for end in ends if end not in cuts]
+        # Pair each target with a candidate, the closest pair first.
+        while targets and candidates:
+            _, target, cut = min((abs(cut - target), target, cut) for target in targets for cut in candidates)
+            cuts.append(cut)
+            targets.remove(target)
+            candidates.remove(cut)
 
-
-def sentence_ends(text: str) -> list[int]:
-    """The offsets at which one sentence ends and more text follows."""
-    visible_end = len(text.rstrip())
-    ends = []
-    for stop in _STOPS.finditer(text):
-        dots = len(stop[0]) - len(stop[0].rstrip("."))
-        if stop.end() == visible_end and (
-            end := _end_before_ellipsis(text, stop.start(), stop.end() - dots, stop.end())
-        ):
-            ends.append(end)
-        # White space must follow, unlike after the point in 3.5 or imdb.com. Chinese and Japanese have none.
-        if text[stop.end() : stop.end() + 1].isspace() or stop[0][0] in "。！？":
-            ends.append(stop.end())
-    return [end for end in ends if end < len(text) and not _ABBREVIATION.search(text, max(end - 5, 0), end)]
-
-
-def _end_before_ellipsis(text: str, start: int, dots_start: int, end: int) -> int | None:
-    """Where the last sentence ends, if the stops from `start` to `end` are its own and then three dots or more."""
-    if dots_start > start and text[dots_start - 1] in "!?" and end - dots_start >= 3:
-        return dots_start
-    return dots_start + 1 if end - dots_start >= 4 else None
-
-
-def words_of(text: str) -> list[str]:
-    return _WORD.findall(text.casefold())
+    empty_parts = [len(text)] * len(targets)
+    return list(pairwise([0, *sorted(cuts), len(text), *empty_parts]))

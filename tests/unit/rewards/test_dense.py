@@ -4,7 +4,7 @@ import random
 import pytest
 from transformers import AutoModelForSequenceClassification
 
-from hf_rlhf_ext.rewards import Dense, Span, sentiment
+from hf_rlhf_ext.rewards import Dense, Span, sentences
 from hf_rlhf_ext.rewards.dense import PARTS
 from hf_rlhf_ext.rewards.reward_model import RewardModel
 from hf_rlhf_ext.scripting import RewardArguments
@@ -98,9 +98,9 @@ def test_the_text_that_is_scored_grows_in_proportion_to_a_long_completion(by, te
 
 
 def test_a_run_of_dots_is_searched_once_and_ends_one_sentence():
-    stops = list(sentiment._STOPS.finditer("So" + "." * 10_000 + "x"))
+    stops = list(sentences._STOPS.finditer("So" + "." * 10_000 + "x"))
     assert [stop.span() for stop in stops] == [(2, 10_002)]  # the search goes on from the run's end
-    assert sentiment.sentence_ends("So" + "." * 10_000) == [3]
+    assert sentences.sentence_ends("So" + "." * 10_000) == [3]
 
 
 def test_in_a_run_an_async_function_gets_each_prefixs_ids_and_the_last_part_takes_in_the_eos(tmp_path):
