@@ -1,30 +1,35 @@
-"""A dense reward from one that gives a single number, by scoring prefixes."""
+"""Making a dense reward from one that gives a single number, by scoring each prefix of a completion."""
 
 import asyncio
 import inspect
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from itertools import islice
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from transformers import PreTrainedTokenizerBase
+
 from ..data.errors import count_and_warn
-from ..records import Content, Span
+from ..records import Content, Model, Row, Span
 from ..terminal import get_logger
 from .protocol import (
     DenseReward,
     FinalSpan,
+    LogMetric,
+    Reward,
     RewardFunction,
     Run,
     Transcript,
+    as_python,
     call_by_keyword,
     call_if_present,
     is_reward_model,
-    name_of,
     model_texts,
-    token_ends,
+    name_of,
     token_at,
+    token_ends,
     total_score,
 )
 from .reward_model import RewardModel
@@ -32,20 +37,27 @@ from .sentences import sentence_ends
 
 logger = get_logger(__name__)
 
+Turns = Sequence[tuple[int, int]]
+"""The (start, end) of each of the model's turns in a completion's text."""
 
-def _ends_of(pattern: str) -> Callable[[str], list[int]]:
+
+def _match_ends(pattern: str) -> Callable[[str], list[int]]:
     return lambda text: [match.end() for match in re.finditer(pattern, text)]
 
 
+_line_ends = _match_ends(r"\S(?=[^\S\n]*\n)")
+
 PARTS: dict[str, Callable[[str], list[int]]] = {
-    "word": _ends_of(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\s\u3040-\u30ff\u4e00-\u9fff]+"),  # unspaced scripts: a character
-    "sentence": lambda text: sorted({*sentence_ends(text), *_ends_of(r"\S(?=[^\S\n]*\n)")(text)}),
-    "line": _ends_of(r"\S(?=[^\S\n]*\n)"),
-    "paragraph": _ends_of(r"\S(?=[^\S\n]*\n[^\S\n]*\n)"),
+    # Japanese and Chinese put no spaces between words, so each of their characters counts as a word.
+    "word": _match_ends(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\s\u3040-\u30ff\u4e00-\u9fff]+"),
+    "sentence": lambda text: sorted({*sentence_ends(text), *_line_ends(text)}),
+    "line": _line_ends,
+    "paragraph": _match_ends(r"\S(?=[^\S\n]*\n[^\S\n]*\n)"),
     "turn": lambda text: [],
 }
-"""Where the parts of one turn end. White space belongs to the part after it, as it does to the token."""
-_OF_THE_COMPLETION = {
+"""For each value of `by`, where the parts of one turn end. White space belongs to the part after it, as in a token."""
+
+_COMPLETION_ARGUMENTS = {
     "completions",
     "completion_texts",
     "completion_ids",
@@ -54,122 +66,189 @@ _OF_THE_COMPLETION = {
     "turns",
     "prompt_ids",
 }
+"""The arguments that play no part in telling one task from another."""
 
 
 class _Part(NamedTuple):
+    """A word, sentence, line, paragraph or turn of a completion, by its offsets in the text."""
+
     start: int
     end: int
     turn: int
-    seen: int
-    """Where its prefix ends. That of a turn's last part takes in the environment's reply."""
+    """The index of the turn in which the part ends."""
+    prefix_end: int
+    """Where the text that is scored for this part ends. For a turn's last part, that is after the turn's reply."""
+
+
+@dataclass
+class _Plan:
+    """What has to be scored for one batch of completions."""
+
+    parts: list[list[_Part]] = field(default_factory=list)
+    """For each completion."""
+    prefix_keys: list[list[Hashable]] = field(default_factory=list)
+    """For each completion, a key of `prefixes` for each part but the last, whose prefix is the whole completion."""
+    prefixes: dict[Hashable, Row] = field(default_factory=dict)
+    """The reward function's arguments for each distinct prefix. Completions that begin alike share their prefixes."""
+    call_sizes: list[int] = field(default_factory=list)
+    """The number of texts in each call of the reward function: first the completions, then batches of prefixes."""
 
 
 class Dense(DenseReward):
-    """Pays each part of a completion the difference that it makes to `function`'s score of the text so far.
+    """Rewards each part of a completion with the change that the part makes to a function's score.
 
-    The parts add up to the score of the whole. It costs a call for each different prefix. See docs/credit.md.
+        reward[k] = function(parts 1 to k) - function(parts 1 to k - 1), where the empty text scores 0
+
+    The sum telescopes, so the parts' rewards add up to the function's score of the whole completion. This is
+    potential-based shaping (Ng et al., 1999). Each distinct prefix has to be scored. See docs/credit.md.
 
     Args:
-        function: A reward that gives one number, plain or `async`; or a reward model, or its name.
-        by: "word", "sentence", "line", "paragraph" or "turn".
-        max_parts: In a completion with more, neighbouring parts are joined: the text to score grows with their square.
-        batch_size: Prefixes in one call.
+        function: A reward function that gives one number, plain or `async`; or a reward model, or its name.
+        by: The parts: "word", "sentence", "line", "paragraph" or "turn".
+        max_parts: In a completion with more parts, neighbours are joined. The text to score grows with the square of
+            the number of parts.
+        batch_size: The most prefixes in one call of `function`.
+
+    Example:
+        def no_commas(completion_texts):
+            return [-text.count(",") for text in completion_texts]
+
+        Dense(no_commas, by="word")(completion_texts=["Red, then blue"])  # three spans, which score -1, 0 and 0
     """
 
-    def __init__(self, function: Any, by: str = "sentence", *, max_parts: int = 256, batch_size: int = 256) -> None:
+    def __init__(
+        self,
+        function: RewardFunction | str | Path | Model,
+        by: str = "sentence",
+        *,
+        max_parts: int = 256,
+        batch_size: int = 256,
+    ) -> None:
         if by not in PARTS:
             raise ValueError(f"by is {by!r}; expected one of {', '.join(PARTS)}.")
         if max_parts < 1 or batch_size < 1:
             raise ValueError("max_parts and batch_size must be 1 or more.")
-        self.func = RewardModel(function) if is_reward_model(function) else function
-        if not callable(self.func):
+        wrapped = RewardModel(function) if is_reward_model(function) else function
+        if not callable(wrapped):
             raise ValueError(f"Dense takes a reward function or a reward model, not {function!r:.80}.")
-        self.by, self.max_parts, self.batch_size = by, max_parts, batch_size
-        self._tokenizer: Any = None
-        self._has_said_its_cost = False
+        self.func: RewardFunction = wrapped
+        self.by = by
+        self.max_parts = max_parts
+        self.batch_size = batch_size
+        self._tokenizer: PreTrainedTokenizerBase | None = None
+        self._has_logged_cost = False
         self._counts: Counter[str] = Counter()
 
     def bind(self, run: Run) -> None:
+        """Take the run's tokenizer, with which `completion_ids` and `logprobs` are cut to each prefix."""
         self._tokenizer = run.tokenizer
         call_if_present(self.func, "bind", run)
 
     def scalar(self) -> RewardFunction:
-        """The function itself."""
+        """The wrapped function, whose score is the sum of the parts' rewards."""
         return self.func
 
     def __call__(self, **arguments: Any) -> Any:
+        """For each completion, a span for each part, or None. If the function is `async`, the result is awaitable."""
         texts = arguments.get("completion_texts") or model_texts(arguments.get("completions"), None)
         arguments["completion_texts"] = texts
-        turns = [getattr(text, "turns", [(0, len(text))]) for text in texts]
-        parts = [self._parts(text, own) for text, own in zip(texts, turns, strict=True)]
-        prefixes: dict[Any, dict[str, Any]] = {}
-        keys: list[list[Any]] = []
-        for row, own in enumerate(parts):
-            keys.append([])
-            for key, prefix in self._prefixes(arguments, row, own[:-1], turns[row]):
-                keys[row].append(key)
-                prefixes.setdefault(key, prefix)
-        self._say_cost(texts, [prefix["completion_texts"] for prefix in prefixes.values()], arguments.get("log_metric"))
+        plan = self._plan(arguments)
+        self._log_cost(texts, plan, arguments.get("log_metric"))
 
-        # The whole completions are scored just as without Dense, so what the function logs is about them.
-        shared = arguments | dict.fromkeys(["log_metric", "log_extra"], lambda *_args, **_kwargs: None)
-        calls, waiting = [arguments], iter(prefixes.values())
-        while batch := list(islice(waiting, self.batch_size)):
-            calls.append(shared | {name: [prefix[name] for prefix in batch] for name in batch[0]})
-        sizes = [len(call["completion_texts"]) for call in calls]
+        # The whole completions are scored just as without Dense. Only that call may log, so the logs are about them.
+        calls = [arguments]
+        silenced = arguments | {"log_metric": _log_nothing, "log_extra": _log_nothing}
+        prefixes = list(plan.prefixes.values())
+        for start in range(0, len(prefixes), self.batch_size):
+            batch = prefixes[start : start + self.batch_size]
+            calls.append(silenced | {name: [prefix[name] for prefix in batch] for name in batch[0]})
+        plan.call_sizes = [len(call["completion_texts"]) for call in calls]
+
         results = [call_by_keyword(self.func, call) for call in calls]
-        spans = partial(_differences, parts, keys, list(prefixes), sizes)
-        return _awaited(spans, results) if inspect.isawaitable(results[0]) else spans(results)
+        if inspect.isawaitable(results[0]):
+            return _await_rewards(plan, results)
+        return _rewards(plan, results)
 
-    def _parts(self, text: str, turns: Sequence[tuple[int, int]]) -> list[_Part]:
+    def _plan(self, arguments: dict[str, Any]) -> _Plan:
+        plan = _Plan()
+        columns = {name: values for name, values in arguments.items() if isinstance(values, list | tuple)}
+        for index, text in enumerate(arguments["completion_texts"]):
+            turns = text.turns if isinstance(text, Transcript) else [(0, len(text))]
+            parts = self._split(text, turns)
+            row = {name: values[index] for name, values in columns.items()}
+            keys = []
+            for key, prefix in self._prefixes(row, parts[:-1], turns):
+                keys.append(key)
+                plan.prefixes.setdefault(key, prefix)
+            plan.parts.append(parts)
+            plan.prefix_keys.append(keys)
+        return plan
+
+    def _split(self, text: str, turns: Turns) -> list[_Part]:
+        """The parts of the model's turns. An environment's replies lie between parts."""
         parts = []
-        for turn, (start, end) in enumerate(turns):
-            own, following = text[start:end], turns[turn + 1][0] if turn + 1 < len(turns) else len(text)
-            visible_length = len(own.rstrip())
-            cuts = [start + cut for cut in PARTS[self.by](own) if cut < visible_length]
-            parts += [_Part(low, high, turn, high) for low, high in zip([start, *cuts], cuts, strict=False)]
-            parts.append(_Part(cuts[-1] if cuts else start, end, turn, following))
+        for turn, (turn_start, turn_end) in enumerate(turns):
+            turn_text = text[turn_start:turn_end]
+            visible_length = len(turn_text.rstrip())  # white space at the end is no part of its own
+            start = turn_start
+            for length in PARTS[self.by](turn_text):
+                if length < visible_length:
+                    end = turn_start + length
+                    parts.append(_Part(start, end, turn, prefix_end=end))
+                    start = end
+            reply_end = turns[turn + 1][0] if turn + 1 < len(turns) else len(text)
+            parts.append(_Part(start, turn_end, turn, prefix_end=reply_end))
+
         if len(parts) <= self.max_parts:
             return parts
         joined = f"with parts joined, to fit max_parts={self.max_parts}"
         count_and_warn(f"Dense({name_of(self)}, by={self.by!r})", self._counts, Counter([joined]))
         return _join_parts(parts, self.max_parts)
 
-    def _prefixes(
-        self, arguments: dict[str, Any], row: int, parts: list[_Part], turns: Sequence[tuple[int, int]]
-    ) -> Iterator[tuple[Any, dict[str, Any]]]:
-        """A row's arguments as they were after each of `parts`, each with a key that equal ones share."""
-        whole = {name: values[row] for name, values in arguments.items() if isinstance(values, list | tuple)}
-        text, ids = whole["completion_texts"], whole.get("completion_ids")
-        task = tuple(_identity(name, value) for name, value in whole.items() if name not in _OF_THE_COMPLETION)
+    def _prefixes(self, row: Row, parts: list[_Part], turns: Turns) -> Iterator[tuple[Hashable, Row]]:
+        """A completion's arguments as they would have been after each of `parts`, with a key that equal ones share."""
+        text: str = row["completion_texts"]
+        ids = row.get("completion_ids")
+        task = tuple(_identity(name, value) for name, value in row.items() if name not in _COMPLETION_ARGUMENTS)
         ends = token_ends(self._tokenizer, ids, text) if parts and ids and self._tokenizer else None
-        for part in parts:
-            so_far = [(start, min(end, part.seen)) for start, end in turns[: part.turn + 1]]
-            own: dict[str, Any] = {"completion_texts": Transcript.of(text[: part.seen], so_far), "finished": False}
-            own["completions"] = _messages_until(whole.get("completions", text), own["completion_texts"], part, turns)
-            own |= {"turns": so_far, "turn_rewards": whole.get("turn_rewards", [])[: part.turn + 1]}
-            count = token_at(ends, part.seen) + 1 if ends else 0
-            # Outside a run there is no tokenizer to cut these by.
-            own |= {
-                name: whole[name][:count] if ends else None for name in ("completion_ids", "logprobs") if name in whole
-            }
-            prefix = whole | {name: value for name, value in own.items() if name in whole}
-            yield (task, text[: part.seen], tuple(prefix.get("completion_ids") or ())), prefix
 
-    def _say_cost(self, texts: Sequence[str], prefixes: list[str], log_metric: Callable[..., None] | None) -> None:
-        name, times = name_of(self), 1 + sum(map(len, prefixes)) / max(sum(map(len, texts)), 1)
+        for part in parts:
+            turns_so_far = [(start, min(end, part.prefix_end)) for start, end in turns[: part.turn + 1]]
+            prefix_text = Transcript.of(text[: part.prefix_end], turns_so_far)
+            shortened = {
+                "completion_texts": prefix_text,
+                "completions": _shorten_completion(row.get("completions", text), prefix_text, part, turns),
+                "finished": False,
+                "turns": turns_so_far,
+                "turn_rewards": row.get("turn_rewards", [])[: part.turn + 1],
+            }
+            for name in row.keys() & {"completion_ids", "logprobs"}:
+                # Outside a run there is no tokenizer, so these cannot be cut.
+                shortened[name] = row[name][: token_at(ends, part.prefix_end) + 1] if ends else None
+            prefix = row | {name: value for name, value in shortened.items() if name in row}
+            yield (task, text[: part.prefix_end], tuple(prefix.get("completion_ids") or ())), prefix
+
+    def _log_cost(self, texts: Sequence[str], plan: _Plan, log_metric: LogMetric | None) -> None:
+        name = name_of(self)
         if log_metric is not None and texts:
-            log_metric(f"rewards/{name}/prefixes", len(prefixes) / len(texts))
-        if prefixes and not self._has_said_its_cost:
-            self._has_said_its_cost = True
+            log_metric(f"rewards/{name}/prefixes", len(plan.prefixes) / len(texts))
+        if plan.prefixes and not self._has_logged_cost:
+            self._has_logged_cost = True
+            prefix_characters = sum(len(prefix["completion_texts"]) for prefix in plan.prefixes.values())
+            factor = 1 + prefix_characters / max(sum(map(len, texts)), 1)
             logger.warning(
-                f"Dense({name}, by={self.by!r}) scores {len(prefixes):,} prefixes beside {len(texts):,} completions: "
-                f"{times:.1f} times their text."
+                f"Dense({name}, by={self.by!r}) scores {len(plan.prefixes):,} prefixes beside {len(texts):,} "
+                f"completions: {factor:.1f} times their text."
             )
+
+
+def _log_nothing(*_args: object, **_kwargs: object) -> None:
+    pass
 
 
 def _join_parts(parts: list[_Part], count: int) -> list[_Part]:
     """Join neighbours into `count` parts of about equal size, within their turns unless there are more turns."""
+    # Choose the parts that will be the last of a joined part.
     turn_ends = list({part.turn: index for index, part in enumerate(parts)}.values())
     if len(turn_ends) >= count:
         lasts = [turn_ends[len(turn_ends) * (k + 1) // count - 1] for k in range(count)]
@@ -181,45 +260,58 @@ def _join_parts(parts: list[_Part], count: int) -> list[_Part]:
     return [parts[last]._replace(start=parts[first].start) for first, last in zip(firsts, lasts, strict=True)]
 
 
-def _identity(name: str, value: Any) -> Any:
-    """A group's rows share their columns' objects, and each has its own copy of the prompt."""
-    return repr(value) if name == "prompts" or isinstance(value, str | int | float | None) else id(value)
+def _identity(name: str, value: object) -> Hashable:
+    """A key that is equal for one column's values in the completions of one prompt.
+
+    Those completions share their row's objects, so `id` will do. But each has its own copy of the prompt.
+    """
+    if name == "prompts" or isinstance(value, str | int | float | None):
+        return repr(value)
+    return id(value)
 
 
-def _messages_until(completion: Content, text: str, part: _Part, turns: Sequence[tuple[int, int]]) -> Content:
-    """What `completions` would have held, had the episode ended with `text`."""
+def _shorten_completion(completion: Content, prefix_text: str, part: _Part, turns: Turns) -> Content:
+    """What the argument `completions` would have held, had the episode ended after `part`."""
     if isinstance(completion, str):
-        return text
+        return prefix_text
     answers = [index for index, message in enumerate(completion) if message.get("role") == "assistant"]
-    if len(answers) != len(turns):  # all of its turns stand in one message
-        return [{"role": "assistant", "content": text}]
-    if part.seen >= turns[part.turn][1]:
+    if len(answers) != len(turns):  # one message holds all turns, as with a `rollout_func`
+        return [{"role": "assistant", "content": prefix_text}]
+    turn_start, turn_end = turns[part.turn]
+    if part.prefix_end >= turn_end:  # the whole turn, and the replies to it
         return completion[: answers[part.turn + 1]]
-    return [*completion[: answers[part.turn]], {"role": "assistant", "content": text[turns[part.turn][0] :]}]
+    return [*completion[: answers[part.turn]], {"role": "assistant", "content": prefix_text[turn_start:]}]
 
 
-def _differences(
-    parts: list[list[_Part]], keys: list[list[Any]], prefixes: list[Any], sizes: list[int], results: list[Any]
-) -> list[list[Span] | None]:
-    """A part whose prefix has no score joins the next."""
-    scores = []
-    for size, result in zip(sizes, results, strict=True):
-        if len(result := list(result)) != size:
-            raise ValueError(f"it returned {len(result)} rewards for {size} texts")
-        scores += [total_score(each.tolist() if hasattr(each, "tolist") else each) for each in result]
-    known = dict(zip(prefixes, scores[len(parts) :], strict=True))
-    rewards: list[list[Span] | None] = []
-    for (*earlier, last), own, whole in zip(parts, keys, scores, strict=False):
-        spans, start, before = list[Span](), None, 0.0
-        for part, score in zip(earlier, map(known.get, own), strict=True):
-            start = part.start if start is None else start
-            if score is not None:
-                spans.append(Span(start, part.end, score - before))
-                start, before = None, score
-        start = last.start if start is None else start
-        rewards.append(None if whole is None else [*spans, FinalSpan(start, last.end, whole - before)])
-    return rewards
+async def _await_rewards(plan: _Plan, results: list[Awaitable[Iterable[Reward]]]) -> list[list[Span] | None]:
+    return _rewards(plan, await asyncio.gather(*results))
 
 
-async def _awaited(finish: Callable[[list[Any]], Any], results: list[Any]) -> Any:
-    return finish(await asyncio.gather(*results))
+def _rewards(plan: _Plan, results: Sequence[Iterable[Reward]]) -> list[list[Span] | None]:
+    """Each completion's spans, from the results of the function's calls."""
+    scores: list[float | None] = []
+    for size, result in zip(plan.call_sizes, results, strict=True):
+        rewards = list(result)
+        if len(rewards) != size:
+            raise ValueError(f"it returned {len(rewards)} rewards for {size} texts")
+        scores += [total_score(as_python(reward)) for reward in rewards]
+
+    whole_scores = scores[: len(plan.parts)]
+    prefix_scores = dict(zip(plan.prefixes, scores[len(plan.parts) :], strict=True))
+    return [
+        None if whole_score is None else _differences(parts, [prefix_scores[key] for key in keys], whole_score)
+        for parts, keys, whole_score in zip(plan.parts, plan.prefix_keys, whole_scores, strict=True)
+    ]
+
+
+def _differences(parts: list[_Part], prefix_scores: list[float | None], whole_score: float) -> list[Span]:
+    """reward[k] = score[k] - score[k - 1]. A part whose prefix has no score joins the next part."""
+    spans = []
+    first = 0  # the first part that is in no span yet
+    previous_score = 0.0
+    for index, score in enumerate(prefix_scores):
+        if score is not None:
+            spans.append(Span(parts[first].start, parts[index].end, score - previous_score))
+            first = index + 1
+            previous_score = score
+    return [*spans, FinalSpan(parts[first].start, parts[-1].end, whole_score - previous_score)]
