@@ -10,7 +10,8 @@ from typing import Any, Literal
 
 from ..records import Rows
 from ..terminal import get_logger
-from .final_answer import SCALES, final_answer, is_copied, marked_answer
+from .sentence_values import SCALES
+from .final_answer import final_answer, is_copied, marked_answer
 from .math_worker import MathWorker
 from .protocol import read_column, prompt_text, model_texts
 
