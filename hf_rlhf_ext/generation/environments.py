@@ -71,7 +71,7 @@ class Session:
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], str)):
             raise RewardError(f"{self.name}.reset returned {result!r:.60}; expected (text, info).")
         *earlier, last = chat = as_turns(row["prompt"], "user")
-        text = form.as_text(result[0])
+        text = form.escape(result[0])
         if last["role"] != "user":
             return row | {"prompt": [*chat, turn("user", text)]}
         return row | {"prompt": [*earlier, last | {"content": GAP.join(filter(None, [last["content"], text]))}]}

@@ -16,7 +16,8 @@ from ..records import Message, Row
 from ..rewards.protocol import RewardError, RewardFunction
 from ..terminal import get_logger, without_secrets
 from .environments import Environments, Session, turn_reward
-from .replies import ChatFormat, ToolFormat
+from .replies import ChatFormat
+from .tool_format import ToolFormat
 
 logger = get_logger(__name__)
 

@@ -17,7 +17,7 @@ from trl.chat_template_utils import add_response_schema, supports_tool_calling
 
 from hf_rlhf_ext import SFTCollator
 from hf_rlhf_ext.data.encoding import Encoder
-from hf_rlhf_ext.generation.replies import ToolFormat
+from hf_rlhf_ext.generation.tool_format import ToolFormat
 from hf_rlhf_ext.generation.tools import Toolbox
 from hf_rlhf_ext.generation.turns import TurnSampler
 from hf_rlhf_ext.rewards import Span
