@@ -15,141 +15,204 @@ from ..background import on_this_thread
 from ..records import Message, Row
 from ..rewards.protocol import RewardError, RewardFunction
 from ..terminal import get_logger, without_secrets
-from .environments import Environments, Session, turn_reward
-from .replies import ChatFormat
+from .environments import Environment, Environments, Factories, Session, turn_reward
+from .replies import ChatFormat, ToolSchema
 from .tool_format import ToolFormat
 
 logger = get_logger(__name__)
 
 Tool = Callable[..., Any]
 _NOT_TOOLS = ("reset", "get_reward", "get_turn_reward")
-_IF_IT_TAKES_TEXT = " If its step takes the model's text, as a game's does, give it as text_environment."
+_CALLS = "tools/call_frequency"
+_FAILURES = "tools/failure_frequency"
+_TEXT_ENVIRONMENT_HINT = " If its step takes the model's text, as a game's does, give it as text_environment."
 
 
 @dataclass(kw_only=True)
 class ToolSession(Session):
-    """Its environment is None where there are only plain tools."""
+    """One episode with tools. Its `environment` is None if the run has only plain tools."""
 
     tools: dict[str, Tool]
     timeout: float
+    """Seconds for one call."""
     is_routed: bool
+    """Whether the row's `environment` column chose the environment. If so, `reset` is not given that column."""
 
-    def begin(self, row: Row, form: ChatFormat) -> Row:
+    def begin(self, row: Row, chat_format: ChatFormat) -> Row:
+        """Reset the environment, and return `row` with the tools' schemas, and with any text that `reset` returned."""
+        self.metrics = {_CALLS: [0], _FAILURES: []}
         *earlier, last = row["prompt"]
-        self.metrics = {"tools/call_frequency": [0], "tools/failure_frequency": []}
         if self.environment is None:
-            self.generators = None
+            self.generators = None  # a plain tool has no task, so it draws from the run's generators
         else:
-            own = copy.deepcopy({name: x for name, x in row.items() if name != "environment" or not self.is_routed})
-            if not isinstance(text := self.ask("reset", lambda reset: reset(**own)), str | None):
-                raise RewardError(
-                    f"{self.name}.reset returned {text!r:.60}; expected text to add to the prompt, or None."
-                    + _hint(self.environment)
-                )
-            last = last | {"content": last["content"] + (text or "")}
+            last = last | {"content": last["content"] + self._reset(row)}
         return row | {"prompt": [*earlier, last], "tools": self.schemas}
 
-    def step(self, said: Message, calls: list[Message], *, is_last: bool) -> list[Message]:
-        """The results of a turn's calls, made in their order. One that fails gives an error for the model to read."""
-        results = []
-        for function in () if is_last else (call["function"] for call in calls):
-            try:
-                content, has_failed = str(self._call(function["name"], function["arguments"])), False
-            except (Exception, SystemExit) as error:
-                content, has_failed = str({"error": without_secrets(str(error))}), True
-            self.metrics["tools/call_frequency"][0] += 1
-            self.metrics["tools/failure_frequency"].append(has_failed)
-            results.append({"role": "tool", "name": function["name"], "content": content})
-        self.turn_rewards.append(self.ask("get_turn_reward") if hasattr(self.environment, "get_turn_reward") else None)
+    def _reset(self, row: Row) -> str:
+        arguments = copy.deepcopy(dict(row))
+        if self.is_routed:
+            arguments.pop("environment", None)
+        text = self.call_method("reset", lambda reset: reset(**arguments))
+        if not isinstance(text, str | None):
+            raise RewardError(
+                f"{self.name}.reset returned {text!r:.60}; expected text to add to the prompt, or None."
+                + _hint(self.environment)
+            )
+        return text or ""
+
+    def step(self, message: Message, calls: list[Message], *, is_last: bool) -> list[Message]:
+        """Run a turn's calls in their order, record the turn's reward, and return a message for each result.
+
+        The calls of the last turn are not run, since the model could not read their results.
+        """
+        results = [] if is_last else [self._answer(call["function"]) for call in calls]
+        has_turn_reward = hasattr(self.environment, "get_turn_reward")
+        self.turn_rewards.append(self.call_method("get_turn_reward") if has_turn_reward else None)
         return results
 
-    def _call(self, name: str, arguments: Mapping[str, Any] | None) -> Any:
+    def _answer(self, function: Mapping[str, Any]) -> Message:
+        """The result of one call. The model may have caused an error, so it reads the error and the run goes on."""
+        try:
+            content = str(self._run_tool(function["name"], function["arguments"]))
+            self.metrics[_FAILURES].append(False)
+        except (Exception, SystemExit) as error:
+            content = str({"error": without_secrets(str(error))})
+            self.metrics[_FAILURES].append(True)
+        self.metrics[_CALLS][0] += 1
+        return {"role": "tool", "name": function["name"], "content": content}
+
+    def _run_tool(self, name: str, arguments: Mapping[str, object] | None) -> object:
         if arguments is None:
             raise ValueError("The tool call is malformed.")
         if name not in self.tools:
             raise ValueError(f"Tool {name} not found.")
-        tool, cause = self.tools[name], ""
+        tool = self.tools[name]
+
+        cause = ""
         if inspect.iscoroutinefunction(tool):
-            wait([outcome := self.start(tool(**arguments), name)], self.timeout)
-            if not outcome.done() and (blocker := self.loop.running):
+            future = self.start_task(tool(**arguments), name)
+            wait([future], self.timeout)
+            if not future.done() and (blocker := self.loop.running):
                 cause = f" The async tool {blocker} blocks all others: it must await, or be a plain function."
                 logger.warning(cause.strip())
         else:
-            with self.running(None):
-                outcome = on_this_thread(lambda: tool(**arguments), self.timeout)
-        if not outcome.done():
-            self.has_hung = not outcome.cancel() or self.has_hung
+            with self.running_user_code():
+                future = on_this_thread(lambda: tool(**arguments), self.timeout)
+
+        if not future.done():
+            if not future.cancel():  # only an async tool can be cancelled, and so clean up after itself
+                self.has_hung = True
             raise TimeoutError(f"Tool {name} gave no result within {self.timeout:g} seconds.{cause}")
-        return outcome.result()
+        return future.result()
 
 
 class Toolbox(Environments):
-    """An environment's public methods are tools too."""
+    """A run's tools: plain functions, and the public methods of its environments.
 
-    given_as, methods = "environment_factory", ("reset",)
+    Args:
+        tools: Functions with type hints and a Google-style docstring, plain or `async`.
+        factory: The trainer's `environment_factory`, or None.
+        timeout: Seconds for one call.
+        threads: Run the plain tools of different episodes side by side.
+    """
 
-    def __init__(self, tools: Sequence[Tool], factory: Any, timeout: float, threads: bool = False) -> None:
+    argument_name = "environment_factory"
+    required_methods = ("reset",)
+
+    def __init__(self, tools: Sequence[Tool], factory: Factories | None, timeout: float, threads: bool = False) -> None:
         super().__init__(factory)
-        self.tools, self.timeout, self.threads = list(tools), timeout, threads
-        self._may_be_text = [each for each in self.first.values() if _hint(each)]
-        for name, each in self.first.items():
-            try:
-                self.schemas[name] = list(map(get_json_schema, self._tools_of(each)))
-            except Exception as error:  # transformers has several classes for what a docstring or a signature can lack
-                raise ValueError(
-                    f"A tool must be a function with type hints and a Google-style docstring: {error}{_hint(each)}"
-                ) from None
-            for tool, count in Counter(schema["function"]["name"] for schema in self.schemas[name]).items():
-                if count > 1:
-                    raise ValueError(f"{count} tools are called {tool}. Give each a name of its own.")
+        self.tools = list(tools)
+        self.timeout = timeout
+        self.threads = threads
+        self.schemas = {name: self._build_schemas(environment) for name, environment in self.examples.items()}
+        # An environment with a `step` may be a text environment that was given under the wrong argument.
+        self._suspects = [environment for environment in self.examples.values() if _hint(environment)]
+
+    def _build_schemas(self, environment: Environment) -> list[ToolSchema]:
+        try:
+            schemas = [get_json_schema(tool) for tool in self._all_tools(environment)]
+        except Exception as error:  # transformers raises several classes for what a docstring or a signature can lack
+            raise ValueError(
+                f"A tool must be a function with type hints and a Google-style docstring: {error}{_hint(environment)}"
+            ) from None
+        for name, count in Counter(schema["function"]["name"] for schema in schemas).items():
+            if count > 1:
+                raise ValueError(f"{count} tools are called {name}. Give each a name of its own.")
+        return schemas
+
+    def _all_tools(self, environment: Environment) -> list[Tool]:
+        methods = [name for name, _ in inspect.getmembers(type(environment), inspect.isfunction)]
+        public = [name for name in methods if not name.startswith("_") and name not in _NOT_TOOLS]
+        return self.tools + [getattr(environment, name) for name in public]
 
     def form(self, tokenizer: PreTrainedTokenizerBase) -> ToolFormat:
+        """How tool calls are read, and their results written, under the tokenizer's chat template."""
         try:
             return ToolFormat(tokenizer)
         except ValueError as error:
-            raise ValueError(f"{error}{_IF_IT_TAKES_TEXT * bool(self._may_be_text)}") from None
+            hint = _TEXT_ENVIRONMENT_HINT if self._suspects else ""
+            raise ValueError(f"{error}{hint}") from None
 
-    def ended(self, sessions: Sequence[Session]) -> None:
-        if self._may_be_text and not any(each.metrics["tools/call_frequency"][0] for each in sessions):
-            logger.warning(f"No episode called a tool of {type(self._may_be_text[0]).__name__}.{_IF_IT_TAKES_TEXT}")
-        self._may_be_text = []
+    def after_episodes(self, sessions: Sequence[Session]) -> None:
+        """After the first rollout, warn of an environment that has a `step`, if no tool was called."""
+        if self._suspects and not any(session.metrics[_CALLS][0] for session in sessions):
+            logger.warning(f"No episode called a tool of {type(self._suspects[0]).__name__}.{_TEXT_ENVIRONMENT_HINT}")
+        self._suspects = []
 
-    def _session(self, name: str | None, environment: Any, seed: int) -> Session:
-        tools = {tool.__name__: tool for tool in self._tools_of(environment)}
-        each_turn = [*tools.values(), *filter(None, [getattr(environment, "get_turn_reward", None)])]
-        in_threads = self.threads or all(map(inspect.iscoroutinefunction, each_turn))
-        own: dict[str, Any] = {"tools": tools, "timeout": self.timeout, "is_routed": self.is_routed}
-        return ToolSession(environment, seed, self.loop, in_threads, self.schemas[name], **own)
+    def _new_session(self, factory_name: str | None, environment: Environment, seed: int) -> Session:
+        tools = {tool.__name__: tool for tool in self._all_tools(environment)}
+        # Episodes can safely run side by side if all the code of a turn is async.
+        called_each_turn = list(tools.values())
+        if get_turn_reward := getattr(environment, "get_turn_reward", None):
+            called_each_turn.append(get_turn_reward)
+        return ToolSession(
+            environment,
+            seed,
+            self.loop,
+            in_threads=self.threads or all(map(inspect.iscoroutinefunction, called_each_turn)),
+            schemas=self.schemas[factory_name],
+            tools=tools,
+            timeout=self.timeout,
+            is_routed=self.is_routed,
+        )
 
     def check_rows(self, rows: Iterable[Row]) -> None:
-        super().check_rows(rows := list(rows))
-        if plain := [index for index, row in enumerate(rows) if not isinstance(row["prompt"], list)]:
-            raise ValueError(f"Row {plain[0]}: with tools, a prompt must be a list of messages, and not text.")
+        """Also refuse a prompt that is raw text, since only a chat template can show the model its tools."""
+        rows = list(rows)
+        super().check_rows(rows)
+        for index, row in enumerate(rows):
+            if not isinstance(row["prompt"], list):
+                raise ValueError(f"Row {index}: with tools, a prompt must be a list of messages, and not text.")
 
     def reward_functions(self) -> list[RewardFunction]:
-        """For the environments that score an episode, or each of its turns."""
-        makers = {"get_reward": _episode_reward, "get_turn_reward": turn_reward}
-        return [make(kind) for kind in self.kinds for method, make in makers.items() if hasattr(kind, method)]
+        """A reward function for each `get_reward` and each `get_turn_reward` of the environments' classes."""
+        functions = []
+        for kind in self.kinds:
+            if hasattr(kind, "get_reward"):
+                functions.append(_episode_reward(kind))
+            if hasattr(kind, "get_turn_reward"):
+                functions.append(turn_reward(kind))
+        return functions
 
     def description(self) -> str:
-        return str([schema["function"]["name"] for own in self.schemas.values() for schema in own])
-
-    def _tools_of(self, environment: Any) -> list[Tool]:
-        names = (name for name, _ in inspect.getmembers(type(environment), inspect.isfunction))
-        return self.tools + [getattr(environment, name) for name in names if name[0] != "_" and name not in _NOT_TOOLS]
+        """The names of the tools. A checkpoint stores them, and a run that resumes must have the same."""
+        return str([schema["function"]["name"] for schemas in self.schemas.values() for schema in schemas])
 
 
-def _hint(environment: Any) -> str:
-    return _IF_IT_TAKES_TEXT * hasattr(environment, "step")
+def _hint(environment: Environment) -> str:
+    """A sentence to add to an error about `environment`, if it looks like a text environment."""
+    return _TEXT_ENVIRONMENT_HINT if hasattr(environment, "step") else ""
 
 
-def _episode_reward(kind: Any) -> RewardFunction:
-    def plain(environments: list[Any]) -> list[Any]:
-        return [each.get_reward() if type(each) is kind else None for each in environments]
+def _episode_reward(kind: type[Environment]) -> RewardFunction:
+    """The reward function that calls `get_reward` on the environments of class `kind`, and gives the others None."""
 
-    async def awaited(environments: list[Any]) -> list[Any]:
-        return [None if score is None else await score for score in plain(environments)]
+    def call_each(environments: list[Environment]) -> list[Any]:
+        return [environment.get_reward() if type(environment) is kind else None for environment in environments]
 
-    reward: RewardFunction = awaited if inspect.iscoroutinefunction(kind.get_reward) else plain
+    async def await_each(environments: list[Environment]) -> list[Any]:
+        return [None if awaitable is None else await awaitable for awaitable in call_each(environments)]
+
+    reward: RewardFunction = await_each if inspect.iscoroutinefunction(kind.get_reward) else call_each
     reward.__name__ = kind.__name__
     return reward

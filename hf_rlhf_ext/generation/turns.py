@@ -78,7 +78,7 @@ class TurnSampler:
                 results |= {row: step() for row, step in steps.items() if row not in started}
             limit = prompts.uniforms.shape[1]
             going = {row: x for row, x in going.items() if results[row] and self._add(x, results[row], limit)}
-        self.environments.ended([each.session for each in episodes])
+        self.environments.after_episodes([each.session for each in episodes])
         return _recorded(prompts, episodes, device)
 
     def _begin(self, prompts: Prompts) -> list[Trajectory]:

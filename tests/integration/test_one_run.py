@@ -149,7 +149,8 @@ def test_episodes_that_would_share_an_environment_are_refused(kind):
         "two names": lambda: Environments({"a": lambda: shared, "b": Letters, "c": lambda: shared}),
         "tools": lambda: Toolbox([], lambda: shared, 1),
     }[kind]()
-    with pytest.raises(ValueError, match=f"{environments.given_as} gave the same {type(shared).__name__}.*its own"):
+    message = f"{environments.argument_name} gave the same {type(shared).__name__}.*its own"
+    with pytest.raises(ValueError, match=message):
         environments.sessions([{"environment": name} for name in "abc"], [0, 0, 0])
 
 
