@@ -1,4 +1,4 @@
-"""Episodes of several turns: with an environment or tools, or by a user's own `rollout_func`."""
+"""Samplers of episodes with several turns: against an environment or tools, or by a user's own `rollout_func`."""
 
 import copy
 from collections.abc import Callable, Collection, Mapping
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..background import in_a_thread
-from ..records import Message, Row
-from ..rewards.protocol import RewardError, blamed_on
+from ..records import Content, Message, Row
+from ..rewards.protocol import RewardError, as_python, blamed_on
 from ..rollout import Episodes, Prompts
 from ..runtime.processes import interruptible
 from .cache import ReadPrompts
@@ -19,22 +19,30 @@ from .decoder import Sampler, may_keep_frozen_states
 from .environments import Environments, Session
 from .replies import ChatFormat, template_settings
 
-_NEEDED = ("prompt_ids", "completion_ids")
+_REQUIRED_KEYS = ("prompt_ids", "completion_ids")
 
 
 @dataclass
 class Trajectory:
+    """An episode while it is being sampled."""
+
     session: Session
     row: Row
+    """The dataset's row, with the environment's first observation in its prompt."""
     prompt_ids: list[int]
     ids: list[int] = field(default_factory=list)
+    """The completion so far: the model's turns, and the environment's replies."""
     sampled: list[bool] = field(default_factory=list)
+    """For each of `ids`, whether the model sampled it."""
     messages: list[Message] = field(default_factory=list)
-    records: dict[str, list[float]] = field(default_factory=dict)
-    """What the sampler knew of each sampled token, by its name in `Episodes`."""
+    calls: list[Message] = field(default_factory=list)
+    """The tool calls of the latest turn."""
+    token_values: dict[str, list[float]] = field(default_factory=dict)
+    """A number for each sampled token, such as its log-prob, by the name of the field in `Episodes`."""
     finished: bool = False
+    """False if the length limit cut off the latest turn, or left no room after the reply to it."""
     frozen_hidden_states: Tensor | None = None
-    """(tokens - 1, hidden), from its latest turn, for which the sampler read all of it."""
+    """(tokens - 1, hidden). They come from the latest turn, for which the sampler read the whole episode."""
 
     def extend(self, ids: list[int], *, sampled: bool) -> None:
         self.ids += ids
@@ -43,174 +51,256 @@ class Trajectory:
 
 @dataclass
 class TurnSampler:
-    """`sampler` writes each turn. `encode` gives the ids of rows' prompts, and `options` go to the chat template.
+    """Samples episodes in which the model and an environment take turns.
 
-    The value head needs each token's position in the whole episode, but `sampler` sees one turn. So `with_values`,
-    log-probs and values are recomputed after the last turn.
+    Args:
+        sampler: Samples one turn for a batch of contexts.
+        environments: Answers the turns.
+        chat_format: Parses the model's turns, and encodes the replies.
+        encode: Gives the prompt ids of rows, which are keyed by their indices in the dataset.
+        template_kwargs: The run's keyword arguments for the chat template.
+        max_turns: The most turns of the model's in an episode, or None for no limit.
+        with_values: Whether the policy has a value head. That head needs each token's position in the whole episode,
+            but `sampler` sees one turn. So log-probs and values are then computed again after the last turn.
     """
 
     sampler: Sampler
     environments: Environments
-    form: ChatFormat
+    chat_format: ChatFormat
     encode: Callable[[Mapping[int, Row]], list[list[int]]]
-    options: Mapping[str, Any]
+    template_kwargs: Mapping[str, Any]
     max_turns: int | None
     with_values: bool = True
 
     def sync_weights(self) -> None:
+        """Bring the inner sampler up to date with the policy."""
         self.sampler.sync_weights()
 
     def sample(self, prompts: Prompts) -> Episodes:
-        episodes = self._begin(prompts)
-        going, turns, read = dict(enumerate(episodes)), 0, ReadPrompts()
-        while going:
-            (calls, device), turns = self._write_turns(prompts, going, read), turns + 1
-            steps = {
-                row: partial(
-                    x.session.step, x.messages[-1], calls[row], is_last=turns == self.max_turns or not x.finished
-                )
-                for row, x in going.items()
-            }
-            with interruptible():
-                started = {row: in_a_thread(step) for row, step in steps.items() if going[row].session.in_threads}
-                # Plain code has the global generators to itself only once those have ended.
-                results = {row: outcome.result() for row, outcome in started.items()}
-                results |= {row: step() for row, step in steps.items() if row not in started}
-            limit = prompts.uniforms.shape[1]
-            going = {row: x for row, x in going.items() if results[row] and self._add(x, results[row], limit)}
-        self.environments.after_episodes([each.session for each in episodes])
-        return _recorded(prompts, episodes, device)
+        """Play an episode for each prompt. All episodes that are still going take each turn together, as one batch."""
+        trajectories = self._begin(prompts)
+        max_length = prompts.uniforms.shape[1]
+        cache = ReadPrompts()
+        active = dict(enumerate(trajectories))
+        turns_taken = 0
+        while active:
+            device = self._sample_turn(prompts, active, cache)
+            turns_taken += 1
+            replies = _step_environments(active, is_last_turn=turns_taken == self.max_turns)
+            for row, trajectory in list(active.items()):
+                if replies[row]:
+                    self._append_reply(trajectory, replies[row], max_length)
+                if not (replies[row] and trajectory.finished):
+                    del active[row]
+        self.environments.after_episodes([trajectory.session for trajectory in trajectories])
+        return _to_episodes(prompts, trajectories, device)
 
     def _begin(self, prompts: Prompts) -> list[Trajectory]:
-        episodes = []
         with interruptible():  # the factory is the user's code too
             sessions = self.environments.sessions(prompts.rows, prompts.task_seeds())
+        trajectories = []
         for index, row, session in zip(prompts.indices, prompts.rows, sessions, strict=True):
             with interruptible():
-                row = session.begin(row, self.form)
-            episodes.append(Trajectory(session, row, self.encode({index: row})[0]))
-        return episodes
+                row = session.begin(row, self.chat_format)
+            (prompt_ids,) = self.encode({index: row})
+            trajectories.append(Trajectory(session, row, prompt_ids))
+        return trajectories
 
-    def _write_turns(
-        self, prompts: Prompts, going: dict[int, Trajectory], read: ReadPrompts
-    ) -> tuple[dict[int, list[Message]], torch.device]:
-        """Adds a turn to each episode, and returns its calls. A token's random number follows from its position."""
-        limit, contexts = prompts.uniforms.shape[1], [each.prompt_ids + each.ids for each in going.values()]
-        room = [limit - len(each.ids) for each in going.values()]
-        uniforms = torch.stack([prompts.uniforms[row].roll(-len(x.ids))[: max(room)] for row, x in going.items()])
-        indices, rows = [prompts.indices[row] for row in going], [prompts.rows[row] for row in going]
-        group = prompts.group[list(going)]
-        turns = self.sampler.sample(Prompts(indices, rows, contexts, group, uniforms, prompts.greedy, room, read=read))
-        calls = {}
-        for (row, each), context, ids, ended in zip(
-            going.items(), contexts, turns.ids(), turns.finished.tolist(), strict=True
-        ):
-            message, calls[row] = self.form.parse(context, ids, each.session.schemas if ended else [])
-            each.extend(ids, sampled=True)
-            each.messages.append(message)
-            each.finished = ended
-        hidden, was_read = turns.frozen_hidden_states, turns.read_mask
-        for index, each in enumerate(going.values()):
-            each.frozen_hidden_states = None if hidden is None else hidden[index, was_read[index]]
-        known = ["logprobs", "entropy"] if turns.has_logprobs and not self.with_values else []
-        for name in known if turns.sampler_logprobs is None else ["sampler_logprobs"]:
-            for each, numbers in zip(going.values(), turns.lists(getattr(turns, name)), strict=True):
-                each.records.setdefault(name, []).extend(numbers)
-        return calls, turns.input_ids.device
+    def _sample_turn(self, prompts: Prompts, active: dict[int, Trajectory], cache: ReadPrompts) -> torch.device:
+        """Add a turn of the model's to each `active` episode. Returns the device on which the sampler works."""
+        turn_prompts = _next_prompts(prompts, active, cache)
+        turns = self.sampler.sample(turn_prompts)
+        token_values = {name: turns.lists(getattr(turns, name)) for name in self._fields_to_keep(turns)}
+        turn_ids = turns.ids()
+        finished = turns.finished.tolist()
+        read_mask = turns.read_mask
 
-    def _add(self, episode: Trajectory, results: list[Message], limit: int) -> bool:
-        """False if the results would leave no room for another token."""
-        if sum(len(result["content"]) for result in results) > limit * self.form.longest_token:
-            episode.finished = False
-            return False
-        ids = self.form.results(results, episode.ids[-1], template_settings(self.options, episode.row))
-        episode.finished = len(episode.ids) + len(ids) < limit
-        if episode.finished:
-            episode.extend(ids, sampled=False)
-            episode.messages += results
-        return episode.finished
+        for index, trajectory in enumerate(active.values()):
+            # A call that the length limit cut off is not the model's fault, so it is parsed without the schemas.
+            schemas = trajectory.session.schemas if finished[index] else []
+            message, trajectory.calls = self.chat_format.parse(turn_prompts.ids[index], turn_ids[index], schemas)
+            trajectory.extend(turn_ids[index], sampled=True)
+            trajectory.messages.append(message)
+            trajectory.finished = finished[index]
+            for name, rows in token_values.items():
+                trajectory.token_values.setdefault(name, []).extend(rows[index])
+            if turns.frozen_hidden_states is None:
+                trajectory.frozen_hidden_states = None
+            else:
+                trajectory.frozen_hidden_states = turns.frozen_hidden_states[index, read_mask[index]]
+        return turns.input_ids.device
+
+    def _fields_to_keep(self, turns: Episodes) -> list[str]:
+        """The sampler's per-token results that also hold for the whole episode."""
+        if turns.sampler_logprobs is not None:
+            return ["sampler_logprobs"]
+        if turns.has_logprobs and not self.with_values:
+            return ["logprobs", "entropy"]
+        return []
+
+    def _append_reply(self, trajectory: Trajectory, reply: list[Message], max_length: int) -> None:
+        """Add the environment's reply. If that would leave no room for another token, cut the episode off."""
+        characters = sum(len(message["content"]) for message in reply)
+        if characters > max_length * self.chat_format.longest_token:  # too long to be worth encoding
+            trajectory.finished = False
+            return
+        settings = template_settings(self.template_kwargs, trajectory.row)
+        ids = self.chat_format.results(reply, trajectory.ids[-1], settings)
+        trajectory.finished = len(trajectory.ids) + len(ids) < max_length
+        if trajectory.finished:
+            trajectory.extend(ids, sampled=False)
+            trajectory.messages += reply
 
 
-def _recorded(prompts: Prompts, episodes: list[Trajectory], device: torch.device) -> Episodes:
-    prompts = replace(prompts, ids=[each.prompt_ids for each in episodes])
-    sessions = [each.session for each in episodes]
-    ids, finished, sampled = ([getattr(each, name) for each in episodes] for name in ("ids", "finished", "sampled"))
-    record = Episodes.from_ids(prompts, ids, finished, device, sampled)
-    for name in episodes[0].records:
-        flat = [number for each in episodes for number in each.records[name]]
-        setattr(record, name, record.unflatten(torch.tensor(flat, device=device)))
-    record.has_logprobs = "logprobs" in episodes[0].records
-    hidden = [each.frozen_hidden_states for each in episodes if each.frozen_hidden_states is not None]
-    if len(hidden) == len(episodes) and may_keep_frozen_states(record, hidden[0]):
-        was_read = record.read_mask
-        record.frozen_hidden_states = hidden[0].new_zeros(*was_read.shape, hidden[0].shape[1])
-        record.frozen_hidden_states[was_read] = torch.cat(hidden)
-    record.columns = {
-        "prompts": [each.row["prompt"] for each in episodes],
-        "prompt_ids": prompts.ids,
-        "tools": [each.row.get("tools") for each in episodes],
-        "completions": [each.messages for each in episodes],
+def _next_prompts(prompts: Prompts, active: dict[int, Trajectory], cache: ReadPrompts) -> Prompts:
+    """The episodes so far, as the prompts for their next turns."""
+    max_length = prompts.uniforms.shape[1]
+    room = [max_length - len(trajectory.ids) for trajectory in active.values()]
+    # The token at position t of an episode is drawn with that row's t-th random number, in whichever turn it falls.
+    uniforms = [prompts.uniforms[row].roll(-len(trajectory.ids))[: max(room)] for row, trajectory in active.items()]
+    return Prompts(
+        indices=[prompts.indices[row] for row in active],
+        rows=[prompts.rows[row] for row in active],
+        ids=[trajectory.prompt_ids + trajectory.ids for trajectory in active.values()],
+        group=prompts.group[list(active)],
+        uniforms=torch.stack(uniforms),
+        greedy=prompts.greedy,
+        max_new_tokens=room,
+        read=cache,
+    )
+
+
+def _step_environments(active: dict[int, Trajectory], *, is_last_turn: bool) -> dict[int, list[Message]]:
+    """Give each episode's latest turn to its environment. The reply is empty where the episode has ended."""
+    steps = {
+        row: partial(each.session.step, each.messages[-1], each.calls, is_last=is_last_turn or not each.finished)
+        for row, each in active.items()
+    }
+    with interruptible():
+        futures = {row: in_a_thread(step) for row, step in steps.items() if active[row].session.in_threads}
+        replies = {row: future.result() for row, future in futures.items()}
+        # The other episodes wait for those threads to end, so that they have the global random generators alone.
+        replies |= {row: step() for row, step in steps.items() if row not in futures}
+    return replies
+
+
+def _to_episodes(prompts: Prompts, trajectories: list[Trajectory], device: torch.device) -> Episodes:
+    """The ended episodes as one padded batch, with the arguments for their rewards."""
+    prompt_ids = [each.prompt_ids for each in trajectories]
+    episodes = Episodes.from_ids(
+        replace(prompts, ids=prompt_ids),
+        [each.ids for each in trajectories],
+        [each.finished for each in trajectories],
+        device,
+        [each.sampled for each in trajectories],
+    )
+
+    for name in trajectories[0].token_values:
+        flat = [value for each in trajectories for value in each.token_values[name]]
+        setattr(episodes, name, episodes.unflatten(torch.tensor(flat, device=device)))
+    episodes.has_logprobs = "logprobs" in trajectories[0].token_values
+
+    hidden = [each.frozen_hidden_states for each in trajectories if each.frozen_hidden_states is not None]
+    if len(hidden) == len(trajectories) and may_keep_frozen_states(episodes, hidden[0]):
+        read_mask = episodes.read_mask
+        episodes.frozen_hidden_states = hidden[0].new_zeros(*read_mask.shape, hidden[0].shape[1])
+        episodes.frozen_hidden_states[read_mask] = torch.cat(hidden)
+
+    sessions = [each.session for each in trajectories]
+    episodes.columns = {
+        "prompts": [each.row["prompt"] for each in trajectories],
+        "prompt_ids": prompt_ids,
+        "tools": [each.row.get("tools") for each in trajectories],
+        "completions": [each.messages for each in trajectories],
     }
     if sessions[0].environment is not None:
-        record.columns["environments"] = [session.environment for session in sessions]
-        record.columns["turn_rewards"] = [session.turn_rewards for session in sessions]
-    record.metrics = {"completions/mean_turns": [len(session.turn_rewards) for session in sessions]}
-    record.metrics |= {name: [x for each in sessions for x in each.metrics[name]] for name in sessions[0].metrics}
-    return record
+        episodes.columns["environments"] = [session.environment for session in sessions]
+        episodes.columns["turn_rewards"] = [session.turn_rewards for session in sessions]
+
+    # A session records a reward, be it None, for each turn.
+    episodes.metrics = {"completions/mean_turns": [len(session.turn_rewards) for session in sessions]}
+    for name in sessions[0].metrics:
+        episodes.metrics[name] = [value for session in sessions for value in session.metrics[name]]
+    return episodes
 
 
 @dataclass
 class FunctionSampler:
-    """`function` takes the prompts. The policy works out its own log-probs, so the function's are not read."""
+    """Samples with a user's `rollout_func`, as TRL's `GRPOTrainer` takes one.
 
-    function: Callable[[list[Any]], Mapping[str, Any]]
+    Args:
+        function: Takes a prompt for each completion. Returns `prompt_ids`, `completion_ids`, and perhaps an `env_mask`
+            that is 0 on an environment's tokens. Its `logprobs` are ignored, since the policy computes its own. Any
+            other key goes to the rewards.
+        eos_ids: A completion that ends in one of these has finished.
+        vocabulary: The number of token ids.
+        device: Where the episodes go.
+    """
+
+    function: Callable[[list[Content]], Mapping[str, Any]]
     eos_ids: Collection[int]
     vocabulary: int
     device: torch.device
 
     def sync_weights(self) -> None:
-        """The function has the trainer, and so the policy's own weights."""
+        """There is nothing to do: the function samples from the trainer's own model."""
 
     def sample(self, prompts: Prompts) -> Episodes:
+        """Call the function, check what it returned, and pad that into a batch."""
+        count, max_length = prompts.uniforms.shape
         with interruptible(), blamed_on("rollout_func"):
             output = dict(self.function([copy.deepcopy(row["prompt"]) for row in prompts.rows]))
-        if missing := [key for key in _NEEDED if key not in output]:
-            raise RewardError(f"rollout_func must return a dict with {', '.join(_NEEDED)}; it lacks {missing[0]}.")
-        output.pop("logprobs", None)
-        count, limit = prompts.uniforms.shape
-        columns = {
-            key: _listed(x) if isinstance(x, list | tuple) or getattr(x, "ndim", 0) > 0 else [x] * count
-            for key, x in output.items()
-        }
-        for key, values in columns.items():
-            if len(values) != count:
-                raise RewardError(f"rollout_func returned {len(values)} {key} for {count} prompts; expected one each.")
-        completions, masks = columns.pop("completion_ids"), columns.pop("env_mask", [None] * count)
-        masks = [[1] * len(ids) if mask is None else mask for ids, mask in zip(completions, masks, strict=True)]
+        columns = _as_columns(output, count)
+
+        completions = columns.pop("completion_ids")
+        given_masks = columns.pop("env_mask", [None] * count)
+        masks: list[Any] = [
+            [1] * len(ids) if mask is None else mask for ids, mask in zip(completions, given_masks, strict=True)
+        ]
         for index, prompt, ids, mask in zip(prompts.indices, columns["prompt_ids"], completions, masks, strict=True):
-            if not (prompt and any(mask) and len(mask) == len(ids) <= limit):
-                raise RewardError(
-                    f"rollout_func, row {index} of the dataset: {len(prompt)} prompt_ids, {len(ids)} completion_ids "
-                    f"and an env_mask of {len(mask)}, with {sum(mask)} sampled. Expected a prompt, a sampled token, "
-                    f"one entry of the mask for each id, and at most max_completion_length={limit} of them."
-                )
-            if strange := [x for x in (*prompt, *ids) if not (isinstance(x, int) and 0 <= x < self.vocabulary)]:
-                raise RewardError(
-                    f"rollout_func, row {index} of the dataset: {strange[0]!r:.40} is no token id from 0 to "
-                    f"{self.vocabulary - 1}."
-                )
+            self._check_episode(index, prompt, ids, mask, max_length)
+
         finished = [ids[-1] in self.eos_ids for ids in completions]
-        episodes = Episodes.from_ids(
-            replace(prompts, ids=columns["prompt_ids"]), completions, finished, self.device, masks
-        )
+        prompts = replace(prompts, ids=columns["prompt_ids"])
+        episodes = Episodes.from_ids(prompts, completions, finished, self.device, masks)
         episodes.columns = columns
         return episodes
 
+    def _check_episode(self, index: int, prompt: list[int], ids: list[int], mask: list[int], max_length: int) -> None:
+        if not (prompt and any(mask) and len(mask) == len(ids) <= max_length):
+            raise RewardError(
+                f"rollout_func, row {index} of the dataset: {len(prompt)} prompt_ids, {len(ids)} completion_ids "
+                f"and an env_mask of {len(mask)}, with {sum(mask)} sampled. Expected a prompt, a sampled token, "
+                f"one entry of the mask for each id, and at most max_completion_length={max_length} of them."
+            )
+        for token in (*prompt, *ids):
+            if not (isinstance(token, int) and 0 <= token < self.vocabulary):
+                raise RewardError(
+                    f"rollout_func, row {index} of the dataset: {token!r:.40} is no token id from 0 to "
+                    f"{self.vocabulary - 1}."
+                )
 
-def _listed(values: Any) -> list[Any]:
-    return [_plain(value) for value in values]
+
+def _as_columns(output: dict[str, Any], count: int) -> dict[str, list[Any]]:
+    """What a `rollout_func` returned, as lists of `count` entries. A single value is repeated for each completion."""
+    for key in _REQUIRED_KEYS:
+        if key not in output:
+            raise RewardError(f"rollout_func must return a dict with {', '.join(_REQUIRED_KEYS)}; it lacks {key}.")
+    columns = {}
+    for key, value in output.items():
+        if key == "logprobs":
+            continue
+        is_column = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+        columns[key] = [_without_arrays(entry) for entry in value] if is_column else [value] * count
+        if len(columns[key]) != count:
+            raise RewardError(
+                f"rollout_func returned {len(columns[key])} {key} for {count} prompts; expected one each."
+            )
+    return columns
 
 
-def _plain(value: Any) -> Any:
-    """Arrays and their numbers as Python's own."""
-    return _listed(value) if type(value) is list else value.tolist() if hasattr(value, "tolist") else value
+def _without_arrays(value: object) -> object:
+    """`value` with each tensor or NumPy value in it, at any depth of lists, as Python's lists and numbers."""
+    if type(value) is list:
+        return [_without_arrays(entry) for entry in value]
+    return as_python(value)
