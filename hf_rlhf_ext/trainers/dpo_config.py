@@ -10,7 +10,7 @@ from ..runtime.processes import check_launch
 
 @dataclass
 class DPOConfig(trl.DPOConfig):
-    """TRL's `DPOConfig`, with the device and precision found and not assumed. See docs/dpo.md."""
+    """TRL's `DPOConfig`, but the device and the precision follow from the machine. See docs/dpo.md."""
 
     shared_prompt: bool = field(
         default=True,

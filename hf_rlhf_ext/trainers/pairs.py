@@ -1,109 +1,126 @@
 """The forward pass of preference pairs: the prompt runs once for both answers, and the LM head on answers only."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import is_peft_model
 from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 from trl import DPOTrainer
 
 from ..models.layers import causal_lm, replaced_forward, rounding_limit, swapped_attributes
 from ..models.packing import Packing, longest_packed_row
-from ..records import Model
 from ..terminal import get_logger
 
 logger = get_logger(__name__)
 
-TOKENS = ("attention_mask", "input_ids", "completion_mask")
+TOKEN_INPUTS = ("attention_mask", "input_ids", "completion_mask")
+"""The tensors of a batch of text, each (2 * pairs, tokens) with the chosen sides first."""
 _PER_TOKEN_OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
+"""The fields of the output of TRL's fused LM head."""
+_GROWTH_BEFORE_NEW_CHECK = 1.25
 
 
 class Layout(NamedTuple):
-    """How a batch of B pairs, (2B, T) with the chosen side first, is run."""
+    """How a batch of pairs is run: each side in a row of its own, or all packed into one row with shared prompts."""
 
     inputs: dict[str, Tensor]
     """What the model gets in place of the batch."""
     sources: Tensor
-    """(N,) For each answer token, the position in the flattened `inputs` whose hidden state predicts it."""
+    """(answer tokens,) the position in the flattened `inputs` whose hidden state predicts each answer token."""
     targets: Tensor
-    """(N,) The answer tokens."""
+    """(answer tokens,) their ids."""
     scored: Tensor
-    """(2B, T - 1) Where in the batch they are, shifted as labels are."""
+    """(2 * pairs, tokens - 1) True where the batch has an answer token, shifted as labels are."""
 
 
 class PairPasses:
-    """The forward passes of one `DPOTrainer`."""
+    """Runs the forward passes of one `DPOTrainer` in their fastest exact layout."""
 
     def __init__(self, trainer: DPOTrainer) -> None:
-        self._trainer, self._accelerator, self._args = trainer, trainer.accelerator, trainer.args
-        args, model = trainer.args, trainer.model
-        # Virtual tokens move every position, and compilers want shapes that do not change with the batch.
-        self._enabled = not (
-            (is_peft_model(model) and model.active_peft_config.is_prompt_learning)
-            or args.torch_compile
-            or args.device.type in ("xla", "neuron")
+        self._trainer = trainer
+        self._accelerator = trainer.accelerator
+        args = trainer.args
+        model = trainer.model
+        # A soft prompt moves every position, and compilers want shapes that do not change with the batch.
+        has_soft_prompt = is_peft_model(model) and model.active_peft_config.is_prompt_learning
+        is_compiled = args.torch_compile or args.device.type in ("xla", "neuron")
+        self._changes_layout = not (has_soft_prompt or is_compiled)
+        # The two sides would share a prompt's noise too, and a router's balancing loss would count that prompt once.
+        has_noise = not args.disable_dropout or args.neftune_noise_alpha
+        has_router_loss = trainer.aux_loss_enabled or getattr(
+            model.config.get_text_config(), "output_router_logits", False
         )
-        # Noise would be shared too, and a router's balance would count each prompt once.
-        self._sharing = getattr(args, "shared_prompt", True) and not (
-            not args.disable_dropout
-            or args.neftune_noise_alpha
-            or trainer.aux_loss_enabled
-            or getattr(model.config.get_text_config(), "output_router_logits", False)
-        )
-        self._checked: Counter[tuple[int, bool]] = Counter()
+        self._shares_prompts = getattr(args, "shared_prompt", True) and not (has_noise or has_router_loss)
+        self._checked_tokens: Counter[tuple[int, bool]] = Counter()
+        """The longest packed row that was checked, by the model's id and by whether training has begun."""
 
     @contextmanager
     def running(self, model: nn.Module, batch: dict[str, Tensor]) -> Iterator[None]:
-        """Inside, `model` runs `batch` in its best layout."""
-        is_text_only = batch.keys() <= {*TOKENS, "position_ids"}
-        with (
-            _backbone_named(self._causal_lm(model)) if is_text_only else nullcontext(),
-            self._best_layout(model, batch),
-        ):
+        """Inside this block, a call of `model` through TRL's fused LM head runs `batch` in its best layout."""
+        lm = self._causal_lm(model)
+        with ExitStack() as stack:
+            if batch.keys() <= {*TOKEN_INPUTS, "position_ids"}:  # A batch with images needs the whole model.
+                stack.enter_context(_backbone_named(lm))
+            if self._changes_layout and batch.keys() == set(TOKEN_INPUTS):
+                stack.enter_context(_laid_out(lm, self._choose_layout(model, batch)))
             yield
 
-    def _best_layout(self, model: nn.Module, batch: dict[str, Tensor]) -> AbstractContextManager[None]:
-        if not self._enabled or batch.keys() != set(TOKENS):
-            return nullcontext()
+    def _choose_layout(self, model: nn.Module, batch: dict[str, Tensor]) -> Layout:
         lm = self._causal_lm(model)
-        ids, mask, scored = batch["input_ids"], batch["attention_mask"], batch["completion_mask"][:, 1:].bool()
+        ids = batch["input_ids"]
+        attention_mask = batch["attention_mask"]
+        scored = batch["completion_mask"][:, 1:].bool()
         row, column = scored.nonzero(as_tuple=True)
-        inputs = {"input_ids": ids, "attention_mask": mask}
-        layout = apart = Layout(inputs, row * ids.shape[1] + column, ids[row, column + 1], scored)
-        packing = Packing(ids, mask, lm) if self._sharing and ids.shape[1] <= longest_packed_row(lm) else None
-        if packing and packing.saves_work():
-            layout = apart._replace(inputs=packing.inputs(), sources=packing.token_indices[row, column])
+        separate = Layout(
+            inputs={"input_ids": ids, "attention_mask": attention_mask},
+            sources=row * ids.shape[1] + column,
+            targets=ids[row, column + 1],
+            scored=scored,
+        )
+        if not self._shares_prompts:
+            return separate
+
+        layout = separate
+        packed_tokens = 0
+        if ids.shape[1] <= longest_packed_row(lm):
+            packing = Packing(ids, attention_mask, lm)
+            if packing.saves_work():
+                layout = separate._replace(inputs=packing.inputs(), sources=packing.token_indices[row, column])
+                packed_tokens = layout.inputs["input_ids"].numel()
 
         # Each model is checked before any update, after one (until then a new adapter does nothing), and on a batch
         # that is larger than any so far. Sharded weights need every process in every pass, so all check if one must.
-        occasion, tokens = (id(lm), self._trainer.state.global_step > 0), layout.inputs["input_ids"].numel()
-        if self._sharing and self._on_any_process(layout is not apart and tokens > 1.25 * self._checked[occasion]):
-            self._checked[occasion] = max(self._checked[occasion], tokens * (layout is not apart))
-            self._check(model, layout, apart)
-        return _laid_out(lm, layout if self._sharing else apart)
+        occasion = (id(lm), self._trainer.state.global_step > 0)
+        if self._on_any_process(packed_tokens > _GROWTH_BEFORE_NEW_CHECK * self._checked_tokens[occasion]):
+            self._checked_tokens[occasion] = max(self._checked_tokens[occasion], packed_tokens)
+            self._stop_sharing_if_inexact(model, layout, separate)
+        return layout if self._shares_prompts else separate
 
-    def _check(self, model: nn.Module, joined: Layout, apart: Layout) -> None:
-        expected = self._logps(model, apart)
+    def _stop_sharing_if_inexact(self, model: nn.Module, packed: Layout, separate: Layout) -> None:
+        expected = self._logps(model, separate)
         with self._accelerator.autocast():
-            limit = rounding_limit(self._causal_lm(model), lambda: self._logps(model, apart), expected)
+            limit = rounding_limit(self._causal_lm(model), lambda: self._logps(model, separate), expected)
         try:
-            difference = (self._logps(model, joined) - expected).abs().mean().item()
+            difference = (self._logps(model, packed) - expected).abs().mean().item()
             fault = "" if difference <= limit else f"log-probabilities differ by {difference:.2g}"
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, ValueError, TypeError, IndexError) as error:
             fault = f"{type(error).__name__}: {error}"
         if self._on_any_process(bool(fault)):
-            self._sharing = False
+            self._shares_prompts = False
             logger.warning(
                 "Sharing the prompt is not exact for this model (%s), so each answer gets a row of its own.",
                 fault or "found on another process",
             )
 
     def _logps(self, model: nn.Module, layout: Layout) -> Tensor:
+        """(answer tokens,) their log-probabilities, in evaluation mode."""
         was_training = model.training
         model.eval()
         try:
@@ -115,18 +132,18 @@ class PairPasses:
     def _on_any_process(self, condition: bool) -> bool:
         return bool(self._accelerator.gather(torch.tensor([int(condition)], device=self._accelerator.device)).any())
 
-    def _causal_lm(self, model: nn.Module) -> Any:
+    def _causal_lm(self, model: nn.Module) -> PreTrainedModel:
         return causal_lm(self._accelerator.unwrap_model(model))
 
 
-def right_padded(attention_mask: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
-    """The mask and `others`, all (rows, T), with each row's padding moved to its end."""
-    order = (attention_mask == 0).to(torch.uint8).argsort(dim=1, stable=True)
-    return tuple(tensor.gather(1, order) for tensor in (attention_mask, *others))
+def move_padding_right(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The batch's `TOKEN_INPUTS`, with each row's padding moved to its end."""
+    order = (batch["attention_mask"] == 0).to(torch.uint8).argsort(dim=1, stable=True)
+    return {name: batch[name].gather(1, order) for name in TOKEN_INPUTS}
 
 
-def _backbone_named(model: Model) -> AbstractContextManager[None]:
-    """Inside, `model.base_model` is the stack under the LM head, which TRL's fused head calls.
+def _backbone_named(model: PreTrainedModel) -> AbstractContextManager[None]:
+    """Inside this block, `model.base_model` is the stack under the LM head, which TRL's fused head calls.
 
     Llama 4's `base_model_prefix` names no part of the model, so its `base_model` is the whole model, head included.
     """
@@ -136,21 +153,24 @@ def _backbone_named(model: Model) -> AbstractContextManager[None]:
     return swapped_attributes(model, base_model_prefix="_backbone", _backbone=language_model.model)
 
 
-def _laid_out(model: Model, layout: Layout) -> AbstractContextManager[None]:
-    """Inside, a call to TRL's fused LM head on this causal LM runs `layout`, and answers in the batch's own shape."""
+def _laid_out(model: PreTrainedModel, layout: Layout) -> AbstractContextManager[None]:
+    """Inside this block, a call of TRL's fused LM head runs `layout`, and answers in the batch's own shape."""
     plain_forward = model.forward
 
-    def keep_sources(module: nn.Module, args: Any, output: Any) -> None:
+    def keep_sources(_module: nn.Module, _args: object, output: ModelOutput) -> None:
+        """The head gets one row, of only the hidden states that predict an answer token."""
         states = output.last_hidden_state.flatten(0, 1)
         output.last_hidden_state = states.index_select(0, layout.sources.to(states.device))[None]
 
-    def forward(*args: Any, **kwargs: Any) -> Any:
+    def forward(*args: Any, **kwargs: Any) -> ModelOutput:
         if not kwargs.get("fused_lm_head"):
             return plain_forward(*args, **kwargs)
         with model.base_model.register_forward_hook(keep_sources):
             output = plain_forward(**kwargs | layout.inputs | {"shift_labels": layout.targets[None]})
+        # Put each token's results back where the batch has that token.
         for name in _PER_TOKEN_OUTPUTS:
-            if (values := getattr(output, name)) is not None:
+            values = getattr(output, name)
+            if values is not None:
                 scored = layout.scored.to(values.device)
                 output[name] = values.new_zeros(scored.shape).masked_scatter(scored, values)
         return output
