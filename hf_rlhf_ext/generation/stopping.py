@@ -16,23 +16,37 @@ class Stopping:
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, eos_ids: Sequence[int], stop_strings: Sequence[str] = ()
     ) -> None:
-        self.tokenizer, self.stop_strings = tokenizer, list(stop_strings)
-        # Decoded text has no special tokens, so a stop string that is one has to be looked for by its id.
-        added = tokenizer.added_tokens_decoder.items() if stop_strings else ()
-        self.eos_ids = {*eos_ids, *(i for i, token in added if token.special and token.content in stop_strings)}
-        self._longest = max((len(string.encode()) for string in stop_strings), default=0) + 1
+        self.tokenizer = tokenizer
+        self.stop_strings = list(stop_strings)
+        self.eos_ids = set(eos_ids)
+        if stop_strings:
+            # Decoded text has no special tokens, so a stop string that is one has to be looked for by its id.
+            added = tokenizer.added_tokens_decoder
+            self.eos_ids |= {index for index, token in added.items() if token.special and token.content in stop_strings}
+        # A token has at least one byte, so a stop string lies within this many tokens.
+        self._longest_stop = max((len(string.encode()) for string in stop_strings), default=0) + 1
 
     def length(self, ids: list[int], unseen: int) -> int | None:
-        """The length at which `ids` ends, or None. An end before the last `unseen` tokens was ruled out earlier."""
-        first = len(ids) - unseen
-        end = next((count + 1 for count in range(first, len(ids)) if ids[count] in self.eos_ids), None)
-        ids = ids[:end]
-        # Decoding the tail first keeps the cost of a token from growing with the length.
-        if self.stop_strings and self._stops(ids[max(first - self._longest, 0) :]) and self._stops(ids):
-            return bisect_left(range(len(ids) + 1), True, key=lambda count: self._stops(ids[:count]))
-        return end
+        """Find where a completion ends.
 
-    def _stops(self, ids: list[int]) -> bool:
+        Args:
+            ids: The completion so far.
+            unseen: How many of its last tokens are new. An end before those was ruled out by an earlier call.
+
+        Returns:
+            The completion's length, or None if it has not ended.
+        """
+        first_new = len(ids) - unseen
+        eos_end = next((index + 1 for index in range(first_new, len(ids)) if ids[index] in self.eos_ids), None)
+        ids = ids[:eos_end]
+        # Decoding the tail first keeps the cost of a token from growing with the length.
+        tail = ids[max(first_new - self._longest_stop, 0) :]
+        if self.stop_strings and self._has_stop_string(tail) and self._has_stop_string(ids):
+            # The shortest prefix that holds a stop string, by binary search.
+            return bisect_left(range(len(ids) + 1), True, key=lambda count: self._has_stop_string(ids[:count]))
+        return eos_end
+
+    def _has_stop_string(self, ids: list[int]) -> bool:
         text = decode(self.tokenizer, ids)
         return any(string in text for string in self.stop_strings)
 
