@@ -13,7 +13,7 @@ from http.client import HTTPException
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.error import HTTPError
 from urllib.parse import unquote, urlsplit
 from urllib.request import Request, urlopen
@@ -34,17 +34,34 @@ from ..statistics import moments
 from ..terminal import without_secrets
 from .stopping import Stopping
 
-Completion = tuple[Sequence[int], Sequence[float | None], str]
-"""Token ids, their log-probs, and vLLM's `finish_reason`."""
 
-_ADAPTER, _PAUSES, _REQUESTS_AT_ONCE = "hf-rlhf-ext-policy", (1, 2, 4), 256
-_SECONDS_FOR_AN_ANSWER, _CHECKED_TOKENS, _MOST_STOP_STRINGS = 4 * 3600, 32, 4
+class Completion(NamedTuple):
+    """One answer of vLLM's."""
+
+    ids: Sequence[int]
+    logprobs: Sequence[float | None]
+    finish_reason: str
+
+
+_ADAPTER_NAME = "hf-rlhf-ext-policy"
+_PAUSES = (1, 2, 4)
+"""Seconds to wait before each further try of a request."""
+_REQUESTS_AT_ONCE = 256
+_SECONDS_FOR_AN_ANSWER = 4 * 3600
+_CHECKED_TOKENS = 32
+_MOST_STOP_STRINGS = 4
 _LARGEST_GAP, _LEAST_WEIGHT, _MOST_WEIGHTLESS = 0.5, 0.01, 0.95
-_UNCUT = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_UNTRUNCATED = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+"""The settings under which vLLM samples from the policy's own distribution."""
 
 
 class VLLMSampler:
-    """Each process has an engine of its own, which TRL starts and gives the weights. `engine` goes to TRL."""
+    """A colocated vLLM: each process has an engine of its own, which TRL starts and gives the weights.
+
+    Args:
+        settings: From `sampling_settings`.
+        engine: Arguments for TRL's `VLLMGeneration`.
+    """
 
     def __init__(
         self,
@@ -61,46 +78,53 @@ class VLLMSampler:
         check_trl_version("A colocated vLLM (vllm_mode='colocate')")
         from trl.generation.vllm_generation import VLLMGeneration
 
-        self.policy, self.stopping, self.settings = policy, stopping, settings
+        self.policy = policy
+        self.stopping = stopping
+        self.settings = settings
         self.generation = VLLMGeneration(policy.model, accelerator, stopping.tokenizer, max_num_seqs=256, **engine)
         self._has_weights = False
 
     def sync_weights(self) -> None:
-        """With an adapter merged in. It resets the prefix cache too."""
+        """Give the engine the policy's weights, with any adapter merged in, and reset its prefix cache."""
         with torch.autocast(self.policy.device.type, enabled=False), without_value_head(self.policy.model):
             self.generation.sync_weights()
         self._has_weights = True
 
     def sample(self, prompts: Prompts) -> Episodes:
-        """Not by TRL's `generate`, which has one seed and one length for all rows."""
+        """Calls the engine directly, because TRL's `generate` has one seed and one length for all rows."""
         from vllm import SamplingParams
 
-        requests, own = self._with_the_groups(list(zip(prompts.ids, settings_of_rows(prompts), strict=True)))
-        ids = [{"prompt_token_ids": ids} for ids, _ in requests]
-        settings = [SamplingParams(**self.settings | row) for _, row in requests]
+        requests, ours = self._gather_requests(list(zip(prompts.ids, _row_settings(prompts), strict=True)))
+        inputs = [{"prompt_token_ids": ids} for ids, _ in requests]
+        parameters = [SamplingParams(**self.settings | row_settings) for _, row_settings in requests]
         with torch.autocast(self.policy.device.type, enabled=False), self._awake():
-            outputs = [each.outputs[0] for each in self.generation.llm.generate(ids, settings, use_tqdm=False)[own]]
-        completions = (
-            (x.token_ids, [top[i].logprob for i, top in zip(x.token_ids, x.logprobs, strict=True)], x.finish_reason)
-            for x in outputs
-        )
+            results = self.generation.llm.generate(inputs, parameters, use_tqdm=False)[ours]
+        completions = []
+        for result in results:
+            output = result.outputs[0]
+            # For each position, vLLM gives a dict of log-probs by token id.
+            logprobs = [by_id[token].logprob for token, by_id in zip(output.token_ids, output.logprobs, strict=True)]
+            completions.append(Completion(output.token_ids, logprobs, output.finish_reason))
         return episodes_of(prompts, completions, self.stopping, self.policy.device)
 
-    def _with_the_groups(self, requests: list[Any]) -> tuple[list[Any], slice]:
-        """Processes that share an engine each give it all of their requests. Returns those, and where ours are."""
-        if (size := self.generation.tensor_parallel_size) == 1:
+    def _gather_requests(self, requests: list[Any]) -> tuple[list[Any], slice]:
+        """Processes that share an engine must each give it the requests of all. Returns those, and where ours lie."""
+        group_size = self.generation.tensor_parallel_size
+        if group_size == 1:
             return requests, slice(None)
-        parts: list[Any] = [None] * size
-        torch.distributed.all_gather_object(parts, requests, group=self.generation.tp_group)
-        start = sum(map(len, parts[: torch.distributed.get_rank(self.generation.tp_group)]))
-        return [request for part in parts for request in part], slice(start, start + len(requests))
+        by_process: list[Any] = [None] * group_size
+        torch.distributed.all_gather_object(by_process, requests, group=self.generation.tp_group)
+        rank = torch.distributed.get_rank(self.generation.tp_group)
+        start = sum(map(len, by_process[:rank]))
+        return [request for part in by_process for request in part], slice(start, start + len(requests))
 
     @contextmanager
     def _awake(self) -> Iterator[None]:
         """An engine that sleeps drops its weights, so each turn of an episode needs them again."""
         if not self._has_weights:
             self.sync_weights()
-        if sleeps := self.generation.enable_sleep_mode:
+        sleeps = self.generation.enable_sleep_mode
+        if sleeps:
             self.generation.llm.wake_up(tags=["kv_cache"])
         yield
         if sleeps:
@@ -109,30 +133,44 @@ class VLLMSampler:
 
 
 def sampling_settings(stopping: Stopping, temperature: float, given: dict[str, Any]) -> dict[str, Any]:
-    """Whatever is left unsaid, a server takes from the model's generation config."""
-    own = {name: given[name] for name in ("top_k", "top_p", "repetition_penalty")} | {"min_p": given["min_p"] or 0.0}
-    stops = {"stop_token_ids": sorted(stopping.eos_ids), "stop": stopping.stop_strings}
-    return own | stops | {"presence_penalty": 0.0, "frequency_penalty": 0.0, "temperature": temperature, "logprobs": 0}
+    """The run's sampling settings under vLLM's names. All are spelled out, or a server would use the model's own."""
+    return {
+        "top_k": given["top_k"],
+        "top_p": given["top_p"],
+        "repetition_penalty": given["repetition_penalty"],
+        "min_p": given["min_p"] or 0.0,
+        "stop_token_ids": sorted(stopping.eos_ids),
+        "stop": stopping.stop_strings,
+        "presence_penalty": 0.0,
+        "frequency_penalty": 0.0,
+        "temperature": temperature,
+        "logprobs": 0,  # Only the sampled token's.
+    }
 
 
-def settings_of_rows(prompts: Prompts) -> list[dict[str, int]]:
-    """With one seed for all, vLLM would give a group's equal prompts equal samples."""
+def _row_settings(prompts: Prompts) -> list[dict[str, int]]:
+    """Each row's seed and length limit. With one seed for all, a group's equal prompts would get equal samples."""
     shared = {"temperature": 0} if prompts.greedy else {}
-    rows = zip(prompts.uniforms, prompts.max_new_tokens, strict=True)
-    return [shared | {"seed": zlib.crc32(own.numpy().tobytes()), "max_tokens": limit} for own, limit in rows]
+    return [
+        shared | {"seed": zlib.crc32(uniforms.numpy().tobytes()), "max_tokens": limit}
+        for uniforms, limit in zip(prompts.uniforms, prompts.max_new_tokens, strict=True)
+    ]
 
 
 def episodes_of(
     prompts: Prompts, completions: Iterable[Completion], stopping: Stopping, device: torch.device
 ) -> Episodes:
-    kept, finished, flat = [], [], list[float]()
-    for ids, logprobs, reason in completions:
+    """Make episodes of vLLM's answers, each cut where `stopping` ends it. A missing log-prob becomes NaN."""
+    kept_ids = []
+    finished = []
+    kept_logprobs: list[float] = []
+    for ids, logprobs, finish_reason in completions:
         end = stopping.length(list(ids), len(ids))
-        kept.append(ids[:end])
-        finished.append(reason == "stop" or end is not None)
-        flat += [math.nan if logprob is None else logprob for logprob in logprobs[:end]]
-    episodes = Episodes.from_ids(prompts, kept, finished, device)
-    episodes.sampler_logprobs = episodes.unflatten(torch.tensor(flat, device=device))
+        kept_ids.append(ids[:end])
+        finished.append(finish_reason == "stop" or end is not None)
+        kept_logprobs += [math.nan if logprob is None else logprob for logprob in logprobs[:end]]
+    episodes = Episodes.from_ids(prompts, kept_ids, finished, device)
+    episodes.sampler_logprobs = episodes.unflatten(torch.tensor(kept_logprobs, device=device))
     return episodes
 
 
@@ -141,21 +179,31 @@ class ServerError(RewardError):
 
 
 class Server:
+    """A client of a vLLM server.
+
+    Args:
+        url: It may hold a user name and password, and a query. Neither appears in an error.
+        timeout: Seconds to wait for the server to start.
+    """
+
     def __init__(self, url: str, timeout: float) -> None:
-        parts, self.timeout, self.headers = urlsplit(url), timeout, {"Content-Type": "application/json"}
+        parts = urlsplit(url)
         login, _, host = parts.netloc.rpartition("@")
         self.url = f"{parts.scheme}://{host}{parts.path}".rstrip("/").removesuffix("/v1")
-        self.query = parts.query and f"?{parts.query}"
-        self.headers |= {"Authorization": f"Basic {b64encode(unquote(login).encode()).decode()}"} if login else {}
+        self.query = parts.query
+        self.timeout = timeout
+        self.headers = {"Content-Type": "application/json"}
+        if login:
+            self.headers["Authorization"] = f"Basic {b64encode(unquote(login).encode()).decode()}"
 
     def wait_for_start(self) -> None:
         deadline = time.monotonic() + self.timeout
         while True:
             try:
-                with urlopen(Request(f"{self.url}/health{self.query}", None, self.headers), timeout=self.timeout):
+                with urlopen(self._request("/health"), timeout=self.timeout):
                     return
             except (OSError, HTTPException) as error:
-                if isinstance(error, HTTPError) and error.code < 500:  # it is up, and will say what is wrong
+                if isinstance(error, HTTPError) and error.code < 500:  # It is up, and will say what is wrong.
                     return
                 if time.monotonic() > deadline:
                     fault = f"gives no answer within vllm_server_timeout={self.timeout:g}: {error}"
@@ -163,89 +211,120 @@ class Server:
             time.sleep(min(self.timeout, 1))
 
     def ask(self, route: str, body: dict[str, Any] | None = None) -> str:
-        """A POST, or without `body` a GET. What may pass, such as a lost connection, is tried again."""
-        data, query = None if body is None else json.dumps(body).encode(), self.query
-        request = Request(
-            self.url + route + (query.replace("?", "&", 1) if "?" in route else query), data, self.headers
-        )
-        for pause in (*_PAUSES, None):
+        """Send a POST, or with no `body` a GET, and return the answer. A busy server or lost connection is retried."""
+        request = self._request(route, body)
+        for pause in (*_PAUSES, 0):
             try:
                 with urlopen(request, timeout=max(self.timeout, _SECONDS_FOR_AN_ANSWER)) as response:
                     return str(response.read().decode())
             except HTTPError as error:
                 fault = f"answers {route} with {error.code}: {error.read().decode(errors='replace')[:300]}"
-                if error.code < 502 and error.code != 429:
-                    break
+                may_pass = error.code >= 502 or error.code == 429
             except (OSError, HTTPException) as error:
                 fault = f"gives no answer to {route}: {error}"
-                if isinstance(error, TimeoutError):
-                    break
-            time.sleep(pause or 0)
+                may_pass = not isinstance(error, TimeoutError)
+            if not may_pass:
+                break
+            time.sleep(pause)
         raise self.error(f"{fault}. docs/vllm.md says how to start it")
 
     def error(self, fault: str) -> ServerError:
+        """An error to raise. `fault` completes the sentence "The vLLM server at ..."."""
         return ServerError(without_secrets(f"The vLLM server at {self.url} {fault}."))
+
+    def _request(self, route: str, body: dict[str, Any] | None = None) -> Request:
+        url = self.url + route
+        if self.query:
+            url += ("&" if "?" in route else "?") + self.query
+        return Request(url, None if body is None else json.dumps(body).encode(), self.headers)
 
 
 class VLLMServerSampler:
-    """`settings` come from `sampling_settings`. Only the main process has a `folder`, and passes weights there."""
+    """Samples on a vLLM server, which loads the policy's weights from a folder.
+
+    Args:
+        settings: From `sampling_settings`.
+        folder: Where the weights are written for the server. None on all processes but the main one.
+    """
 
     def __init__(
         self, server: Server, policy: Policy, stopping: Stopping, settings: dict[str, Any], folder: Path | None
     ) -> None:
-        self.server, self.policy, self.stopping, self.folder = server, policy, stopping, folder
+        self.server = server
+        self.policy = policy
+        self.stopping = stopping
+        self.folder = folder
         server.wait_for_start()
         self.has_adapter = policy.model is not causal_lm(policy.model)
-        self._names = list(policy.model.state_dict())  # now, since under FSDP2 `state_dict` will shard the weights
-        served = [card for card in json.loads(server.ask("/v1/models"))["data"] if not card.get("parent")]
-        ours, theirs = policy.model.config.name_or_path, [card[key] for card in served for key in ("id", "root")]
-        if Path(ours).name not in (Path(name or "").name for name in theirs):
-            raise server.error(
-                f"holds {theirs[0]}, and the policy is {ours}. If they are the same, use --served-model-name"
-            )
+        self._weight_names = list(policy.model.state_dict())  # Read now: under FSDP2, `state_dict` shards the weights.
+        served_name = self._check_served_model()
         config = json.loads(server.ask("/server_info?config_format=json"))["vllm_config"]["model_config"]
         if config["logprobs_mode"] != "processed_logprobs" and settings["temperature"] != 1:
             raise server.error(
                 "gives log-probs before the temperature. Start it with --logprobs-mode processed_logprobs"
             )
-        self._is_unchecked = any(settings[name] != value for name, value in _UNCUT.items())
-        wanted = {"model": _ADAPTER if self.has_adapter else served[0]["id"], "return_token_ids": True}
-        # A server takes only so many stop strings. `episodes_of` cuts a completion at the others too.
-        self.settings = settings | wanted | {"stop": settings["stop"][:_MOST_STOP_STRINGS]}
+        # Truncated sampling leaves a gap between vLLM's log-probs and the policy's, which would hide wrong weights.
+        self._needs_untruncated_check = any(settings[name] != value for name, value in _UNTRUNCATED.items())
+        self.settings = settings | {
+            "model": _ADAPTER_NAME if self.has_adapter else served_name,
+            "return_token_ids": True,
+            # A server takes only so many stop strings. `episodes_of` cuts a completion at the others too.
+            "stop": settings["stop"][:_MOST_STOP_STRINGS],
+        }
+
+    def _check_served_model(self) -> str:
+        """Raise unless the server holds the policy's model. Returns the name under which it serves that model."""
+        base_models = [card for card in self._model_cards() if not card.get("parent")]  # An adapter has a parent.
+        served_names = [card[key] for card in base_models for key in ("id", "root")]
+        policy_name = self.policy.model.config.name_or_path
+        if Path(policy_name).name not in (Path(name or "").name for name in served_names):
+            raise self.server.error(
+                f"holds {served_names[0]}, and the policy is {policy_name}. If they are the same, use "
+                "--served-model-name"
+            )
+        return base_models[0]["id"]
+
+    def _model_cards(self) -> list[dict[str, Any]]:
+        return json.loads(self.server.ask("/v1/models"))["data"]
 
     def sync_weights(self) -> None:
+        """Have the server load the policy's weights. All processes call this together."""
         with failing_together():
             if self.folder is not None:
                 with interruptible():
-                    self._send_weights(self._passage.name)
+                    self._send_weights(self._weights_folder.name)
+                    self._reset_prefix_cache()
 
     @cached_property
-    def _passage(self) -> TemporaryDirectory[str]:
-        """It goes when the sampler does. `Trainer` uploads nothing whose name starts with an underscore."""
+    def _weights_folder(self) -> TemporaryDirectory[str]:
+        """It is deleted with the sampler. `Trainer` uploads nothing whose name starts with an underscore."""
         assert self.folder is not None
         self.folder.mkdir(parents=True, exist_ok=True)
-        for left in self.folder.glob("_for_vllm-*"):  # by a run that was killed
-            shutil.rmtree(left)
-        passage = TemporaryDirectory(prefix="_for_vllm-", dir=self.folder.absolute(), ignore_cleanup_errors=True)
-        shutil.copymode(self.folder, passage.name)  # the server may be another user's
-        return passage
+        for left_by_killed_run in self.folder.glob("_for_vllm-*"):
+            shutil.rmtree(left_by_killed_run)
+        folder = TemporaryDirectory(prefix="_for_vllm-", dir=self.folder.absolute(), ignore_cleanup_errors=True)
+        shutil.copymode(self.folder, folder.name)  # The server may run as another user.
+        return folder
 
     def _send_weights(self, path: str) -> None:
         model = self.policy.model
-        own = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())
-        model.save_pretrained(path, state_dict={name: own[name].detach() for name in self._names if name in own})
+        tensors = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())
+        state_dict = {name: tensors[name].detach() for name in self._weight_names if name in tensors}
+        model.save_pretrained(path, state_dict=state_dict)
         if self.has_adapter:
-            if any(card["id"] == _ADAPTER for card in json.loads(self.server.ask("/v1/models"))["data"]):
-                self.server.ask("/v1/unload_lora_adapter", {"lora_name": _ADAPTER})
-            self.server.ask("/v1/load_lora_adapter", {"lora_name": _ADAPTER, "lora_path": path})
-        else:
-            # From 0.34 on, its cache would otherwise leave the reload no memory.
-            self.server.ask("/pause?mode=wait", {})
-            try:
-                self.server.ask("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
-            finally:
-                self.server.ask("/resume", {})
-        # It holds keys and values that the old weights made, and would go on using them.
+            if any(card["id"] == _ADAPTER_NAME for card in self._model_cards()):
+                self.server.ask("/v1/unload_lora_adapter", {"lora_name": _ADAPTER_NAME})
+            self.server.ask("/v1/load_lora_adapter", {"lora_name": _ADAPTER_NAME, "lora_path": path})
+            return
+        # From vLLM 0.34 on, the cache of a server that is not paused leaves the reload no memory.
+        self.server.ask("/pause?mode=wait", {})
+        try:
+            self.server.ask("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
+        finally:
+            self.server.ask("/resume", {})
+
+    def _reset_prefix_cache(self) -> None:
+        """The cache holds keys and values that the old weights made, and the server would go on using them."""
         for pause in _PAUSES:
             if json.loads(self.server.ask("/reset_prefix_cache", {}) or "{}").get("success", True):
                 return
@@ -255,26 +334,32 @@ class VLLMServerSampler:
         )
 
     def sample(self, prompts: Prompts) -> Episodes:
-        if self._is_unchecked:  # a cut distribution makes a gap of its own, which would hide other weights
-            first, self._is_unchecked = prompts.select([0]), False
-            settings = (
-                settings_of_rows(first)[0] | _UNCUT | {"max_tokens": min(first.max_new_tokens[0], _CHECKED_TOKENS)}
-            )
-            episodes = episodes_of(first, [self._complete(first.ids[0], settings)], self.stopping, self.policy.device)
-            _check_gap(float(_log_ratio(self.policy.add_logprobs(episodes))[episodes.loss_mask].abs().mean()))
-        requests = [partial(self._complete, *row) for row in zip(prompts.ids, settings_of_rows(prompts), strict=True)]
-        rows: list[Completion] = []
+        """Send one request for each row, many at a time."""
+        if self._needs_untruncated_check:
+            self._needs_untruncated_check = False
+            self._check_untruncated(prompts.select([0]))
+        requests = [
+            partial(self._complete, ids, settings)
+            for ids, settings in zip(prompts.ids, _row_settings(prompts), strict=True)
+        ]
+        completions: list[Completion] = []
         with interruptible():
             for start in range(0, len(requests), _REQUESTS_AT_ONCE):
-                rows += [
-                    outcome.result() for outcome in list(map(in_a_thread, requests[start : start + _REQUESTS_AT_ONCE]))
-                ]
-        return episodes_of(prompts, rows, self.stopping, self.policy.device)
+                running = [in_a_thread(request) for request in requests[start : start + _REQUESTS_AT_ONCE]]
+                completions += [request.result() for request in running]
+        return episodes_of(prompts, completions, self.stopping, self.policy.device)
+
+    def _check_untruncated(self, prompt: Prompts) -> None:
+        """Sample a few tokens with no truncation, and raise if their log-probs are far from the policy's."""
+        length = min(prompt.max_new_tokens[0], _CHECKED_TOKENS)
+        settings = _row_settings(prompt)[0] | _UNTRUNCATED | {"max_tokens": length}
+        episodes = episodes_of(prompt, [self._complete(prompt.ids[0], settings)], self.stopping, self.policy.device)
+        _check_gap(float(_log_ratio(self.policy.add_logprobs(episodes))[episodes.loss_mask].abs().mean()))
 
     def _complete(self, prompt: list[int], settings: Mapping[str, float]) -> Completion:
         body = {**self.settings, **settings, "prompt": prompt}
         (choice,) = json.loads(self.server.ask("/v1/completions", body))["choices"]
-        return choice["token_ids"], choice["logprobs"]["token_logprobs"], choice["finish_reason"]
+        return Completion(choice["token_ids"], choice["logprobs"]["token_logprobs"], choice["finish_reason"])
 
 
 def importance_correction(episodes: Episodes, args: Any, is_cut: bool) -> Tensor | float:
