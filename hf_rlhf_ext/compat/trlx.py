@@ -1,6 +1,6 @@
-"""trlx's settings by our names, and the reward of its IMDB example."""
+"""trlx's settings under our names, and the reward of its IMDB example."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -32,48 +32,62 @@ NAMES = {
     **{f"method.{name}": name for name in _SAME},
     **{f"method.gen_kwargs.{name}": name for name in ("top_k", "top_p", "temperature")},
 }
-_SCALES = {None: "none", False: "none", "ignored": "none", "ref": "first"}
+"""Our name for each of trlx's dotted keys."""
+_SCALE_REWARDS = {None: "none", False: "none", "ignored": "none", "ref": "first"}
 _SECTIONS = {name.rsplit(".", depth)[0] for name in NAMES for depth in (1, 2)}
+"""The keys under which trlx nests further settings, such as "method" and "method.gen_kwargs"."""
 
 
-def translated(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """`settings`, with trlx's keys, dotted or nested, under our names. Other keys stay as they are."""
-    ours: dict[str, Any] = {}
+def translate_settings(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """`settings` with each of trlx's keys, dotted or nested, under our name. Other keys stay as they are."""
+    translated: dict[str, Any] = {}
     for name, value in settings.items():
         key = prefix + name
         if isinstance(value, Mapping) and (prefix or key in _SECTIONS):
-            ours |= translated(value, f"{key}.")
+            translated |= translate_settings(value, f"{key}.")
         elif key == "optimizer.kwargs.betas":
             if not isinstance(value, list) or len(value) != 2:
                 raise ValueError(f"{key} is {value!r}; expected two numbers.")
-            ours["adam_beta1"], ours["adam_beta2"] = value
+            translated["adam_beta1"], translated["adam_beta2"] = value
+        elif key == "method.scale_reward":
+            translated[NAMES[key]] = _SCALE_REWARDS.get(value, value)
         else:
-            ours[NAMES.get(key, key)] = _SCALES.get(value, value) if key == "method.scale_reward" else value
+            translated[NAMES.get(key, key)] = value
         if key == "train.eval_interval":
-            ours["eval_strategy"] = "steps"
-    return ours
+            translated["eval_strategy"] = "steps"
+    return translated
 
 
-def imdb_reward(model: str | Model, *, labels: tuple[str, str] = ("negative", "positive")) -> Any:
-    """The dense reward of trlx's IMDB example, with its faults, for comparing with its runs.
+def imdb_reward(model: str | Model, *, labels: tuple[str, str] = ("negative", "positive")) -> Callable[..., Any]:
+    """The dense reward of trlx's IMDB example, with its faults, for comparing with trlx's runs.
 
-    Prompt and completion are cut together, at full stops, into two halves. The probability that the first is negative
-    lands on the completion's middle token, and that the second is positive on its last.
+    Prompt and completion are cut together, at full stops, into two halves. The probability that the first half is
+    negative is assigned to the completion's middle token, and that the second half is positive to its last token.
+
+    Args:
+        model: A sentiment classifier, or its Hub id or folder.
+        labels: The classifier's names for negative and for positive.
+
+    Returns:
+        A reward function.
     """
+    # Imported here, so that importing this module does not load torch.
     from ..rewards.adapters import from_trlx
     from ..rewards.classifier import Classifier
 
-    judge = Classifier(model)
-    negative, positive = map(judge.index_of, labels)
+    classifier = Classifier(model)
+    negative, positive = map(classifier.index_of, labels)
 
     def trlx(samples: list[str], outputs: list[str], tokenizer: PreTrainedTokenizerBase) -> list[list[float]]:
-        pieces = [sample.split(".") for sample in samples]
-        first = judge.logits([".".join(row[: len(row) // 2]) for row in pieces]).softmax(1)[:, negative]
-        second = judge.logits([".".join(row[len(row) // 2 :]) for row in pieces]).softmax(1)[:, positive]
+        sentences = [sample.split(".") for sample in samples]
+        first_halves = [".".join(row[: len(row) // 2]) for row in sentences]
+        second_halves = [".".join(row[len(row) // 2 :]) for row in sentences]
+        first_scores = classifier.logits(first_halves).softmax(1)[:, negative].tolist()
+        second_scores = classifier.logits(second_halves).softmax(1)[:, positive].tolist()
         rewards = [[0.0] * len(ids) for ids in tokenizer(outputs)["input_ids"]]
-        for row, early, late in zip(rewards, first.tolist(), second.tolist(), strict=True):
-            row[len(row) // 2] = early
-            row[-1] = late
+        for row, first_score, second_score in zip(rewards, first_scores, second_scores, strict=True):
+            row[len(row) // 2] = first_score
+            row[-1] = second_score
         return rewards
 
     return from_trlx(trlx)

@@ -294,7 +294,7 @@ class _Parser(TrlParser):
 
     def take_json(self, text: str) -> None:
         try:
-            self.from_json = trlx.translated(json.loads(text))
+            self.from_json = trlx.translate_settings(json.loads(text))
         except json.JSONDecodeError as error:
             raise ValueError(f"The first argument is not JSON: {error}.") from None
         self.set_defaults_with_config()
