@@ -41,7 +41,7 @@ SIDES: dict[str, dict[str, list[Any]]] = {  # the values that are tried, startin
     | {"advantage_estimator": ["grpo"], "num_generations": [8, 4, 16], "scale_rewards": ["group", "none"]},
 }
 _FORMS: dict[str, dict[str, list[Any]]] = {
-    "dense, credit stops": {"stop_credit_at_spans": [True], "gamma": [1.0, 0.8]},
+    "dense, reach part": {"reward_reach": [["part"]]},
     "dense": {"gamma": [1.0, 0.8]},
     "summed": {},
 }
@@ -76,7 +76,8 @@ class _UntilTheTarget(TrainerCallback):
 def main(laps: int, only: list[str]) -> None:
     """`laps` is the number of seeds. Each side is first tuned on another seed, one setting at a time."""
     print(f"\nEpisodes until {_TARGET:.0%} of the words are right; inf is over {_MOST_EPISODES:,}")
-    logging.getLogger("hf_rlhf_ext.rl.metrics").setLevel(logging.ERROR)  # here every completion is meant to be cut off
+    # Here every completion is meant to be cut off, which the report would warn of.
+    logging.getLogger("hf_rlhf_ext.rl.reporting").setLevel(logging.ERROR)
     model = _pretrained()
     for side in only or SIDES:
         for form, choices in _FORMS.items():

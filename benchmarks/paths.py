@@ -39,11 +39,11 @@ def _scored_again(self: decoder.Decoder, prompts: Any, own: Any = decoder.Decode
 
 
 def _shuffled_rows(trainer: PPOTrainer) -> AbstractContextManager[Any]:
-    return patch.object(trainer, "_schedule", replace(trainer._schedule, shuffles_groups=False))
+    return patch.object(type(trainer._schedule), "rows_shuffled_together", 1)
 
 
 def _every_row(trainer: PPOTrainer) -> AbstractContextManager[Any]:
-    return patch.object(trainer, "_may_skip_rows", lambda: False)
+    return patch.object(trainer._minibatches, "may_skip_rows", lambda: False)
 
 
 def _half_alike(completion_ids: list[list[int]]) -> list[float]:
@@ -98,7 +98,7 @@ class Laps(TrainerCallback):
             self.stack.close()
             if switch := next(self.switches, None):
                 self.stack.enter_context(switch(self.trainer))
-            self.trainer._draws, self.trainer.policy.checks.run_if_due = 0, lambda *_, **__: True
+            self.trainer._source.draws, self.trainer.policy.checks.run_if_due = 0, lambda *_, **__: True
             self.started = time.perf_counter()
 
 

@@ -59,7 +59,8 @@ def main(laps: int, only: list[str]) -> None:
 
     `only` may name estimators, tasks by their number, and one rate for all cells: `reach:6,0.3`.
     """
-    logging.getLogger("hf_rlhf_ext.rl.metrics").setLevel(logging.ERROR)  # here every completion is meant to be cut off
+    # Here every completion is meant to be cut off, which the report would warn of.
+    logging.getLogger("hf_rlhf_ext.rl.reporting").setLevel(logging.ERROR)
     rates = [float(word) for word in only if "." in word] or _RATES
     tasks = [list(TASKS)[int(word) - 1] for word in only if word.isdigit()] or TASKS
     for estimator in filter(str.isalpha, only) if any(map(str.isalpha, only)) else ["grpo"]:

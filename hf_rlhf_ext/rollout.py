@@ -202,8 +202,6 @@ class Rewards:
     """(functions, batch, T), each function's times its weight."""
     reward_mask: Tensor
     """(functions, batch, T), true where a function put a score, be it 0."""
-    span_ends: Tensor
-    """(functions, batch, T), true where that score was a span's."""
     applies: Tensor
     """(functions, batch), false where a function gave None, and for a function of weight 0, which is only logged."""
     weights: list[float]
@@ -224,7 +222,7 @@ class Rewards:
     @classmethod
     def joined(cls, parts: Sequence["Rewards"]) -> "Rewards":
         """Their rows, one after the other."""
-        names = ("scores", "reward_mask", "span_ends", "applies")
+        names = ("scores", "reward_mask", "applies")
         fields: dict[str, Any] = {name: torch.cat([getattr(part, name) for part in parts], 1) for name in names}
         fields |= {name: [row for part in parts for row in getattr(part, name)] for name in ("by_function", "spans")}
         fields |= {name: _joined([getattr(part, name) for part in parts]) for name in ("logged", "extra")}
@@ -263,8 +261,15 @@ def _joined(parts: Sequence[dict[str, list[Any]]]) -> dict[str, list[Any]]:
     return {name: [x for part in parts for x in part.get(name, ())] for name in dict.fromkeys(chain(*parts))}
 
 
-Origin = tuple[Prompts, Episodes, Rewards, Tensor]
-"""The last is each token's log-prob less the reference's, (batch, T)."""
+@dataclass(frozen=True, kw_only=True)
+class RolloutSource:
+    """What a rollout was made from."""
+
+    prompts: Prompts
+    episodes: Episodes
+    rewards: Rewards
+    kl: Tensor
+    """(batch, T): each token's log-prob minus the reference's."""
 
 
 @dataclass
@@ -277,21 +282,22 @@ class Rollout(Episodes):
     """Where the loss needs them."""
     is_blank: bool = field(default=False, kw_only=True)
     """True for a micro-batch that only makes up the count that the engines expect."""
-    origin: Origin = field(init=False, repr=False)
-    """What it was made from, for the logs. A part of it, or one that a checkpoint gave back, has none."""
+    source: RolloutSource = field(init=False, repr=False)
+    """For the logs. A part of a rollout has none, and nor has a rollout that a checkpoint gave back."""
 
     @classmethod
-    def of(cls, origin: Origin, loss_mask: Tensor, advantages: Tensor, returns: Tensor) -> "Rollout":
-        episodes = origin[1]
+    def from_source(cls, source: RolloutSource, loss_mask: Tensor, advantages: Tensor, returns: Tensor) -> "Rollout":
+        episodes = source.episodes
+        advantages = episodes.by_token(advantages, "compute_advantages").detach()
+        returns = episodes.by_token(returns, "compute_advantages").detach()
         tensors: dict[str, Any] = episodes.tensors() | {"loss_mask": loss_mask, "sampler_logprobs": None}
-        advantages, returns = (episodes.by_token(x, "compute_advantages").detach() for x in (advantages, returns))
         rollout = cls(**tensors, advantages=advantages.where(loss_mask, 0), returns=returns)
-        rollout.origin = origin
+        rollout.source = source
         return rollout
 
-    def micro_batches(self, rows: Tensor, count: int, most: int | None = None) -> list[Self]:
-        """`rows` in `most` parts, or in `count`. The engines count micro-batches, so blanks make up that number."""
-        batches = [self.select(part) for part in rows.tensor_split(max(most or count, 1)) if len(part)]
+    def micro_batches(self, rows: Tensor, count: int, parts: int) -> list[Self]:
+        """Split `rows` into `parts` micro-batches. The engines expect `count` of them, so blanks make up the rest."""
+        batches = [self.select(part) for part in rows.tensor_split(max(parts, 1)) if len(part)]
         return batches + [self._blank() for _ in range(count - len(batches))]
 
     def without_truncated(self) -> Self:

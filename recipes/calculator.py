@@ -26,7 +26,7 @@ DEFAULTS: dict[str, Any] = {
     "max_tool_calling_iterations": 2,
     "kl_coef": 0.0,
     "entropy_coef": 0.02,
-    "stop_credit_at_spans": True,
+    "reward_reach": ["all", "part"],
     "learning_rate": 1.5e-4,
     "warmup_steps": 2,
     "logging_steps": 2,

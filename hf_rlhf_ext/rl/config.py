@@ -12,6 +12,8 @@ from ..records import as_reach
 from ..runtime.devices import fill_in_device, take_one_gpu
 from ..runtime.processes import check_launch, will_shard
 from ..terminal import get_logger, without_secrets
+from .losses import LOSS_TYPES
+from .rules import UpdateRules
 
 logger = get_logger(__name__)
 
@@ -96,7 +98,6 @@ class PPOConfig(TrainingArguments):
     ]
     takes_short_steps = False
     """A recipe sets this where its own defaults, over many processes, make a minibatch larger than a rollout."""
-    chose_num_rollouts = False
 
     total_episodes: int | None = _count(None, "Completions to train on, over all processes.")
     num_rollouts: int = _count(None, "Completions sampled at a time by all processes. By default 32, or a minibatch.")
@@ -176,7 +177,6 @@ class PPOConfig(TrainingArguments):
         "The second scales each function within its group, and their sum over the rollout.",
         choices=["sum_then_normalize", "normalize_then_sum"],
     )
-    stop_credit_at_spans: bool = _setting(False, "For a function with no reach: no credit for its later spans.")
     kl_coef: float = _not_negative(0.05, "Each token pays this times its log-prob less the reference's.")
     kl_target: float | None = _positive(None, "Steer kl_coef towards this many nats a completion. None keeps it fixed.")
     kl_horizon: int = _count(10_000, "Episodes over which a steered kl_coef changes by about a fifth at most.")
@@ -193,7 +193,7 @@ class PPOConfig(TrainingArguments):
         "dapo",
         "Average the policy loss over tokens, over each completion first, over max_completion_length, or over each "
         "micro-batch first. cispo is the first, with the ratio as a weight of at most epsilon_high.",
-        choices=["dapo", "grpo", "dr_grpo", "bnpo", "cispo"],
+        choices=list(LOSS_TYPES),
     )
     importance_sampling_level: str = _setting(
         "token", "With sequence, a completion has one ratio, as in GSPO.", choices=["token", "sequence"]
@@ -239,9 +239,9 @@ class PPOConfig(TrainingArguments):
         take_one_gpu(self)
         check_launch(self)
         if self.num_rollouts is None:
-            minibatch = self.per_device_train_batch_size * self.gradient_accumulation_steps * self.world_size
-            unit, self.chose_num_rollouts = math.lcm(self.num_generations, self.world_size), True
-            self.num_rollouts = -(-max(minibatch, 32) // unit) * unit
+            # The smallest number from 32 and from a minibatch on that is whole groups, and the same on each process.
+            unit = math.lcm(self.num_generations, self.world_size)
+            self.num_rollouts = math.ceil(max(self.minibatch_size, 32) / unit) * unit
         self._check_groups()
         if self.num_rollouts % self.world_size:
             raise ValueError(f"num_rollouts is {self.num_rollouts}, which {self.world_size} processes cannot share.")
@@ -250,6 +250,14 @@ class PPOConfig(TrainingArguments):
         if self.use_vllm and self.vllm_mode == "colocate" and will_shard(self):
             raise ValueError("A colocated vLLM does not work with ZeRO-3 or FSDP. Use vllm_mode='server'.")
         self._warn_of_what_has_no_effect()
+
+    @property
+    def minibatch_size(self) -> int:
+        """The episodes in one optimiser step, over all processes."""
+        return self.per_device_train_batch_size * self.gradient_accumulation_steps * self.world_size
+
+    def update_rules(self) -> UpdateRules:
+        return UpdateRules()
 
     @classmethod
     def _refused_settings(cls) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import trl
 
 from ..runtime.devices import fill_in_device
 from .config import PPOConfig
+from .rules import UpdateRules
 
 HONOURED = (
     *("beta", "use_bias_correction_kl", "num_iterations", "epsilon", "generation_batch_size", "steps_per_generation"),
@@ -61,7 +62,20 @@ class GRPOConfig(trl.GRPOConfig, PPOConfig):
                 "on one rollout."
             )
 
+    def update_rules(self) -> UpdateRules:
+        """TRL's update."""
+        return UpdateRules(
+            kl_loss_coef=self.beta,
+            corrects_kl_bias=self.use_bias_correction_kl,
+            divides_by_rollout_mean=True,
+            entropy_by_micro_batch=True,
+            reshuffles=False,
+            completes_last_rollout=False,
+            trl_metrics=True,
+        )
+
     def _check_supported(self) -> None:
+        """Refuse, by its name, any setting of TRL's that the loop does not follow."""
         if self.advantage_estimator == "gae":
             raise ValueError("advantage_estimator is 'gae', which needs a critic. Use PPOConfig and PPOTrainer.")
         if not self.beta >= 0:

@@ -1,5 +1,10 @@
-"""A run's sampling settings, as a sampler and as a saved model's `GenerationConfig`."""
+"""A run's sampling settings, as a sampler and as a saved model's `GenerationConfig`.
 
+To add a sampler, write a class with the two methods of `generation.decoder.Sampler`, give `PPOConfig` a setting that
+selects it, and return it from `_single_turn_sampler`. Tools and environments then work on top of it.
+"""
+
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,33 +17,114 @@ from ..generation.graphs import GraphDecoder
 from ..generation.stopping import Stopping, eos_ids_of, stop_strings_of
 from ..generation.tokens import logits_processors
 from ..generation.tools import Toolbox
-from ..generation.turns import TurnSampler
-from ..generation.vllm import Server, VLLMSampler, VLLMServerSampler, sampling_settings
+from ..generation.turns import FunctionSampler, TurnSampler
+from ..generation.vllm import Server, VLLMSampler, VLLMServerSampler
+from ..generation.vllm import sampling_settings as vllm_settings
 from ..models.layers import causal_lm
 from ..models.policy import Policy
-from ..records import Model
+from ..records import Content, Model
 from .config import PPOConfig
 from .prompts import PromptEncoder
 
-_SETTINGS = ("top_k", "top_p", "min_p", "repetition_penalty", "stop_strings")
-_WITH_VLLM = (*_SETTINGS, "eos_token_id")
-_WITH_OUR_DECODER = (*_WITH_VLLM, "suppress_tokens", "bad_words_ids", "no_repeat_ngram_size")
-_VLLM_NAMES = {"stop": "stop_strings", "stop_token_ids": "eos_token_id", "max_tokens": "max_new_tokens"}
+_CONFIG_FIELDS = ("top_k", "top_p", "min_p", "repetition_penalty", "stop_strings")
+_PROCESSORS = ("suppress_tokens", "bad_words_ids", "no_repeat_ngram_size")
+_WITH_VLLM = (*_CONFIG_FIELDS, "eos_token_id")
+_WITH_OUR_DECODER = (*_WITH_VLLM, *_PROCESSORS)
+_FROM_VLLM_NAMES = {"stop": "stop_strings", "stop_token_ids": "eos_token_id", "max_tokens": "max_new_tokens"}
 
 
-def sampling_of(args: PPOConfig) -> dict[str, Any]:
-    """The settings that choose a token or end a completion, under `generation_kwargs`, by transformers' names."""
-    given = cast(dict[str, Any], args.generation_kwargs or {})
-    own = {name: getattr(args, name) for name in _SETTINGS} | {"do_sample": True}
-    return own | {_VLLM_NAMES.get(name, name): value for name, value in given.items() if value is not None}
+def build_sampler(
+    policy: Policy,
+    encoder: PromptEncoder,
+    accelerator: Accelerator,
+    args: PPOConfig,
+    environments: Environments | None = None,
+    *,
+    rollout_func: Callable[[list[Content]], dict[str, Any]] | None = None,
+) -> Sampler:
+    """The run's sampler: the user's `rollout_func`, or a single-turn sampler with any `environments` on top."""
+    tokenizer = encoder.tokenizer
+    if rollout_func is not None:
+        end_ids = {*eos_ids_of(policy.model, tokenizer), tokenizer.pad_token_id}
+        return FunctionSampler(rollout_func, end_ids, policy.model.config.get_text_config().vocab_size, args.device)
+
+    check_sampling(args)
+    sampler = _single_turn_sampler(policy, tokenizer, accelerator, args)
+    if environments is None:
+        return sampler
+    if isinstance(sampler, VLLMSampler) and args.vllm_tensor_parallel_size > 1:
+        raise ValueError("Processes that share an engine must take equally many turns. Use vllm_mode='server'.")
+    return TurnSampler(
+        sampler,
+        environments,
+        environments.form(tokenizer),
+        encoder.fitted,
+        encoder.template_kwargs,
+        _most_turns(environments, args),
+        policy.value_head is not None,
+    )
+
+
+def _single_turn_sampler(
+    policy: Policy, tokenizer: PreTrainedTokenizerBase, accelerator: Accelerator, args: PPOConfig
+) -> Sampler:
+    """Our decoder, or vLLM."""
+    settings = sampling_settings(args)
+    stopping = Stopping(tokenizer, *_eos_ids_and_stop_strings(policy.model, tokenizer, args))
+    if not args.use_vllm:
+        processors = logits_processors(settings)
+        # A logits processor reads the growing text on the host, which a CUDA graph cannot replay.
+        decoder_class = GraphDecoder if args.use_cuda_graphs and not processors else Decoder
+        return decoder_class(
+            policy,
+            stopping,
+            top_k=settings["top_k"],
+            top_p=settings["top_p"],
+            min_p=settings["min_p"] or 0,
+            processors=processors,
+            batch_size=args.local_rollout_forward_batch_size,
+        )
+
+    request = vllm_settings(stopping, args.temperature, settings)
+    if args.vllm_mode == "server":
+        server = Server(args.vllm_server_base_url or "http://127.0.0.1:8000", args.vllm_server_timeout)
+        weights_folder = Path(args.output_dir) if args.process_index == 0 else None
+        return VLLMServerSampler(server, policy, stopping, request, weights_folder)
+    engine = {
+        "gpu_memory_utilization": args.vllm_gpu_memory_utilization,
+        "max_model_length": args.vllm_max_model_length,
+        "enable_sleep_mode": args.vllm_enable_sleep_mode,
+        "tensor_parallel_size": args.vllm_tensor_parallel_size,
+        "trust_remote_code": args.trust_remote_code,
+    }
+    return VLLMSampler(policy, stopping, request, accelerator, engine)
+
+
+def _most_turns(environments: Environments, args: PPOConfig) -> int | None:
+    limits = [] if args.max_turns is None else [args.max_turns]
+    if isinstance(environments, Toolbox) and args.max_tool_calling_iterations is not None:
+        limits.append(args.max_tool_calling_iterations + 1)  # one more turn follows the last call that is answered
+    return min(limits, default=None)
+
+
+def sampling_settings(args: PPOConfig) -> dict[str, Any]:
+    """The settings that choose a token or end a completion, by transformers' names. `generation_kwargs` win."""
+    settings = {name: getattr(args, name) for name in _CONFIG_FIELDS} | {"do_sample": True}
+    for name, value in cast(dict[str, Any], args.generation_kwargs or {}).items():
+        if value is not None:
+            settings[_FROM_VLLM_NAMES.get(name, name)] = value
+    return settings
 
 
 def check_sampling(args: PPOConfig) -> None:
-    settings, known = sampling_of(args), _WITH_VLLM if args.use_vllm else _WITH_OUR_DECODER
-    same = {"do_sample": True, "temperature": args.temperature, "max_new_tokens": args.max_completion_length}
+    """Refuse sampling settings that the sampler would ignore, or that would spoil vLLM's importance weights."""
+    settings = sampling_settings(args)
+    supported = _WITH_VLLM if args.use_vllm else _WITH_OUR_DECODER
+    # `generation_kwargs` may repeat these, but not change them.
+    decided = {"do_sample": True, "temperature": args.temperature, "max_new_tokens": args.max_completion_length}
     for name, value in settings.items():
-        if name not in known and same.get(name) != value:
-            raise ValueError(f"generation_kwargs has {name}={value!r}, and may set only {', '.join(known)}.")
+        if name not in supported and decided.get(name) != value:
+            raise ValueError(f"generation_kwargs has {name}={value!r}, and may set only {', '.join(supported)}.")
     if not (args.use_vllm and args.vllm_importance_sampling_correction):
         return
     if settings["repetition_penalty"] != 1:
@@ -51,69 +137,41 @@ def check_sampling(args: PPOConfig) -> None:
 
 
 def changes_distribution(args: PPOConfig) -> bool:
-    settings = sampling_of(args)
-    return bool(settings["top_k"] or settings["min_p"] or (settings["top_p"], settings["repetition_penalty"]) != (1, 1))
+    """Whether tokens are drawn from anything but the policy's own distribution at its temperature."""
+    settings = sampling_settings(args)
+    return bool(settings["top_k"] or settings["min_p"] or settings["top_p"] != 1 or settings["repetition_penalty"] != 1)
 
 
-def sampler_of(
-    policy: Policy, tokenizer: PreTrainedTokenizerBase, accelerator: Accelerator, args: PPOConfig
-) -> Sampler:
-    """Of single turns."""
-    check_sampling(args)
-    stopping, given = Stopping(tokenizer, *_ends(policy.model, tokenizer, args)), sampling_of(args)
-    if not args.use_vllm:
-        processors, cuts = logits_processors(given), (given["top_k"], given["top_p"])
-        decoder = GraphDecoder if args.use_cuda_graphs and not processors else Decoder
-        return decoder(policy, stopping, *cuts, args.local_rollout_forward_batch_size, given["min_p"] or 0, processors)
-    settings = sampling_settings(stopping, args.temperature, given)
-    if args.vllm_mode == "server":
-        server = Server(args.vllm_server_base_url or "http://127.0.0.1:8000", args.vllm_server_timeout)
-        folder = Path(args.output_dir) if args.process_index == 0 else None
-        return VLLMServerSampler(server, policy, stopping, settings, folder)
-    engine = {
-        "gpu_memory_utilization": args.vllm_gpu_memory_utilization,
-        "max_model_length": args.vllm_max_model_length,
-        "enable_sleep_mode": args.vllm_enable_sleep_mode,
-        "tensor_parallel_size": args.vllm_tensor_parallel_size,
-        "trust_remote_code": args.trust_remote_code,
-    }
-    return VLLMSampler(policy, stopping, settings, accelerator, engine)
-
-
-def with_turns(
-    sampler: Sampler, environments: Environments | None, encoder: PromptEncoder, policy: Policy, args: PPOConfig
-) -> Sampler:
-    if environments is None:
-        return sampler
-    if isinstance(sampler, VLLMSampler) and args.vllm_tensor_parallel_size > 1:
-        raise ValueError("Processes that share an engine must take equally many turns. Use vllm_mode='server'.")
-    answered = args.max_tool_calling_iterations if isinstance(environments, Toolbox) else None
-    most = min(filter(None, [args.max_turns, None if answered is None else answered + 1]), default=None)
-    form, with_values = environments.form(encoder.tokenizer), policy.value_head is not None
-    return TurnSampler(sampler, environments, form, encoder.fitted, encoder.template_kwargs, most, with_values)
-
-
-def generation_config_of(model: Model, tokenizer: PreTrainedTokenizerBase, args: PPOConfig) -> GenerationConfig:
+def build_generation_config(model: Model, tokenizer: PreTrainedTokenizerBase, args: PPOConfig) -> GenerationConfig:
     """The run's sampling settings, to save with the model."""
-    settings, (eos_ids, stop_strings) = sampling_of(args), _ends(model, tokenizer, args)
-    defaults = {"min_p": None, "repetition_penalty": 1}
-    more = (*defaults, "suppress_tokens", "bad_words_ids", "no_repeat_ngram_size")
+    settings = sampling_settings(args)
+    eos_ids, stop_strings = _eos_ids_and_stop_strings(model, tokenizer, args)
+    optional = {name: settings[name] for name in ("min_p", *_PROCESSORS) if settings.get(name) is not None}
+    if settings["repetition_penalty"] != 1:
+        optional["repetition_penalty"] = settings["repetition_penalty"]
     return GenerationConfig(
         do_sample=True,
         temperature=float(args.temperature),
         top_k=settings["top_k"],
         top_p=float(settings["top_p"]),
-        **{name: settings[name] for name in more if settings.get(name) != defaults.get(name)},
         max_new_tokens=args.max_completion_length,
         stop_strings=stop_strings or None,
         bos_token_id=tokenizer.bos_token_id,
         eos_token_id=eos_ids or None,
         pad_token_id=tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
         use_cache=True,
+        **optional,
     )
 
 
-def _ends(model: Model, tokenizer: PreTrainedTokenizerBase, args: PPOConfig) -> tuple[list[int], list[str]]:
-    given = map(sampling_of(args).get, ("eos_token_id", "stop_strings"))
-    ids, strings = (list[Any]([x] if isinstance(x, int | str) else x or ()) for x in given)
-    return list(dict.fromkeys(eos_ids_of(causal_lm(model), tokenizer) + ids)), stop_strings_of(tokenizer, strings)
+def _eos_ids_and_stop_strings(
+    model: Model, tokenizer: PreTrainedTokenizerBase, args: PPOConfig
+) -> tuple[list[int], list[str]]:
+    """The model's own, and those that the settings add."""
+    settings = sampling_settings(args)
+    eos_ids = eos_ids_of(causal_lm(model), tokenizer) + _as_list(settings.get("eos_token_id"))
+    return list(dict.fromkeys(eos_ids)), stop_strings_of(tokenizer, _as_list(settings["stop_strings"]))
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [value] if isinstance(value, int | str) else list(value or ())

@@ -58,7 +58,7 @@ class RewardManager:
         names = [name_of(function) for function in functions]
         self.names = [f"{name}_{i}" if names.count(name) > 1 else name for i, name in enumerate(names)]
         self.trainer_state: Any = None
-        self.loop, self.seconds, self.uses_own_reach = loop or EventLoop(), dict.fromkeys(self.names, 0.0), True
+        self.loop, self.seconds = loop or EventLoop(), dict.fromkeys(self.names, 0.0)
         self._parser, self._warned = response_parser(run.tokenizer), False
         for function in functions:
             reach_of(function)  # refuses one that is misspelt
@@ -83,7 +83,7 @@ class RewardManager:
         return rewards
 
     def reach_of(self, index: int, data_source: str | None = None) -> Reach:
-        if self.reach[index] is not None or not self.uses_own_reach:
+        if self.reach[index] is not None:
             return self.reach[index]
         return reach_of(self.functions[index], data_source)
 
@@ -94,12 +94,11 @@ class RewardManager:
         ids, texts = arguments["completion_ids"], arguments["completion_texts"]
         names = [*self.names, *["missing_eos_penalty"] * bool(self.missing_eos_penalty)]
         scores, sources = torch.zeros(len(names), len(ids), width), arguments.get("data_source") or [None] * len(ids)
-        reward_mask, span_ends = torch.zeros(2, *scores.shape, dtype=torch.bool)
+        reward_mask = torch.zeros_like(scores, dtype=torch.bool)
         rewards = Rewards(
             names,
             scores,
             reward_mask,
-            span_ends,
             applies=torch.zeros(scores.shape[:2], dtype=torch.bool),
             weights=[*self.weights, 1.0][: len(names)],
             reach=[[self.reach_of(i, x) if i < len(self.names) else None for x in sources] for i in range(len(names))],
@@ -141,7 +140,6 @@ class RewardManager:
         rewards.applies[index, row] = True
         rewards.scores[tokens] = torch.tensor(list(by_token.values())) * weight
         rewards.reward_mask[tokens] = True
-        rewards.span_ends[tokens] = bool(spans)
         if rewards.reach[index][row] != "span":
             return
         for first, last, score in scores:

@@ -1,8 +1,10 @@
 """Stopping a run in which no reward function scores anything."""
 
 import weakref
+from collections.abc import Callable
+from typing import Any
 
-from transformers import TrainerControl, TrainerState
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..rewards.protocol import RewardError
 from ..rollout import Rewards, Rollout
@@ -14,13 +16,17 @@ _PROMPTS_IN_A_ROW = 32
 _UNSCORED_RATIO = "completions/unscored_ratio"
 
 
-class UnscoredRunCheck:
+class UnscoredRunCheck(TrainerCallback):
     """Raises when the rewards have been None for too long, or when a run is about to end without one score.
 
-    Such a run trains nothing, and would otherwise end as a success. All processes call each method together.
+    Such a run trains nothing, and would otherwise end as a success.
+
+    Args:
+        latest_rollout: Gives the latest rollout that was sampled, or None if the run resumed with a saved one.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, latest_rollout: Callable[[], Rollout | None]) -> None:
+        self._latest_rollout = latest_rollout
         self._has_scored = False
         self._unscored_rollouts = 0
         self._unscored_prompts = 0
@@ -28,22 +34,22 @@ class UnscoredRunCheck:
         self._last_rollout: weakref.ref[Rollout] | None = None
         """A weak reference, so that the trainer can free a rollout before it samples the next."""
 
-    def begin_run(self, state: TrainerState) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         """A resumed run has scored something, unless its logs show that it has not."""
         ratios = [entry[_UNSCORED_RATIO] for entry in state.log_history if _UNSCORED_RATIO in entry]
         self._has_scored = state.global_step > 0 and min(ratios, default=0) < 1
         self._unscored_rollouts = 0
         self._unscored_prompts = 0
 
-    def begin_step(self, rollout: Rollout | None, state: TrainerState, control: TrainerControl) -> None:
-        """`rollout` is the latest that was sampled, or None if the run resumed with a saved one."""
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        rollout = self._latest_rollout()
         if rollout is not None and (self._last_rollout is None or self._last_rollout() is not rollout):
             self._last_rollout = weakref.ref(rollout)
             had_scored = self._has_scored
             was_unscored = self._unscored_rollouts > 0
             self._count(rollout)
             if not had_scored and (was_unscored or not self._has_scored):
-                control.should_log = True  # `begin_run` reads an unscored start, and its end, from the logs
+                control.should_log = True  # `on_train_begin` reads an unscored start, and its end, from the logs
 
         if self._unscored_rollouts >= _ROLLOUTS_IN_A_ROW and self._unscored_prompts >= _PROMPTS_IN_A_ROW:
             self._stop(f"in the last {self._unscored_rollouts} rollouts, of {self._unscored_prompts} prompts")
@@ -51,7 +57,7 @@ class UnscoredRunCheck:
             self._stop("in this run, so the model is untrained")
 
     def _count(self, rollout: Rollout) -> None:
-        rewards = rollout.origin[2]
+        rewards = rollout.source.rewards
         if all_reduce_sum(rewards.scored.sum()) > 0:
             self._has_scored = True
             self._unscored_rollouts = 0

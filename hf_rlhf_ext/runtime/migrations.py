@@ -1,51 +1,65 @@
-"""All that is needed only to open what earlier releases saved. Each function gives today's form."""
+"""Opening what earlier releases saved. Each function takes saved data, and returns it in today's form.
 
+Only this file knows a format's number. It migrates data and never behaviour: an older run goes on under today's rules.
+"""
+
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-EARLIER_NUM_ROLLOUTS = 32
-"""The default before format 3, whatever the minibatch."""
 _FIXED_IN_FORMAT_1 = {"num_generations": 1, "advantage_estimator": "gae", "value_model": None, "ref_model": None}
 _RECIPE_DEFAULTS: dict[tuple[str, int], dict[str, Any]] = {
-    ("ppo_imdb", 1): {"warm_up": False, "stop_credit_at_spans": True},
-    ("ppo_imdb", 2): {"stop_credit_at_spans": True, "sense_weight": 0.0},
+    ("ppo_imdb", 1): {"warm_up": False},
+    ("ppo_imdb", 2): {"sense_weight": 0.0},
     **{("sft", version): {"eval_size": 200, "test_size": 200} for version in (1, 2)},
 }
 
 
 def migrated_marker(marker: dict[str, Any]) -> dict[str, Any]:
-    return {"began_in_format": 1, "fixed": {}, "origin": [], "learning_rate": None} | marker
+    """The content of `checkpoint.json`. Its `is_from_other_rules` says that the run began before today's rules."""
+    absent_in_format_1: dict[str, Any] = {"began_in_format": 1, "fixed": {}, "origin": [], "learning_rate": None}
+    marker = absent_in_format_1 | marker
+    if marker["began_in_format"] < 3:
+        marker |= {"fixed": _fixed_before_format_3(marker["fixed"]), "is_from_other_rules": True}
+    return marker
 
 
-def migrated_state(state: dict[str, Any], version: int, rollouts: int) -> dict[str, Any]:
-    """Of `ppo_state.json`. Format 1 holds what is `fixed` on resuming here, and not in the checkpoint's marker."""
+def _fixed_before_format_3(fixed: dict[str, Any]) -> dict[str, Any]:
+    """Drop from what a resumed run must keep all that today's rules make different."""
+    fixed = dict(fixed)
+    if "num_rollouts" not in fixed:  # not an RL run
+        return fixed
+    # A rollout could be smaller than a minibatch. It now grows to one, which leaves the steps of a rollout the same.
+    if fixed["num_rollouts"] < fixed["the minibatch size"]:
+        del fixed["num_rollouts"]
+    # The hash is of the prompts' tokens, and long chats were cut in another way. Only the count can still be compared.
+    count, _, rest = str(fixed.get("train_dataset")).partition(" ")
+    if rest.startswith("prompts with hash"):
+        del fixed["train_dataset"]
+        fixed["the number of prompts"] = int(count)
+    return fixed
+
+
+def migrated_state(state: dict[str, Any], version: int, step: int, steps_per_rollout: int) -> dict[str, Any]:
+    """The content of `ppo_state.json`, saved after `step` steps."""
     if version == 1:
-        state["running_std"], state["metrics"] = state.pop("spread"), state.pop("figures")
-        state["fixed"] |= _FIXED_IN_FORMAT_1
-    return state if version >= 3 else state | {"draws": rollouts}  # each of the `rollouts` so far was one draw
+        state["running_std"] = state.pop("spread")
+        state["metrics"] = state.pop("figures")
+        # Format 1 holds what is fixed on resuming here, and not in the checkpoint's marker.
+        state["fixed"] = _fixed_before_format_3(state["fixed"] | _FIXED_IN_FORMAT_1)
+    if version < 3:  # nothing was refilled, so each rollout so far was one draw
+        state["draws"] = math.ceil(step / steps_per_rollout)
+    return state
 
 
 def migrated_rollout(tensors: dict[str, Tensor], version: int) -> dict[str, Tensor]:
-    if version == 1:  # it trained every sampled token. Updates read neither `group` nor `finished`.
-        tensors["loss_mask"] = mask = tensors["attention_mask"][:, -tensors["logprobs"].shape[1] :].bool()
-        tensors |= {"group": torch.arange(len(mask), device=mask.device), "finished": ~mask[:, -1]}
+    """The tensors of a `rollout_RANK.safetensors`."""
+    if version == 1:  # it trained every sampled token. No update reads `group` or `finished`.
+        mask = tensors["attention_mask"][:, -tensors["logprobs"].shape[1] :].bool()
+        tensors |= {"loss_mask": mask, "group": torch.arange(len(mask), device=mask.device), "finished": ~mask[:, -1]}
     return tensors
-
-
-def clips_head_with_policy(marker: dict[str, Any]) -> bool:
-    """A run goes on as it began, and one of format 1 clipped the two gradients together."""
-    return marker["began_in_format"] == 1
-
-
-def began_before_format_3(marker: dict[str, Any]) -> bool:
-    """No function had a reach of its own then, and under gae any function's span stopped the credit of all.
-
-    A long chat lost its first tokens, experts had no balancing loss, and a rollout could be less than a minibatch.
-    Groups were split between processes and minibatches, and DeepSpeed trained the value head.
-    """
-    return marker["began_in_format"] < 3
 
 
 def earlier_defaults(recipe: str, marker: dict[str, Any]) -> dict[str, Any]:

@@ -33,7 +33,7 @@ from ..rewards.protocol import RewardFunction, decode, name_of, prompt_text, tok
 from ..rl import setup
 from ..rl.config import PPOConfig
 from ..rl.prompts import PromptEncoder
-from ..rl.sampling import sampler_of, with_turns
+from ..rl.sampling import build_sampler
 from ..rl.scoring import RewardManager
 from ..rollout import Episodes, Prompts
 from ..runtime.checkpoints import locked
@@ -79,16 +79,14 @@ def write_samples(
         raise ValueError("To label steps, give 1 or more step_continuations, a step_separator and a pass_score.")
     if step_continuations and text_environment:
         raise ValueError("Steps are labelled by going on from them, which a text_environment does not allow.")
-    environments = setup.environments_of(None, None, text_environment, config)
+    environments = setup.build_environments(None, None, text_environment, config)
     has_gold = any(truth not in (None, "") for truth in rows["ground_truth"]) if "ground_truth" in rows[0] else False
     # The majority's answer will stand in, so the rewards are checked against rows that have one.
     checked = rows if has_gold else rows.select([0]).map(lambda _: {"ground_truth": "0"})
-    functions = setup.reward_functions(rewards, None, config, [checked], environments, False)
+    functions = setup.load_reward_functions(rewards, None, config, [checked], environments, False)
     model, tokenizer = script.load_for(config)
     model.requires_grad_(False).eval()
     encoder = PromptEncoder(tokenizer, setup.prompt_limit([model], config), cast(Any, config.chat_template_kwargs))
-    saved = Path(config.output_dir, _SETTINGS)
-    encoder.keeps_frame = not saved.is_file() or json.loads(saved.read_text())["format_version"] > 1  # as it began
     digest = hashlib.sha256(encoder.check(rows, "dataset").encode())
     for row in rows:
         digest.update(json.dumps(row, sort_keys=True, default=str).encode())
@@ -104,12 +102,12 @@ def write_samples(
     fixed["the dataset"] = f"{len(rows)} rows with hash {digest.hexdigest()[:12]}"
     accelerator = Accelerator(cpu=bool(config.use_cpu), mixed_precision=config.mixed_precision)
     fit_precision(model, config)
-    policy = setup.policy_of(setup.to_device(model, config), config, with_head=False, sharded=False)
+    policy = setup.build_policy(setup.to_device(model, config), config, with_head=False, sharded=False)
     (folder := Path(config.output_dir)).mkdir(parents=True, exist_ok=True)
     with locked(folder), torch.no_grad():
         files = SampleFiles(folder, fixed, str(config.resume_from_checkpoint).lower() == "true")
-        sampler = with_turns(sampler_of(policy, tokenizer, accelerator, config), environments, encoder, policy, config)
-        scoring = setup.reward_manager_of(functions, tokenizer, environments, config)
+        sampler = build_sampler(policy, encoder, accelerator, config, environments)
+        scoring = setup.build_reward_manager(functions, tokenizer, environments, config)
         best_of_n = BestOfN(sampler, policy, scoring, encoder, config.seed, config.num_generations, **cast(Any, own))
         sampler.sync_weights()
         size = config.num_rollouts // config.num_generations

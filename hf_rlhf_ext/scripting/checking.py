@@ -10,9 +10,9 @@ import torch
 
 from ..generation.stopping import eos_ids_of
 from ..rewards.protocol import RewardError, prompt_text
-from ..rl.metrics import readable
+from ..rl.reporting import readable
 from ..rl.trainer import PPOTrainer
-from ..rollout import Episode, Episodes, Prompts, Rewards, Rollout
+from ..rollout import Episode, Episodes, Prompts, Rewards, Rollout, RolloutSource
 from ..terminal import printable
 
 _COMPLETIONS, _SHOWN, _SHOWN_CHARACTERS = 32, 3, 500
@@ -26,20 +26,21 @@ def check_rewards(trainer: PPOTrainer) -> None:
 
 
 def _lines(trainer: PPOTrainer) -> Iterator[str]:
-    args, rows = trainer.args, trainer._known_rows(trainer.train_dataset)
+    args, rows = trainer.args, trainer._source.known_rows(trainer.train_dataset)
     manager, size, generator = trainer.reward_manager, args.num_generations, torch.Generator().manual_seed(args.seed)
     order = torch.randperm(len(rows), generator=generator)
     group = torch.arange(max(_COMPLETIONS // size, 1) * size) // size
     uniforms = torch.rand(len(group), args.max_completion_length, generator=generator)
-    prompts = trainer._encoder.prompts(rows, "train_dataset", order[group % len(rows)].tolist(), group, uniforms)
+    prompts = trainer._source.encoder.prompts(rows, "train_dataset", order[group % len(rows)].tolist(), group, uniforms)
     trainer.sampler.sync_weights()
     episodes, rewards = trainer._sample_and_score(prompts)
     kl = torch.zeros_like(episodes.logprobs)
     advantages, returns = trainer.compute_advantages(episodes, rewards, kl)
-    rollout = Rollout.of((prompts, episodes, rewards, kl), episodes.loss_mask, advantages, returns)
+    source = RolloutSource(prompts=prompts, episodes=episodes, rewards=rewards, kl=kl)
+    rollout = Rollout.from_source(source, episodes.loss_mask, advantages, returns)
 
     yield "Words are shown as [words|their credit], and a score stands where it lands as <score>."
-    shown = list(readable(rollout, manager, trainer.estimator))
+    shown = list(readable(rollout, manager, args.gamma))
     for episode in shown[:: -(-len(shown) // _SHOWN)]:
         yield f"\n{prompt_text(episode.prompt).strip()[-200:]!r}"
         yield from (f"  {name}: {_marked(episode, name)}" for name in episode.by_function)

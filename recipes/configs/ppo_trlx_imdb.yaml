@@ -38,7 +38,6 @@ vf_coef: 1.0
 detach_critic: false
 cliprange_reward: 10
 center_rewards: false
-stop_credit_at_spans: false
 
 eval_strategy: steps
 eval_steps: 100

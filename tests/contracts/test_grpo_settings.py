@@ -16,7 +16,7 @@ from transformers import TrainingArguments
 import hf_rlhf_ext
 from hf_rlhf_ext import GRPOConfig, GRPOTrainer
 from hf_rlhf_ext.rl.grpo_config import NOT_NEEDED
-from hf_rlhf_ext.rl.prompts import Schedule
+from hf_rlhf_ext.rl.schedule import Schedule
 from tests.tiny import byte_tokenizer, tiny_model
 from tests.tiny_ppo import assert_same_weights, logged, weights
 

@@ -138,8 +138,8 @@ def with_every_reach(folder, **settings):
     def some(completion_texts):
         return [None if len(text) % 3 == 0 else len(text) for text in completion_texts]
 
-    reach = ["all", "part", "span", 0.5, "total", None, None]
-    settings |= {"num_rollouts": 18, "reward_reach": reach, "stop_credit_at_spans": True, "gamma": 0.9}
+    reach = ["all", "part", "span", 0.5, "total", "part", None]
+    settings |= {"num_rollouts": 18, "reward_reach": reach, "gamma": 0.9}
     return trained_and_resumed(folder, reward=[*[halves] * 6, some], center_rewards=False, **settings)
 
 

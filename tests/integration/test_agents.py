@@ -78,7 +78,7 @@ def trainer_of(agent, folder, reward=None, prompts=None, **settings):
 def test_each_estimator_learns_from_a_reward_on_each_turn(agent, tmp_path, estimator):
     settings = {"num_rollouts": 16, "per_device_train_batch_size": 16, "num_ppo_epochs": 1, "max_steps": 20}
     settings |= {"learning_rate": 3e-3, "lr_scheduler_type": "constant"}
-    trainer = trainer_of(agent, tmp_path, advantage_estimator=estimator, stop_credit_at_spans=True, **settings)
+    trainer = trainer_of(agent, tmp_path, advantage_estimator=estimator, reward_reach=["part", "part"], **settings)
     trainer.train()
     earned = logged(trainer, "rewards/Doors_turns/mean")
     assert earned[0] < 1.1 and min(earned[-3:]) > 1.4 and logged(trainer, "approx_kl")[0] < 1e-8

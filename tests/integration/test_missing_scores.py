@@ -16,7 +16,8 @@ REACHES = [None, "all", "part", "span", 0.5, "total"]
 
 def advantages(trainer, *, kl=0.0):
     """Of one rollout, with the same random `kl` for every trainer."""
-    _, episodes, rewards, zeros = trainer._next_rollout().origin
+    source = trainer._next_rollout().source
+    episodes, rewards, zeros = source.episodes, source.rewards, source.kl
     noise = torch.rand(zeros.shape, generator=torch.Generator().manual_seed(0)) * episodes.loss_mask
     found = trainer.compute_advantages(episodes, rewards, kl * noise)[0]
     return found.where(trainer.estimator.loss_mask(episodes, rewards), 0)
@@ -69,9 +70,9 @@ def two_spans(prompts):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"advantage_estimator": "gae", "stop_credit_at_spans": True, "whiten_advantages": True},
+        {"advantage_estimator": "gae", "whiten_advantages": True},
         {"advantage_estimator": "grpo", "multi_objective_aggregation": "normalize_then_sum", "missing_eos_penalty": 1},
-        {"advantage_estimator": "grpo", "scale_rewards": "group", "stop_credit_at_spans": True},
+        {"advantage_estimator": "grpo", "scale_rewards": "group"},
         {"advantage_estimator": "rloo", "center_rewards": True},
     ],
 )

@@ -238,8 +238,7 @@ def first_returns(tmp_path, reward, **settings):
     "settings, expected",
     [
         ({}, [[3, 3, 2, 2], [9, 6, 6, 6]]),
-        ({"stop_credit_at_spans": True}, [[1, 1, 2, 2], [3, 6, 6, 6]]),
-        ({"stop_credit_at_spans": True, "center_rewards": True}, [[-1, -1, -2, -2], [1, 2, 2, 2]]),
+        ({"center_rewards": True}, [[-3, -3, -2, -2], [3, 2, 2, 2]]),
         ({"cliprange_reward": 2.5}, [[3, 3, 2, 2], [5, 2.5, 2.5, 2.5]]),
         ({"reward_weights": [-2.0]}, [[-6, -6, -4, -4], [-18, -12, -12, -12]]),
         ({"scale_rewards": "first"}, [[x / 18**0.5 for x in row] for row in [[3, 3, 2, 2], [9, 6, 6, 6]]]),

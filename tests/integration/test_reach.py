@@ -100,7 +100,7 @@ def test_every_reach_equals_a_plain_loop_and_none_changes_anothers_credit(tmp_pa
         functions.append(reach(how)(lambda given=given: given))
         scores.append((how, own))
 
-    settings = {"advantage_estimator": estimator, "num_generations": 4, "gamma": gamma, "stop_credit_at_spans": True}
+    settings = {"advantage_estimator": estimator, "num_generations": 4, "gamma": gamma}
     trainer = scripted(tmp_path, texts, functions, **settings | ({"lam": 1.0} if estimator == "gae" else {}))
     trainer.train()
     expected, targets = [torch.zeros(len(row)) for row in tokens], [torch.zeros(len(row)) for row in tokens]
@@ -153,7 +153,9 @@ def test_under_gae_a_score_at_the_end_passes_another_functions_spans(tmp_path):
     def halves(prompts):
         return [[Span(0, 2, 2.0), Span(2, 4, 4.0)], [Span(0, 2, 0.0), Span(2, 4, 0.0)]]
 
-    trainer = scripted(tmp_path, ["abcd"] * 2, [halves, lambda prompts: [1.0, 0.0]], stop_credit_at_spans=True, lam=1.0)
+    trainer = scripted(
+        tmp_path, ["abcd"] * 2, [halves, lambda prompts: [1.0, 0.0]], reward_reach=["part", None], lam=1.0
+    )
     assert advantages_of(trainer) == [[3, 3, 5, 5, 1], [-2, -2, -4, -4, 0]]
 
 
@@ -252,7 +254,8 @@ def test_the_kl_penalty_reaches_back_only_where_a_score_does(tmp_path, estimator
     rewards = [reach("span")(lambda prompts: [[]] * 2), lambda prompts: [beside] * 2]
     settings = {"advantage_estimator": estimator, "num_generations": 2, "kl_coef": 0.5}
     trainer = scripted(tmp_path, ["abc", "def"], rewards, **settings)
-    _, episodes, scores, kl = trainer._next_rollout().origin
+    source = trainer._next_rollout().source
+    episodes, scores, kl = source.episodes, source.rewards, source.kl
     kl = torch.zeros_like(kl)  # without the rounding between two passes of one model
     kl[0, 2] = 8.0
     advantages = trainer.compute_advantages(episodes, scores, kl)[0][:, :4].tolist()

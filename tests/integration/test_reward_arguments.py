@@ -106,7 +106,7 @@ def test_reasoning_between_special_tokens_is_kept_apart_from_the_answer(tmp_path
     tokenizer.chat_template = (files("trl") / f"chat_templates/{template}.jinja").read_text()
     model = tiny_model("llama", tokenizer, max_position_embeddings=1024)
     trainer = make_trainer(tmp_path, model, tokenizer=tokenizer, prompts=rows)
-    prompts = trainer._encoder.prompts(rows, "rows", [0], torch.arange(1), torch.zeros(1, 64))
+    prompts = trainer._source.encoder.prompts(rows, "rows", [0], torch.arange(1), torch.zeros(1, 64))
     episodes = Episodes.from_ids(prompts, [tokenizer(reply)["input_ids"]], [True], "cpu")
     ((message,),) = trainer.reward_manager.reward_kwargs(prompts, episodes)["completions"]
     assert message["content"] == "4" and "Maybe 3." in (message.get("thinking"), message.get("reasoning_content"))

@@ -1,5 +1,6 @@
 """Work saved by a release must open in every later one. The files in tests/saved are never changed or made again."""
 
+import copy
 import json
 import os
 import shutil
@@ -10,11 +11,12 @@ import torch
 from datasets import IterableDataset
 from peft import LoraConfig
 from safetensors.torch import load_file
+from transformers import TrainerCallback
 
 from hf_rlhf_ext import DPOConfig, GRPOConfig, GRPOTrainer, PPOConfig, cli, load_model
 from hf_rlhf_ext.scripting import RecipeArguments, read_report, warm_up
 from tests.tiny import byte_tokenizer
-from tests.tiny_ppo import assert_same_weights, logged, make_trainer, numbered, one_in_three, weights
+from tests.tiny_ppo import PROMPTS, assert_same_weights, logged, make_trainer, numbered, one_in_three, weights
 
 SAVED = Path(__file__).parents[1] / "saved" / "format_1"
 
@@ -29,13 +31,6 @@ def trainer_of_format_1(folder, kind, **settings):
 def trained_weights(trainer):
     trained = {name for name, parameter in trainer.model.named_parameters() if parameter.requires_grad}
     return {name: tensor for name, tensor in weights(trainer).items() if name in trained}
-
-
-@pytest.mark.parametrize("kind", ["whole", "lora"])
-def test_a_checkpoint_of_format_1_resumes_to_the_weights_that_its_release_reached(tmp_path, kind):
-    trainer = trainer_of_format_1(tmp_path, kind)
-    trainer.train(str(SAVED / kind / "checkpoint-5"))
-    assert_same_weights(trained_weights(trainer), load_file(SAVED / kind / "final.safetensors"), atol=1e-5)
 
 
 def test_a_model_of_format_1_comes_back_with_its_critic(tmp_path):
@@ -55,13 +50,6 @@ def trainer_of_format_2(folder, kind, **settings):
     return make_trainer(folder, load_model(SAVED / "base"), **fixed | KINDS_OF_FORMAT_2[kind] | settings)
 
 
-@pytest.mark.parametrize("kind", KINDS_OF_FORMAT_2)
-def test_a_checkpoint_of_format_2_resumes_to_the_weights_that_were_then_reached(tmp_path, kind):
-    trainer, saved = trainer_of_format_2(tmp_path, kind), SAVED.with_name("format_2") / kind
-    trainer.train(str(saved / "checkpoint-5"))
-    assert_same_weights(trained_weights(trainer), load_file(saved / "final.safetensors"), atol=1e-5)
-
-
 def trainer_of_format_3(folder, **settings):
     """A shuffled stream, refilled groups, a reach, and the reference's log-probs in an unfinished rollout."""
     fixed = {"max_steps": 12, "num_generations": 2, "per_device_train_batch_size": 4, "generation_batch_size": 8}
@@ -71,25 +59,84 @@ def trainer_of_format_3(folder, **settings):
     return GRPOTrainer(load_model(SAVED / "base"), one_in_three, config, stream, None, byte_tokenizer())
 
 
-def test_a_checkpoint_of_format_3_resumes_to_the_weights_that_were_then_reached(tmp_path):
-    trainer, saved = trainer_of_format_3(tmp_path), SAVED.with_name("format_3") / "stream"
-    trainer.train(str(saved / "checkpoint-5"))
-    assert_same_weights(trained_weights(trainer), load_file(saved / "final.safetensors"), atol=1e-5)
+RUNS = {
+    "format_1/whole": lambda folder, **settings: trainer_of_format_1(folder, "whole", **settings),
+    "format_1/lora": lambda folder, **settings: trainer_of_format_1(folder, "lora", **settings),
+    "format_2/groups": lambda folder, **settings: trainer_of_format_2(folder, "groups", **settings),
+    "format_2/value_model": lambda folder, **settings: trainer_of_format_2(folder, "value_model", **settings),
+    "format_3/stream": trainer_of_format_3,
+}
 
 
-def test_an_earlier_run_keeps_a_rollout_that_is_less_than_its_minibatch_and_its_cut_of_long_chats(tmp_path):
-    def run(folder, **settings):
-        rows = [{"prompt": [{"role": "system", "content": "Be kind."}, {"role": "user", "content": "so " * 9}]}]
-        sizes = {"per_device_train_batch_size": 40, "max_prompt_length": 12, "max_steps": 3, "prompts": rows}
-        return make_trainer(folder, save_strategy="steps", save_steps=1, **sizes | settings)
+class Opened(TrainerCallback):
+    """Notes what a resumed run holds before its first step."""
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hf_rlhf_ext.rl.trainer.began_before_format_3", lambda marker: True)
-        (first := run(tmp_path / "first", num_rollouts=32)).train()
-    marker = tmp_path / "first/checkpoint-1/checkpoint.json"
-    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"began_in_format": 2}))
-    (second := run(tmp_path / "second", num_rollouts=None)).train(str(marker.parent))
-    assert_same_weights(weights(second), weights(first))
+    def __init__(self, trainer):
+        self.trainer = trainer
+
+    def on_train_begin(self, args, state, control, **_):
+        trainer = self.trainer
+        self.step = state.global_step
+        self.weights = trained_weights(trainer)
+        self.optimizer = copy.deepcopy(trainer.optimizer.state_dict()["state"])
+        self.advantages = trainer.rollout.advantages
+        trainer.critic.save(Path(args.output_dir), is_checkpoint=True)
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_checkpoint_opens_with_its_weights_optimiser_critic_rollout_and_step_and_goes_on(tmp_path, caplog, run):
+    trainer, checkpoint = RUNS[run](tmp_path), SAVED.parent / run / "checkpoint-5"
+    trainer.add_callback(opened := Opened(trainer))
+    trainer.train(str(checkpoint))
+
+    saved = load_file(next(checkpoint.glob("*model.safetensors" if "value" not in run else "adapter_model.*")))
+    policys = {name.replace(".default", ""): x for name, x in opened.weights.items() if "value_head" not in name}
+    assert policys and all(torch.equal(weight, saved[name]) for name, weight in policys.items())
+    assert_same_weights(opened.optimizer, torch.load(checkpoint / "optimizer.pt")["state"])
+    critic_files = [path.name for path in checkpoint.glob("value_*.safetensors")]
+    assert len(critic_files) == (trainer.args.advantage_estimator == "gae")
+    for name in critic_files:
+        assert_same_weights(load_file(tmp_path / name), load_file(checkpoint / name))
+    assert torch.equal(opened.advantages, load_file(checkpoint / "rollout_0.safetensors")["advantages"])
+    assert (opened.step, trainer.state.global_step) == (5, 12)
+    assert all(not torch.equal(weight, opened.weights[name]) for name, weight in trained_weights(trainer).items())
+    assert caplog.text.count("today's rules") == ("format_3" not in run)
+
+
+@pytest.mark.parametrize("run", ["format_1/whole", "format_1/lora", "format_2/value_model", "format_3/stream"])
+def test_a_run_that_no_new_rule_touches_resumes_to_the_weights_that_its_release_reached(tmp_path, run):
+    """The run with groups is not among them: its minibatches now hold whole groups."""
+    trainer = RUNS[run](tmp_path)
+    trainer.train(str(SAVED.parent / run / "checkpoint-5"))
+    assert_same_weights(trained_weights(trainer), load_file(SAVED.parent / run / "final.safetensors"), atol=1e-5)
+
+
+def as_if_saved_in_format_2(checkpoint, **fixed):
+    marker = json.loads((checkpoint / "checkpoint.json").read_text())
+    del marker["fixed"]["the number of prompts"]
+    marker |= {"format_version": 2, "began_in_format": 2, "fixed": marker["fixed"] | fixed}
+    (checkpoint / "checkpoint.json").write_text(json.dumps(marker))
+    return str(checkpoint)
+
+
+def test_an_earlier_rollout_that_is_less_than_a_minibatch_is_finished_and_the_next_is_a_whole_one(tmp_path):
+    saving = {"save_strategy": "steps", "save_steps": 1, "max_steps": 1}
+    make_trainer(tmp_path / "first", num_rollouts=32, per_device_train_batch_size=32, **saving).train()
+    checkpoint = as_if_saved_in_format_2(tmp_path / "first/checkpoint-1", **{"the minibatch size": 40})
+
+    trainer, sizes = make_trainer(tmp_path / "second", num_rollouts=None, per_device_train_batch_size=40), []
+    trainer.policy_loss = lambda logprobs, batch: sizes.append((trainer.state.global_step, len(batch))) or -logprobs
+    trainer.args.max_steps = 3
+    trainer.train(checkpoint)
+    assert dict(sizes) == {1: 32, 2: 40}
+
+
+def test_an_earlier_run_whose_prompts_were_cut_in_another_way_resumes_on_as_many_prompts(tmp_path):
+    make_trainer(tmp_path / "first", save_strategy="steps", save_steps=1, max_steps=1).train()
+    checkpoint = as_if_saved_in_format_2(tmp_path / "first/checkpoint-1", train_dataset="5 prompts with hash 0123")
+    assert make_trainer(tmp_path / "second", max_steps=2).train(checkpoint).global_step == 2
+    with pytest.raises(ValueError, match="the number of prompts was 5 and is 4"):
+        make_trainer(tmp_path / "third", prompts=PROMPTS[:4]).train(checkpoint)
 
 
 @pytest.mark.parametrize("name, kind", [("ppo", PPOConfig), ("dpo", DPOConfig)])
@@ -98,14 +145,15 @@ def test_a_releases_pickled_settings_still_load(name, kind):
     assert type(args) is kind and args.learning_rate == 0.25
 
 
-def test_a_run_that_began_in_format_1_goes_on_clipping_the_head_together_with_the_policy(tmp_path):
-    def resumed(marker):
-        folder = shutil.copytree(SAVED / "whole/checkpoint-5", tmp_path / str(len(marker)) / "checkpoint-5")
-        (path := folder / "checkpoint.json").write_text(json.dumps(json.loads(path.read_text()) | marker))
+def test_a_run_that_began_in_format_1_goes_on_with_its_value_head_clipped_apart(tmp_path):
+    def gradient_norm(began_in_format):
+        folder = shutil.copytree(SAVED / "whole/checkpoint-5", tmp_path / str(began_in_format) / "checkpoint-5")
+        marker = json.loads((folder / "checkpoint.json").read_text()) | {"began_in_format": began_in_format}
+        (folder / "checkpoint.json").write_text(json.dumps(marker))
         (trainer := trainer_of_format_1(folder.parent, "whole", max_grad_norm=0.01, max_steps=6)).train(True)
         return logged(trainer, "grad_norm")[-1]
 
-    assert resumed({}) > resumed({"began_in_format": 2}) + 1e-3
+    assert gradient_norm(1) == gradient_norm(3)
 
 
 def sample_into(folder, *more):

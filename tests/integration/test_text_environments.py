@@ -112,7 +112,8 @@ def test_an_episode_is_the_templates_own_rendering_and_an_observation_stays_text
 
 
 def test_each_steps_reward_lands_on_the_last_token_of_its_turn(tmp_path):
-    _, episodes, rewards, _ = trainer_of(tmp_path, max_completion_length=64)._next_rollout().origin
+    source = trainer_of(tmp_path, max_completion_length=64)._next_rollout().source
+    episodes, rewards = source.episodes, source.rewards
     last = episodes.loss_mask & ~torch.nn.functional.pad(episodes.loss_mask[:, 1:], (0, 1))
     assert rewards.reward_mask[0].equal(last) and rewards.scores.any()
     for row, game in enumerate(episodes.columns["environments"]):
@@ -125,7 +126,7 @@ def test_a_model_learns_from_it_with_no_dataset_and_no_reward_function(tmp_path,
     trainer = trainer_of(tmp_path, advantage_estimator=estimator, reward_reach=[reach], learning_rate=3e-2, **settings)
     trainer.train()
     earned = logged(trainer, "rewards/Letters_turns/mean")
-    assert earned[0] < 0.6 and max(earned) > 1.5 and trainer.rollout.origin[2].reach[0][0] == reach
+    assert earned[0] < 0.6 and max(earned) > 1.5 and trainer.rollout.source.rewards.reach[0][0] == reach
 
 
 @pytest.mark.parametrize("kind", [Letters, Awaited])
@@ -163,7 +164,7 @@ def test_training_has_new_tasks_and_evaluation_its_own_with_no_more_environments
         assert texts == [text for text in texts[::4] for _ in range(4)]
         return texts[::4]
 
-    trained = [task for _ in range(2) for task in tasks(trainer._next_rollout().origin[1].columns["prompts"])]
+    trained = [task for _ in range(2) for task in tasks(trainer._next_rollout().source.episodes.columns["prompts"])]
     first, second = (tasks([each.prompt for each in trainer.sample(rows).episodes]) for _ in range(2))
     assert first == second and len({*trained, *first}) == 9 and kind.made == 8
 
@@ -301,7 +302,7 @@ def test_each_command_takes_one_with_no_dataset(tmp_path, capsys, command, name)
 @pytest.mark.parametrize("estimator", ["gae", "grpo"])
 def test_the_frozen_blocks_output_is_kept_from_the_last_turn_of_each_episode(tmp_path, estimator):
     trainer = trainer_of(tmp_path, num_layers_unfrozen=1, advantage_estimator=estimator, max_completion_length=20)
-    episodes = trainer._next_rollout().origin[1]
+    episodes = trainer._next_rollout().source.episodes
     assert len(set(episodes.metrics["completions/mean_turns"])) > 1
     for ids, mask, kept in zip(episodes.input_ids, episodes.attention_mask, episodes.frozen_hidden_states, strict=True):
         read = mask.nonzero()[:-1, 0]
@@ -317,7 +318,7 @@ def test_a_turn_reads_only_what_is_new_and_gives_the_log_probs_of_a_plain_pass(t
     trainer._next_rollout()  # which checks the fast paths
     trainer.policy.checks.checked_tokens = 10**6
     with trainer.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(ids[0].shape[1])):
-        episodes = trainer.sampler.sample(trainer._report.rollout.origin[0])
+        episodes = trainer.sampler.sample(trainer._report.rollout.source.prompts)
     assert trainer.policy.fast_paths.packed_prompts and max(episodes.metrics["completions/mean_turns"]) == 3
     assert (sum(count > 200 for count in read) == 1) == (room == 64)
     for row, trained in enumerate(episodes.loss_mask):

@@ -5,7 +5,8 @@ import torch
 
 from hf_rlhf_ext import GRPOConfig, PPOConfig
 from hf_rlhf_ext.generation.stopping import Stopping
-from hf_rlhf_ext.generation.vllm import episodes_of, importance_correction, importance_weights
+from hf_rlhf_ext.generation.vllm import episodes_of
+from hf_rlhf_ext.rl.importance import importance_correction, importance_weights
 from tests.tiny import byte_tokenizer
 from tests.tiny_ppo import make_trainer, prompts_of
 
@@ -38,14 +39,14 @@ def sampled(logprobs):
 
 @pytest.mark.parametrize("kind", [PPOConfig, GRPOConfig])
 def test_a_small_gap_on_each_of_many_tokens_leaves_their_weights_near_one_by_default(kind):
-    assert importance_correction(episodes := sampled([-0.99] * 2000), kind(), False).min() > 0.98
+    assert importance_correction(episodes := sampled([-0.99] * 2000), kind()).min() > 0.98
     assert not any(episodes.metrics["sampling/weightless_ratio"])
     with pytest.raises(ValueError, match="100% of the tokens have a weight below"):
-        importance_correction(episodes, kind(vllm_importance_sampling_mode="sequence_mask"), False)
+        importance_correction(episodes, kind(vllm_importance_sampling_mode="sequence_mask"))
 
 
 @pytest.mark.parametrize("mode", ["token_truncate", "sequence_mask"])
 def test_a_token_with_no_log_prob_has_the_ratio_one_and_is_counted(mode):
     episodes = sampled([-1.0, math.nan, None, -1.0])
-    assert importance_correction(episodes, PPOConfig(vllm_importance_sampling_mode=mode), False).eq(1).all()
+    assert importance_correction(episodes, PPOConfig(vllm_importance_sampling_mode=mode)).eq(1).all()
     assert episodes.metrics["sampling/missing_logp_ratio"] == [False, True, True, False]

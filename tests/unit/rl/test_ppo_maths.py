@@ -8,8 +8,9 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from hf_rlhf_ext.generation.tokens import sample_tokens
 from hf_rlhf_ext.models.critic import value_loss
-from hf_rlhf_ext.rl.advantages import RunningStd, adapted_kl_coef, center_by_order, generalized_advantages
+from hf_rlhf_ext.rl.advantages import generalized_advantages
 from hf_rlhf_ext.rl.losses import clipped_loss, is_clipped
+from hf_rlhf_ext.rl.shaping import RunningStd, adapted_kl_coef, center_by_order
 from hf_rlhf_ext.statistics import explained_variance, whiten
 
 
@@ -20,14 +21,13 @@ def test_advantages_are_the_discounted_sums_of_td_errors(seed):
     lengths = torch.randint(1, 8, (5,))
     mask = torch.arange(7) < lengths[:, None]
     rewards, values = (torch.randn(5, 7).where(mask, torch.inf) for _ in range(2))
-    stops = torch.rand(5, 7) < (0.3 if seed % 2 else 0)
 
-    advantages, returns = generalized_advantages(rewards, values, mask, gamma, lam, stops if seed % 2 else None)
+    advantages, returns = generalized_advantages(rewards, values, mask, gamma, lam)
 
     for row, length in enumerate(lengths.tolist()):
         r, v = rewards[row].tolist(), values[row].tolist()
         for t in range(length):
-            end = next(u for u in range(t, length) if u == length - 1 or stops[row, u])
+            end = length - 1
             errors = [r[u] + (gamma * v[u + 1] if u < end else 0) - v[u] for u in range(t, end + 1)]
             expected = sum((gamma * lam) ** k * error for k, error in enumerate(errors))
             assert advantages[row, t].item() == pytest.approx(expected, abs=1e-5)
