@@ -5,25 +5,19 @@ from pathlib import Path
 import torch
 from accelerate import PartialState
 from peft import PeftModel, get_peft_model_state_dict, load_peft_weights
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoModelForTokenClassification
 from transformers.utils import find_adapter_config_file
 
-from ..models.loading import Task, load_config, load_model, load_with_its_head, task_of, unsharded_loading
+from ..models.loading import load_config, load_model, load_with_its_head, task_of, unsharded_loading
+from ..models.model_classes import TASKS, Task, register_classifier
+from ..models.saved_adapters import abridged
 from ..records import Model
-
-_AUTO_CLASSES = {
-    "causal_lm": AutoModelForCausalLM,
-    "sequence_classification": AutoModelForSequenceClassification,
-    "token_classification": AutoModelForTokenClassification,
-}
-_WEIGHTS_NAMED = 3
 
 
 def load_frozen(name: str | Path, task: Task, dtype: torch.dtype | str = "auto") -> Model:
     """Load a reward model, classifier, step model, span model or teacher, and refuse it if any weight is missing.
 
-    transformers and peft fill a missing weight with random numbers. That suits a head that is about to be trained, but
-    a frozen model would then score at random.
+    `load_model` refuses most missing weights, but makes a new head where the files have none. That suits a model that
+    is about to be trained. A frozen model with a new head would score at random.
 
     Args:
         name: A Hub id or a folder, of a whole model or an adapter.
@@ -36,28 +30,28 @@ def load_frozen(name: str | Path, task: Task, dtype: torch.dtype | str = "auto")
     name = str(name)
     with unsharded_loading():
         if find_adapter_config_file(name) is None:
-            saved_task = task_of((load_config(name).architectures or [""])[0])
-            auto_class = _AUTO_CLASSES[saved_task or task]
-            model, report = auto_class.from_pretrained(name, dtype=dtype, output_loading_info=True)
-            missing = sorted(report["missing_keys"])
-            unused = sorted(report["unexpected_keys"])
+            model = _load_whole(name, task, dtype)
         else:
             model = load_model(name, dtype=dtype) if task == "causal_lm" else load_with_its_head(name)
-            missing, unused = _compare_adapter(model, name)
-
-    if missing:
-        message = f"{name} lacks weights that {type(model).__name__} needs: {_abridge(missing)}. "
-        if unused:
-            message += f"Its files hold others that were not used: {_abridge(unused)}. "
-        raise ValueError(
-            f"{message}The missing weights would be random, and so would the scores. Train the model for this task, "
-            "save its weights under those names, or load it with its own class and pass the loaded model."
-        )
+            _check_adapter(model, name)
     return model.requires_grad_(False).eval()
 
 
-def _compare_adapter(model: PeftModel, name: str) -> tuple[list[str], list[str]]:
-    """The weights that neither the adapter nor its base supplied, and the adapter's weights that were not used."""
+def _load_whole(name: str, task: Task, dtype: torch.dtype | str) -> Model:
+    config = load_config(name)
+    saved_task = task_of((config.architectures or [""])[0])
+    if saved_task is not None or task == "causal_lm":  # no head is new, so `load_model` checks every weight
+        return load_model(name, task=saved_task or task, dtype=dtype)
+
+    # The config names another class, such as a language model or custom code. The files may still hold the head.
+    register_classifier(config, task)
+    model, report = TASKS[task].auto_class.from_pretrained(name, dtype=dtype, output_loading_info=True)
+    _refuse_if_missing(model, name, sorted(report["missing_keys"]), sorted(report["unexpected_keys"]))
+    return model
+
+
+def _check_adapter(model: PeftModel, name: str) -> None:
+    """Refuse an adapter if any weight, such as an encoder's pooler, came neither from it nor from its base."""
     needed = set(get_peft_model_state_dict(model, save_embedding_layers=False))
     saved = set(load_peft_weights(name, device="cpu"))
 
@@ -68,12 +62,16 @@ def _compare_adapter(model: PeftModel, name: str) -> tuple[list[str], list[str]]
         is_from_adapter = f".{model.active_adapter}" in key or ".original_module." in key
         if not is_from_adapter and not getattr(weight, "_is_hf_initialized", False):
             base_missing.append(key)
-    return sorted(needed - saved) + base_missing, sorted(saved - needed)
+    _refuse_if_missing(model, name, sorted(needed - saved) + base_missing, sorted(saved - needed))
 
 
-def _abridge(keys: list[str]) -> str:
-    named = ", ".join(keys[:_WEIGHTS_NAMED])
-    return named if len(keys) <= _WEIGHTS_NAMED else f"{named} and {len(keys) - _WEIGHTS_NAMED} more"
+def _refuse_if_missing(model: Model, name: str, missing: list[str], unused: list[str]) -> None:
+    if missing:
+        raise ValueError(
+            f"{name} lacks weights that {type(model).__name__} needs: {abridged(missing)}. They would be random, and "
+            f"so would its scores. Weights in its files that were not used: {abridged(unused)}. Train the model for "
+            "this task, or load it with its own class and pass the loaded model."
+        )
 
 
 def move_to_accelerator(model: Model) -> None:

@@ -1,14 +1,25 @@
 """The frozen models that give scores: each has all of its weights, and reads all of a completion or gives None."""
 
+import subprocess
+import sys
+
 import pytest
 from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoModelForTokenClassification
 
-from hf_rlhf_ext.models.loading import peft_task_of, record_settings, save_beside_adapter, with_adapter
+from hf_rlhf_ext.models.loading import (
+    load_model,
+    peft_task_of,
+    record_settings,
+    save_beside_adapter,
+    tokenizer_of,
+    with_adapter,
+)
 from hf_rlhf_ext.rewards import Dense, Sentiment, SentimentArc, SpanModel, StepModel, Teacher
 from hf_rlhf_ext.rewards.reward_model import RewardModel
 from tests.tiny import byte_tokenizer, tiny_model
+from tests.whole_models import WHOLE_MODELS, save_model
 
 SEQUENCE, TOKEN = AutoModelForSequenceClassification, AutoModelForTokenClassification
 SCORERS = {
@@ -67,6 +78,16 @@ def test_an_adapter_is_refused_if_it_or_its_base_lacks_a_weight(tmp_path, scorer
         SCORERS[scorer][0](str(tmp_path))
 
 
+def test_a_head_is_checked_also_where_the_config_names_a_class_of_its_own(tmp_path):
+    save(tmp_path, "reward model")
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace("LlamaForSequenceClassification", "LlamaRewardModel"))
+    RewardModel(tmp_path)
+    rename(tmp_path / "model.safetensors", "score", "value_head")
+    with pytest.raises(ValueError, match=r"lacks weights.*score\.weight.*not used: value_head\.weight"):
+        RewardModel(tmp_path)
+
+
 def test_a_language_model_is_no_classifier(tmp_path):
     save(tmp_path, "teacher")
     with pytest.raises(ValueError, match=r"lacks weights.*score\.weight"):
@@ -106,3 +127,16 @@ def test_a_teacher_gives_none_past_its_context_and_its_vocabulary():
     found = Teacher(model, temperature=1.0)(prompt_ids=[[1, 2]] * 3, completion_ids=completions, logprobs=logprobs)
     expected = model(model.transformer.wte.weight.new_tensor([[1, 2, *[5] * 6]]).long()).logits[0, 1:].log_softmax(-1)
     assert found == [None, pytest.approx(expected[:, 5].tolist(), abs=1e-5), None]
+
+
+@pytest.mark.slow
+def test_a_new_process_loads_scorers_of_families_for_which_transformers_has_no_classifier(tmp_path):
+    code = ["from hf_rlhf_ext.rewards import Dense, StepModel"]
+    for family in WHOLE_MODELS:
+        save_model(tmp_path / family, family)
+        for reward, task, labels in (("Dense", "sequence_classification", 1), ("StepModel", "token_classification", 2)):
+            folder = tmp_path / f"{family}_{task}"
+            load_model(tmp_path / family, task=task, num_labels=labels).save_pretrained(folder)
+            tokenizer_of(tmp_path / family).save_pretrained(folder)
+            code.append(f"assert {reward}({str(folder)!r})(prompts=['Q'], completions=['a'])[0]")
+    subprocess.run([sys.executable, "-c", "\n".join(code)], check=True)
