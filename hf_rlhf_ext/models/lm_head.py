@@ -1,5 +1,10 @@
-"""The LM head in chunks: the logits of a whole batch never exist at once, and are never computed twice."""
+"""The LM head in chunks: the logits of a whole batch never exist at once, and are never computed twice.
 
+The tokens are cut into *chunks*, and on a CPU the vocabulary is also cut into *blocks*. A chunk's gradient is worked
+out by hand while its logits are at hand, so nothing of the vocabulary's size is kept for the backward pass.
+"""
+
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -53,7 +58,7 @@ def find_logit_transform(config: PreTrainedConfig, output: Tensor, logits: Tenso
 def logits_of(hidden: Tensor, head: Head, temperature: float, weight: Tensor | None = None) -> Tensor:
     """Float32 logits (tokens, vocabulary) of `hidden` (tokens, hidden), after temperature."""
     weight = working_weight(head.weight) if weight is None else weight
-    blocks = [logits for _, logits in _logit_blocks(hidden, head._replace(weight=weight), temperature)]
+    blocks = [block.values for block in _logit_blocks(hidden, head._replace(weight=weight), temperature)]
     return blocks[0] if len(blocks) == 1 else torch.cat(blocks, 1)
 
 
@@ -63,7 +68,7 @@ def token_logprobs(hidden: Tensor, head: Head, targets: Tensor, temperature: flo
         logprobs = hidden.new_empty(len(targets), dtype=torch.float32)
         head = head._replace(weight=working_weight(head.weight))
         for rows in _chunks(hidden, head.weight):
-            logprobs[rows] = _softmax(_logit_blocks(hidden[rows], head, temperature), targets[rows])[0]
+            logprobs[rows] = _softmax(_logit_blocks(hidden[rows], head, temperature), targets[rows]).logprobs
         return logprobs
 
 
@@ -89,12 +94,33 @@ def summed_sequence_loss(
     """
     logprobs = token_logprobs(hidden, head, targets, temperature)
     with torch.enable_grad():
-        total = loss(leaf := logprobs.clone().requires_grad_(), slice(None)).sum()
+        leaf = logprobs.clone().requires_grad_()
+        total = loss(leaf, slice(None)).sum()
         (slope,) = torch.autograd.grad(total, leaf, retain_graph=True)
-    linear, _ = summed_token_loss(
-        hidden, head, targets, temperature, lambda new, part: slope[part] * (new - logprobs[part]), entropy_coef
-    )
+
+    def linear_loss(new: Tensor, part: slice) -> Tensor:
+        return slope[part] * (new - logprobs[part])  # its value is 0, so only its gradient is added
+
+    linear, _ = summed_token_loss(hidden, head, targets, temperature, linear_loss, entropy_coef)
     return total + linear, logprobs
+
+
+class _Block(NamedTuple):
+    """A chunk's numbers for one slice of the vocabulary."""
+
+    vocabulary: slice
+    values: Tensor
+    """(tokens, slice). They start as logits, and are changed in place from there."""
+    cap_slope: Tensor | None = None
+    """The derivative of the soft cap at each logit, if the head has a cap and a gradient is needed."""
+
+
+class _Gradients(NamedTuple):
+    """Float32 sums over the chunks. One that autograd does not need is None."""
+
+    hidden: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
 
 
 class _SummedTokenLoss(torch.autograd.Function):
@@ -102,7 +128,7 @@ class _SummedTokenLoss(torch.autograd.Function):
     def forward(
         ctx: Any,
         hidden: Tensor,
-        parameter: Tensor,
+        weight: Tensor,
         bias: Tensor | None,
         head: Head,
         targets: Tensor,
@@ -110,46 +136,36 @@ class _SummedTokenLoss(torch.autograd.Function):
         loss: TokenLoss,
         entropy_coef: float,
     ) -> tuple[Tensor, Tensor]:
-        d_hidden, d_weight, d_bias = (
-            torch.zeros_like(tensor, dtype=torch.float32) if needed and tensor is not None else None
-            for tensor, needed in zip((hidden, parameter, bias), ctx.needs_input_grad, strict=False)
-        )
+        """`weight` and `bias` are the parameters that get the gradients. `head` has the copies that are multiplied."""
+
+        def zeros_if_needed(position: int, tensor: Tensor | None) -> Tensor | None:
+            if tensor is None or not ctx.needs_input_grad[position]:
+                return None
+            return torch.zeros_like(tensor, dtype=torch.float32)
+
+        gradients = _Gradients(zeros_if_needed(0, hidden), zeros_if_needed(1, weight), zeros_if_needed(2, bias))
         logprobs = hidden.new_empty(len(targets), dtype=torch.float32)
-        total, weight = logprobs.new_zeros(()), head.weight
+        total = logprobs.new_zeros(())
         with torch.autocast(hidden.device.type, enabled=False):
-            for rows in _chunks(hidden, weight):
-                kept: list[tuple[slice, Tensor]] = []
-                cap_slopes: list[Tensor] = []
-                blocks = _logit_blocks(hidden[rows], head, temperature, cap_slopes)
-                logprobs[rows], scales = _softmax(blocks, targets[rows], kept)
+            for rows in _chunks(hidden, head.weight):
+                blocks = _logit_blocks(hidden[rows], head, temperature, with_cap_slopes=True)
+                softmax = _softmax(blocks, targets[rows], keep_blocks=True)
+                logprobs[rows] = softmax.logprobs
+
+                # slope = d loss / d logprob, for each token. Autograd finds it from the small loss function alone.
                 with torch.enable_grad():
-                    leaf = logprobs[rows].clone().requires_grad_()
+                    leaf = softmax.logprobs.clone().requires_grad_()
                     chunk_loss = loss(leaf, rows).sum()
                     (slope,) = torch.autograd.grad(chunk_loss, leaf)
                 total += chunk_loss.detach()
 
-                # d logprob / d logits is (onehot - probs) / temperature. Each block becomes probs - onehot; the other
-                # factors are applied to the small matrices, where they cost less and cannot underflow in 16 bits.
-                factor = -slope[:, None] / (temperature / head.scale)
-                onehot = torch.ones_like(factor)
-                if entropy_coef:  # its gradient is no multiple of that, so the slope has to go into the blocks
-                    total -= entropy_coef * _mix_in_entropy(kept, scales, -slope[:, None], entropy_coef).sum()
-                    onehot, factor = -slope[:, None], onehot / (temperature / head.scale)
-                    scales = torch.ones_like(scales)
-                scaled_hidden = (factor * hidden[rows]).to(weight.dtype)
-                for (vocab_slice, block), scale in zip(kept, scales, strict=True):
-                    column, is_here = _find(targets[rows], vocab_slice)
-                    block = block.mul_(scale).scatter_add_(1, column, -onehot * is_here)
-                    block = (block.mul_(cap_slopes.pop(0)) if head.cap else block).to(weight.dtype)
-                    if d_hidden is not None:
-                        _add_product(d_hidden[rows], block, weight[vocab_slice])
-                    if d_weight is not None:
-                        _add_product(d_weight[vocab_slice], block.T, scaled_hidden)
-                    if d_bias is not None:
-                        _add_product(d_bias[vocab_slice, None], block.T, factor.to(weight.dtype))
-                if d_hidden is not None:
-                    d_hidden[rows] *= factor
-        ctx.gradients = d_hidden, d_weight, d_bias
+                entropy = _add_chunk_gradients(
+                    gradients, rows, hidden[rows], head, targets[rows], temperature, softmax, slope, entropy_coef
+                )
+                if entropy is not None:
+                    total -= entropy_coef * entropy.sum()
+                del softmax  # frees this chunk's logits before the next chunk's are made
+        ctx.gradients = gradients
         ctx.mark_non_differentiable(logprobs)
         return total, logprobs
 
@@ -157,14 +173,65 @@ class _SummedTokenLoss(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients = ctx.gradients
         del ctx.gradients  # they are scaled in place, so a second backward pass must fail
-        return *(None if g is None else g.mul_(upstream[0]) for g in gradients), None, None, None, None, None
+        scaled = (None if gradient is None else gradient.mul_(upstream[0]) for gradient in gradients)
+        return *scaled, None, None, None, None, None
 
 
-def _mix_in_entropy(kept: list[tuple[slice, Tensor]], scales: Tensor, factor: Tensor, entropy_coef: float) -> Tensor:
-    """Turns each block into `factor` × probs less `entropy_coef` × d entropy / d logits. Returns the entropy."""
-    probs = [block.mul_(scale) for (_, block), scale in zip(kept, scales, strict=True)]
+def _add_chunk_gradients(
+    gradients: _Gradients,
+    rows: slice,
+    hidden: Tensor,
+    head: Head,
+    targets: Tensor,
+    temperature: float,
+    softmax: "_Softmax",
+    slope: Tensor,
+    entropy_coef: float,
+) -> Tensor | None:
+    """Add one chunk's part to `gradients`. Uses up `softmax`. Returns the tokens' entropy if there is a bonus for it.
+
+    With z the head's output, d logprob / d z = (onehot - probs) × scale / temperature. So
+
+        d loss / d z = (probs - onehot) × factor,    where factor = -slope × scale / temperature.
+
+    Each block becomes probs - onehot. The factor is applied to the small matrices instead, where it costs less and
+    cannot underflow in 16 bits.
+    """
+    dtype = head.weight.dtype
+    factor = -slope[:, None] / (temperature / head.scale)
+    onehot = torch.ones_like(factor)
+    scales = softmax.scales
+    entropy = None
+    if entropy_coef:  # the bonus's gradient is no multiple of probs - onehot, so the slope must go into the blocks
+        entropy = _mix_in_entropy(softmax, -slope[:, None], entropy_coef)
+        factor = onehot / (temperature / head.scale)
+        onehot = -slope[:, None]
+        scales = torch.ones_like(scales)
+
+    scaled_hidden = (factor * hidden).to(dtype)
+    for block, scale in zip(softmax.blocks, scales, strict=True):
+        column, is_here = _find(targets, block.vocabulary)
+        d_logits = block.values.mul_(scale).scatter_add_(1, column, -onehot * is_here)
+        if block.cap_slope is not None:
+            d_logits.mul_(block.cap_slope)
+        d_logits = d_logits.to(dtype)
+        # z = hidden @ Wᵀ + b, so d hidden = dz @ W, dW = dzᵀ @ hidden, and db is dz summed over the tokens.
+        if gradients.hidden is not None:
+            _add_product(gradients.hidden[rows], d_logits, head.weight[block.vocabulary])
+        if gradients.weight is not None:
+            _add_product(gradients.weight[block.vocabulary], d_logits.T, scaled_hidden)
+        if gradients.bias is not None:
+            _add_product(gradients.bias[block.vocabulary, None], d_logits.T, factor.to(dtype))
+    if gradients.hidden is not None:
+        gradients.hidden[rows] *= factor
+    return entropy
+
+
+def _mix_in_entropy(softmax: "_Softmax", factor: Tensor, entropy_coef: float) -> Tensor:
+    """Turn each block into `factor` × probs - `entropy_coef` × d entropy / d logits. Returns the entropy."""
+    probs = [block.values.mul_(scale) for block, scale in zip(softmax.blocks, softmax.scales, strict=True)]
     entropy = torch.stack([torch.special.entr(block).sum(1, keepdim=True) for block in probs]).sum(0)
-    for block in probs:  # d entropy / d logits is -probs × (log probs + entropy)
+    for block in probs:  # d entropy / d logits = -probs × (log probs + entropy)
         block.mul_(block.log().add_(entropy).mul_(entropy_coef).add_(factor))
     return entropy
 
@@ -192,6 +259,7 @@ def logits_in_a_chunk(device: torch.device) -> int:
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` with a float32 result."""
     # GPT-2's logits lie near -100, where bfloat16 has steps of 0.5: rounding them would swamp PPO's ratio.
     return left @ right if right.dtype == torch.float32 else torch.mm(left, right, out_dtype=torch.float32)
 
@@ -203,48 +271,60 @@ def _add_product(into: Tensor, left: Tensor, right: Tensor) -> None:
         into += _product(left, right)
 
 
-def _logit_blocks(
-    hidden: Tensor, head: Head, temperature: float, cap_slopes: list[Tensor] | None = None
-) -> Iterator[tuple[slice, Tensor]]:
-    """Slices of the vocabulary, each with its logits (tokens, slice). `cap_slopes` gains the cap's derivative."""
-    weight, bias = head.weight, head.bias
-    cap, temperature = head.cap and head.cap / temperature, temperature / head.scale
+def _logit_blocks(hidden: Tensor, head: Head, temperature: float, *, with_cap_slopes: bool = False) -> Iterator[_Block]:
+    """The float32 logits of `hidden`, after temperature, one slice of the vocabulary at a time."""
+    # cap × tanh(scale × z / cap) / temperature = cap' × tanh((z / divisor) / cap'), with these two:
+    cap = None if not head.cap else head.cap / temperature
+    divisor = temperature / head.scale
     # On a CPU, dividing the small matrix is exact enough, and a product is faster with the weight on the left.
-    columns = (hidden.float() / temperature).T if hidden.is_cpu else None
-    size = _CPU_BLOCK if hidden.is_cpu else len(weight)
-    for start in range(0, len(weight), size):
-        vocab_slice = slice(start, min(start + size, len(weight)))
+    columns = (hidden.float() / divisor).T if hidden.is_cpu else None
+    size = _CPU_BLOCK if hidden.is_cpu else len(head.weight)
+    for start in range(0, len(head.weight), size):
+        vocabulary = slice(start, min(start + size, len(head.weight)))
         with torch.autocast(hidden.device.type, enabled=False):
             if columns is None:
-                logits = _product(hidden.to(weight.dtype), weight.T).div_(temperature)
+                logits = _product(hidden.to(head.weight.dtype), head.weight.T).div_(divisor)
             else:
-                logits = product(weight[vocab_slice], columns).T
-        if bias is not None:
-            logits.add_(bias.detach()[vocab_slice], alpha=1 / temperature)
+                logits = product(head.weight[vocabulary], columns).T
+        if head.bias is not None:
+            logits.add_(head.bias.detach()[vocabulary], alpha=1 / divisor)
+        cap_slope = None
         if cap:
             logits.div_(cap).tanh_()
-            if cap_slopes is not None:
-                cap_slopes.append(1 - logits.square())
+            if with_cap_slopes:
+                cap_slope = 1 - logits.square()  # tanh' = 1 - tanh²
             logits.mul_(cap)
-        yield vocab_slice, logits
+        yield _Block(vocabulary, logits, cap_slope)
 
 
-def _softmax(
-    blocks: Iterator[tuple[slice, Tensor]], targets: Tensor, kept: list[tuple[slice, Tensor]] | None = None
-) -> tuple[Tensor, Tensor]:
-    """The targets' log-probs, and scales (blocks, tokens, 1) that turn the blocks put in `kept` into probabilities."""
-    peaks, masses, chosen = [], [], torch.zeros_like(targets[:, None], dtype=torch.float32)
-    for vocab_slice, logits in blocks:
-        column, is_here = _find(targets, vocab_slice)
-        chosen = logits.gather(1, column).where(is_here, chosen)
-        peaks.append(logits.amax(1, keepdim=True))
-        masses.append(_exp_(logits.sub_(peaks[-1])).sum(1, keepdim=True))
-        if kept is not None:
-            kept.append((vocab_slice, logits))
+class _Softmax(NamedTuple):
+    logprobs: Tensor
+    """(tokens): of the targets."""
+    blocks: list[_Block]
+    """Each holds exp(logits - the block's largest logit). Empty unless they were asked for."""
+    scales: Tensor
+    """(blocks, tokens, 1): a block's values times its scale are probabilities."""
+
+
+def _softmax(blocks: Iterator[_Block], targets: Tensor, *, keep_blocks: bool = False) -> _Softmax:
+    """A softmax over all blocks, which sees each block once (Milakov and Gimelshein, 2018)."""
+    kept = []
+    peaks = []
+    masses = []
+    target_logits = torch.zeros_like(targets[:, None], dtype=torch.float32)
+    for block in blocks:
+        column, is_here = _find(targets, block.vocabulary)
+        target_logits = block.values.gather(1, column).where(is_here, target_logits)
+        # Each block is exponentiated against its own largest logit, in place.
+        peaks.append(block.values.amax(1, keepdim=True))
+        masses.append(_exp_(block.values.sub_(peaks[-1])).sum(1, keepdim=True))
+        if keep_blocks:
+            kept.append(block)
+    # Bring all blocks to the largest logit of all: sum of exp(z - peak) = sum of exp(block's peak - peak) × its mass.
     peak = torch.stack(peaks).amax(0)
     scales = _exp_(torch.stack(peaks) - peak)
     mass = (scales * torch.stack(masses)).sum(0)
-    return (chosen - peak - mass.log())[:, 0], scales / mass
+    return _Softmax((target_logits - peak - mass.log())[:, 0], kept, scales / mass)
 
 
 def _exp_(exponents: Tensor) -> Tensor:
@@ -252,15 +332,15 @@ def _exp_(exponents: Tensor) -> Tensor:
     return exponents.clamp_(min=-30).exp_()
 
 
-def _find(targets: Tensor, vocab_slice: slice) -> tuple[Tensor, Tensor]:
+def _find(targets: Tensor, vocabulary: slice) -> tuple[Tensor, Tensor]:
     """Each target's column (tokens, 1) in a block of the vocabulary, and whether it is in that block at all."""
-    column = targets[:, None] - vocab_slice.start
-    inside = column.clamp(0, vocab_slice.stop - vocab_slice.start - 1)
+    column = targets[:, None] - vocabulary.start
+    inside = column.clamp(0, vocabulary.stop - vocabulary.start - 1)
     return inside, inside == column
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> Iterator[slice]:
     """Equal slices of the tokens: a small last one would still pay for reading the whole weight."""
     most = max(logits_in_a_chunk(hidden.device) // len(weight), 1)
-    count = -(-len(hidden) // most)
+    count = math.ceil(len(hidden) / most)
     return (slice(i * len(hidden) // count, (i + 1) * len(hidden) // count) for i in range(count))
