@@ -13,7 +13,9 @@ from transformers.pytorch_utils import Conv1D
 from ..records import Model
 from .layers import is_float32, replaced_forward, runs_blocks_again
 
-_USUAL_ROWS, _MOST_COPIED_BYTES = 32, 2**31
+_USUAL_ROWS = 32
+"""oneDNN lays a weight out for products with this many rows."""
+_MOST_COPIED_BYTES = 2**31
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
@@ -22,6 +24,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def add_product(into: Tensor, left: Tensor, right: Tensor) -> None:
+    """`into += left @ right`, with no gradient."""
     if _takes_onednn(left, right):
         into += _onednn(left, right)
     else:
@@ -44,35 +47,44 @@ def frozen_affine(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Ten
 
 
 def fits_a_copy(layers: Sequence[Any]) -> bool:
+    """Whether a second copy of the layers' weights is small enough to be worth its speed."""
     return sum(layer.weight.nbytes for layer in layers) <= _MOST_COPIED_BYTES
 
 
 @contextmanager
 def faster_linear_layers(model: Model, *, frozen: bool = False) -> Iterator[None]:
-    """The model's plain linear layers use oneDNN if it is the faster. `frozen` is for many passes with no gradient."""
-    is_faster = model.device.type == "cpu" and _onednn_is_faster() and not runs_blocks_again(model)
-    layers = list(_linear_layers(model)) if is_faster else []
-    copied = set(layers) - {model.get_output_embeddings()} if frozen else set()
-    copied = copied if fits_a_copy([*copied]) else set()
+    """Inside, the model's plain linear layers use oneDNN, on a CPU where that is faster.
+
+    `frozen` promises many passes with no gradient, so the weights are copied once into oneDNN's own layout.
+    """
+    layers = []
+    if model.device.type == "cpu" and _onednn_is_faster() and not runs_blocks_again(model):
+        layers = list(_linear_layers(model))
+    copied = set(layers) - {model.get_output_embeddings()}  # the LM head has its own chunked product
+    if not (frozen and fits_a_copy(list(copied))):
+        copied = set()
     with ExitStack() as stack:
         for layer in layers:
-            is_copied = layer in copied and _takes_onednn(layer.weight)
-            forward = frozen_affine(_matrix(layer), layer.bias) if is_copied else partial(_forward, layer)
-            stack.enter_context(replaced_forward(layer, forward))
+            if layer in copied and _takes_onednn(layer.weight):
+                stack.enter_context(replaced_forward(layer, frozen_affine(_matrix(layer), layer.bias)))
+            else:
+                stack.enter_context(replaced_forward(layer, partial(_forward, layer)))
         yield
 
 
 def _linear_layers(module: nn.Module) -> Iterator[Any]:
-    """Leaves out a layer whose `forward` is replaced already, and an adapted one's parts then, too."""
-    if "forward" in vars(module) and (type(module) in (nn.Linear, Conv1D) or hasattr(module, "base_layer")):
+    """The plain linear layers. One whose `forward` is replaced already is left out, with any adapter's parts in it."""
+    is_linear = type(module) in (nn.Linear, Conv1D)
+    if "forward" in vars(module) and (is_linear or hasattr(module, "base_layer")):
         return
-    if type(module) in (nn.Linear, Conv1D):
+    if is_linear:
         yield module
     for child in module.children():
         yield from _linear_layers(child)
 
 
 def _matrix(layer: nn.Linear | Conv1D) -> Tensor:
+    """The layer's weight as (inputs, outputs). GPT-2's `Conv1D` stores it so, and `Linear` stores the transpose."""
     return layer.weight if type(layer) is Conv1D else layer.weight.T
 
 
@@ -116,6 +128,8 @@ def _forward(layer: nn.Linear | Conv1D, inputs: Tensor) -> Tensor:
 
 
 class _Affine(torch.autograd.Function):
+    """y = x @ W + b through oneDNN, whose own operator has no backward pass."""
+
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
@@ -124,27 +138,34 @@ class _Affine(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, weight), d_weight = ctx.saved_tensors, None
-        if inputs is not None:  # in the weight's own order, which spares a copy
+        inputs, weight = ctx.saved_tensors
+        needs_inputs, needs_weight, needs_bias = ctx.needs_input_grad
+        # dx = dy @ Wᵀ, dW = xᵀ @ dy, and db is dy summed over the rows.
+        d_inputs = _onednn(upstream, weight.T) if needs_inputs else None
+        d_weight = None
+        if needs_weight:  # computed in the weight's own memory order, which spares a copy
             d_weight = _onednn(inputs.T, upstream) if weight.is_contiguous() else _onednn(upstream.T, inputs).T
-        d_inputs = _onednn(upstream, weight.T) if ctx.needs_input_grad[0] else None
-        return d_inputs, d_weight, upstream.sum(0) if ctx.needs_input_grad[2] else None
+        d_bias = upstream.sum(0) if needs_bias else None
+        return d_inputs, d_weight, d_bias
 
 
 @contextmanager
 def folded_adapter(model: nn.Module) -> Iterator[None]:
-    """For sampling: folded into copies of the weights, so that a layer is one product.
+    """For sampling: inside, each LoRA layer is one product, with a copy of W + scaling × B @ A.
 
-    peft's own merging writes into the weights, and unmerging does not give back the same bits. It is for float32
+    peft's own merging writes into the weights, and unmerging does not give back the same bits. Folding is for float32
     alone: in 16 bits the adapter's small changes would be rounded away.
     """
     layers = plain_lora_layers(model)
+    if layers and not (is_float32(model) and fits_a_copy(layers)):
+        layers = []
     with ExitStack() as stack:
-        for layer in layers if layers and is_float32(model) and fits_a_copy(layers) else ():
-            name, weight = layer.active_adapters[0], layer.weight.T if layer.fan_in_fan_out else layer.weight
-            folded = torch.addmm(
-                weight, layer.lora_B[name].weight, layer.lora_A[name].weight, alpha=layer.scaling[name]
-            )
+        for layer in layers:
+            adapter = layer.active_adapters[0]
+            weight = layer.weight.T if layer.fan_in_fan_out else layer.weight
+            up = layer.lora_B[adapter].weight
+            down = layer.lora_A[adapter].weight
+            folded = torch.addmm(weight, up, down, alpha=layer.scaling[adapter])
             stack.enter_context(replaced_forward(layer, frozen_affine(folded.T, layer.bias)))
         yield
 
@@ -160,12 +181,12 @@ def plain_lora_layers(model: nn.Module) -> list[Any]:
 
 
 def _is_plain(layer: Any) -> bool:
-    """One adapter that is in use, with no dropout at work, and no variant such as DoRA."""
-    name, *others = layer.active_adapters or [None]
-    return (
-        type(layer.base_layer) in (nn.Linear, Conv1D)
-        and name in layer.lora_A
-        and not (others or layer.merged or layer.disable_adapters or layer.lora_variant or layer.lora_bias[name])
-        and not (layer.lora_dropout[name].training and isinstance(layer.lora_dropout[name], nn.Dropout))
-        and not any({"forward", "_hf_hook"} & vars(each).keys() for each in (layer, layer.base_layer))
-    )
+    if len(layer.active_adapters) != 1 or layer.active_adapters[0] not in layer.lora_A:
+        return False
+    adapter = layer.active_adapters[0]
+    dropout = layer.lora_dropout[adapter]
+    has_dropout = dropout.training and isinstance(dropout, nn.Dropout)
+    is_variant = layer.lora_variant or layer.lora_bias[adapter]  # such as DoRA
+    is_inactive = layer.merged or layer.disable_adapters
+    is_hooked = any({"forward", "_hf_hook"} & vars(module).keys() for module in (layer, layer.base_layer))
+    return type(layer.base_layer) in (nn.Linear, Conv1D) and not (has_dropout or is_variant or is_inactive or is_hooked)
