@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import torch
 from accelerate.utils import broadcast
@@ -24,12 +24,21 @@ from .value_head import ValueHead
 FOLDER = "value_model"
 # One file and no folder: `Trainer` would load an adapter in a checkpoint's subfolder into the policy.
 _CHECKPOINT_FILE = "value_model.safetensors"
-_HEADS_ADAM = "value_head_optimizer.safetensors"
+HEAD_OPTIMIZER_FILE = "value_head_optimizer.safetensors"
 _FORMAT = 1
 
 
+class CriticSettings(Protocol):
+    """The fields of `PPOConfig` that a separate value head reads."""
+
+    device: torch.device
+    cliprange_value: float
+    critic_learning_rate: float
+    vf_coef: float
+
+
 class Critic:
-    """This one does nothing, as under GRPO and RLOO. All processes call `calibrate` and `update` together."""
+    """The base class does nothing, as under GRPO and RLOO. All processes call `calibrate` and `update` together."""
 
     def add_values(self, episodes: Episodes) -> Episodes:
         """`episodes` with their values, unless the policy's own pass gave them."""
@@ -45,7 +54,7 @@ class Critic:
     def update(self, batches: Sequence[Rollout], tokens: Tensor, rate: float, all_reduce: AllReduce) -> Tensor | None:
         """Learn from a minibatch, unless the policy's update does that, and give the value loss summed over tokens.
 
-        `tokens` counts those of all processes, and `rate` is the share of the full learning rate to use.
+        `tokens` counts those of all processes, and `rate` is the fraction of the full learning rate to use.
         """
         return None
 
@@ -59,7 +68,9 @@ class HeadCritic(Critic):
     """A value head on the policy. The policy's forward pass gives the values, and its optimiser trains the head."""
 
     def __init__(self, policy: Policy, head: ValueHead, cliprange: float) -> None:
-        self.policy, self.head, self.cliprange = policy, head, cliprange
+        self.policy = policy
+        self.head = head
+        self.cliprange = cliprange
 
     def loss(self, output: Prediction, batch: Rollout) -> Tensor:
         mask = batch.loss_mask
@@ -77,20 +88,33 @@ class HeadCritic(Critic):
         self.head.load(folder)
 
 
-class OwnAdam:
-    """AdamW with a clip of its own, for weights that no engine wraps. Each of `groups` has one of `rates`."""
+class CriticOptimizer:
+    """AdamW with its own gradient clip, for a critic's weights that no engine wraps.
+
+    Args:
+        groups: The weights by name, in groups that share a learning rate.
+        rates: The full learning rate of each group.
+    """
 
     def __init__(self, groups: Sequence[dict[str, Tensor]], rates: Sequence[float], args: TrainingArguments) -> None:
-        self.weights, self.rates, self.args = {k: x for group in groups for k, x in group.items()}, rates, args
-        for weight in self.weights.values():
+        self.weights = {name: weight for group in groups for name, weight in group.items()}
+        self.rates = rates
+        self.args = args
+        for weight in self.weights.values():  # all processes start from the first one's
             broadcast(weight.data)
-        settings: dict[str, Any] = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-        self.optimizer = torch.optim.AdamW([{"params": [*x.values()]} for x in groups], weight_decay=0.0, **settings)
+        self.optimizer = torch.optim.AdamW(
+            [{"params": list(group.values())} for group in groups],
+            betas=(args.adam_beta1, args.adam_beta2),
+            eps=args.adam_epsilon,
+            weight_decay=0.0,
+        )
 
     def step(self, rate: float, all_reduce: AllReduce) -> None:
+        """Add up the gradients of all processes, clip them, and step at that fraction of the full learning rates."""
         for weight in self.weights.values():  # an expert may have had no token on this process
             weight.grad = all_reduce(torch.zeros_like(weight) if weight.grad is None else weight.grad)
-        if not torch.nn.utils.clip_grad_norm_(self.weights.values(), self.args.max_grad_norm or torch.inf).isfinite():
+        norm = torch.nn.utils.clip_grad_norm_(self.weights.values(), self.args.max_grad_norm or torch.inf)
+        if not norm.isfinite():
             raise FloatingPointError("The critic's gradient is NaN or infinite. Lower its learning rates.")
         for group, full_rate in zip(self.optimizer.param_groups, self.rates, strict=True):
             group["lr"] = rate * full_rate
@@ -98,50 +122,63 @@ class OwnAdam:
         self.optimizer.zero_grad()
 
     def save(self, path: Path, tensors: dict[str, Tensor]) -> None:
-        """Its state, beside those `tensors`."""
-        for name, weight in () if self.args.save_only_model else self.weights.items():
-            tensors |= {f"{name}/{key}": value for key, value in self.optimizer.state.get(weight, {}).items()}
-        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-        save_file(tensors, path, metadata={"format_version": str(_FORMAT)})
+        """Write `tensors` and Adam's state into one file. The state's keys are "weight's name/Adam's key"."""
+        tensors = dict(tensors)
+        if not self.args.save_only_model:
+            for name, weight in self.weights.items():
+                tensors |= {f"{name}/{key}": value for key, value in self.optimizer.state.get(weight, {}).items()}
+        save_optimizer_file(path, tensors)
 
     @torch.no_grad()
     def load(self, path: Path, tensors: dict[str, Tensor]) -> None:
+        """Read what `save` wrote: into `tensors`, and into Adam's state."""
+        indices = {name: index for index, name in enumerate(self.weights)}
+        state: dict[int, dict[str, Tensor]] = {}
         with safe_open(path, "pt") as file:
             check_version(int(file.metadata()["format_version"]), _FORMAT, path)
             for name, tensor in tensors.items():
                 tensor.copy_(file.get_tensor(name))
-            indices = {name: index for index, name in enumerate(self.weights)}
-            adam: dict[int, dict[str, Tensor]] = {}
-            for name, key in (entry.split("/") for entry in file.offset_keys() if "/" in entry):
-                adam.setdefault(indices[name], {})[key] = file.get_tensor(f"{name}/{key}").clone()
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": adam})
+            for entry in file.offset_keys():
+                name, _, key = entry.partition("/")
+                if key:
+                    state.setdefault(indices[name], {})[key] = file.get_tensor(entry).clone()
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+
+
+def save_optimizer_file(path: Path, tensors: dict[str, Tensor]) -> None:
+    on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    save_file(on_host, path, metadata={"format_version": str(_FORMAT)})
 
 
 class SeparateHead(HeadCritic):
     """A detached head that is taken out of the model: DeepSpeed would clip its gradient together with the policy's."""
 
-    def __init__(self, policy: Policy, head: ValueHead, args: Any) -> None:
+    def __init__(self, policy: Policy, head: ValueHead, args: CriticSettings) -> None:
         super().__init__(policy, head.to(args.device), args.cliprange_value)
         del causal_lm(policy.model).value_head
-        self.args, self.adam = args, OwnAdam([dict(head.named_parameters())], [args.critic_learning_rate], args)
+        self.args = args
+        self.adam = CriticOptimizer([dict(head.named_parameters())], [args.critic_learning_rate], args)
 
     def loss(self, output: Prediction, batch: Rollout) -> Tensor:
-        (loss := super().loss(output, batch)).backward()
+        """The head's backward pass runs here, so the engine's never reaches it."""
+        loss = super().loss(output, batch)
+        loss.backward()
         return loss.detach()
 
     def update(self, batches: Sequence[Rollout], tokens: Tensor, rate: float, all_reduce: AllReduce) -> None:
-        for gradient in (weight.grad for weight in self.head.parameters() if weight.grad is not None):
-            gradient *= self.args.vf_coef / tokens
+        for weight in self.head.parameters():
+            if weight.grad is not None:  # it is of the summed loss so far
+                weight.grad *= self.args.vf_coef / tokens
         self.adam.step(rate, all_reduce)
 
     def save(self, folder: Path, *, is_checkpoint: bool) -> None:
         self.head.save(folder)
         if is_checkpoint:
-            self.adam.save(folder / _HEADS_ADAM, {})
+            self.adam.save(folder / HEAD_OPTIMIZER_FILE, {})
 
     def load(self, folder: Path) -> None:
         self.head.load(folder)
-        self.adam.load(folder / _HEADS_ADAM, {})
+        self.adam.load(folder / HEAD_OPTIMIZER_FILE, {})
 
 
 class ValueModel(Critic):
@@ -154,16 +191,23 @@ class ValueModel(Critic):
     def __init__(
         self, model: Model, args: TrainingArguments, max_new_tokens: int, head_learning_rate: float, cliprange: float
     ) -> None:
-        self.model, self.args, self.max_new_tokens, self.cliprange = model.eval(), args, max_new_tokens, cliprange
+        self.model = model.eval()
+        self.args = args
+        self.max_new_tokens = max_new_tokens
+        self.cliprange = cliprange
         whole = causal_lm(model)
-        self.body, self.takes_positions = whole.base_model, takes_positions(whole.base_model)
+        self.body = whole.base_model
+        self.takes_positions = takes_positions(self.body)
+        self.score = None
+        """A reward model's own output layer, which stays frozen."""
         outputs = [module for name, module in whole.named_children() if name in ("score", "classifier")]
-        self.score = outputs[0].requires_grad_(False) if outputs and whole.config.num_labels == 1 else None
+        if outputs and whole.config.num_labels == 1:
+            self.score = outputs[0].requires_grad_(False)
         self.head = ValueHead(self._check_causal()).to(args.device)
 
-        body = {name: weight for name, weight in self.body.named_parameters("body") if weight.requires_grad}
-        groups = [body, dict(self.head.named_parameters("head"))]
-        self.adam = OwnAdam(groups, [args.learning_rate, head_learning_rate], args)
+        trained = {name: weight for name, weight in self.body.named_parameters("body") if weight.requires_grad}
+        groups = [trained, dict(self.head.named_parameters("head"))]
+        self.adam = CriticOptimizer(groups, [args.learning_rate, head_learning_rate], args)
 
     @torch.no_grad()
     def add_values(self, episodes: Episodes) -> Episodes:
@@ -180,17 +224,18 @@ class ValueModel(Critic):
     def update(self, batches: Sequence[Rollout], tokens: Tensor, rate: float, all_reduce: AllReduce) -> Tensor:
         losses = []
         for batch in batches:
-            old, returns = batch.values[batch.loss_mask], batch.returns[batch.loss_mask]
+            old_values = batch.values[batch.loss_mask]
+            returns = batch.returns[batch.loss_mask]
             with dropout_restored(self.model):
                 switch_dropout_off(self.model)
-                loss = value_loss(self._values(batch), old, returns, self.cliprange).sum()
+                loss = value_loss(self._values(batch), old_values, returns, self.cliprange).sum()
                 (loss / tokens).backward()
             losses.append(loss.detach())
         self.adam.step(rate, all_reduce)
         return torch.stack(losses).sum()
 
     def save(self, folder: Path, *, is_checkpoint: bool) -> None:
-        """A checkpoint gets what has been trained, with Adam's state. Otherwise, a folder to give as `value_model`."""
+        """A checkpoint gets the trained weights with Adam's state. A final save gets a folder for `value_model=`."""
         if not is_checkpoint:
             self.model.save_pretrained(folder / FOLDER)
             if self.model is not causal_lm(self.model):
@@ -205,10 +250,11 @@ class ValueModel(Critic):
 
     @torch.no_grad()
     def _check_causal(self) -> int:
-        """Returns the size of a hidden state."""
+        """Refuse a model in which a token's state depends on later tokens. Returns the size of a hidden state."""
         ids = torch.tensor([[1, 2, 3, 4], [1, 2, 3, 5]], device=self.args.device)
         one, other = (self._hidden(row, torch.ones_like(row))[0, :3].float() for row in ids.split(1))
-        if (one - other).norm() > (1e-5 if is_float32(self.model) and not self.args.bf16 else 0.02) * one.norm():
+        tolerance = 1e-5 if is_float32(self.model) and not self.args.bf16 else 0.02
+        if (one - other).norm() > tolerance * one.norm():
             raise ValueError(
                 f"value_model is a {type(causal_lm(self.model)).__name__}, in which a token sees those after it. A "
                 "critic must not see what comes next: use a causal language model, or a reward model made from one."
@@ -228,6 +274,7 @@ class ValueModel(Critic):
             return values + self.score(hidden.to(self.score.weight.dtype))[:, 0].float()
 
     def _before_targets(self, episodes: Episodes) -> Tensor:
+        """The hidden state at the position before each of `episodes.targets`."""
         return self._hidden(*episodes.model_inputs())[:, -episodes.loss_mask.shape[1] :][episodes.loss_mask]
 
     def _hidden(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
@@ -238,6 +285,6 @@ class ValueModel(Critic):
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, cliprange: float) -> Tensor:
-    """Half the squared error for each token, with no gain from moving over `cliprange` from `old_values`."""
+    """PPO's clipped value loss: max((v - return)², (clip(v, old ± cliprange) - return)²) / 2, for each token."""
     clipped = values.clamp(old_values - cliprange, old_values + cliprange)
     return 0.5 * torch.maximum((values - returns).square(), (clipped - returns).square())

@@ -19,11 +19,11 @@ _FORMAT = 1
 
 
 class ValueHead(nn.Module):
-    """Starts at 0, reads standardised features, and knows how far along the completion is.
+    """value = w₁·x + b₁ + cos(π × progress) × (w₂·x + b₂), where x is the standardised hidden state. It starts at 0.
 
-    A language model's hidden state has a few huge, nearly constant coordinates. Left in, they take up all of each
-    update, and the critic learns little but the mean. And with dense rewards the same words can be worth much at the
-    start and little, or the opposite, at the end. So a second read-out is added at first and subtracted at last.
+    A language model's hidden state has a few huge, nearly constant coordinates. Unless it is standardised, those take
+    up all of each update, and the critic learns little but the mean. The second term is there because, with dense
+    rewards, the same words can be worth much at the start of a completion and little, or the opposite, at its end.
     """
 
     center: Tensor
@@ -37,7 +37,7 @@ class ValueHead(nn.Module):
         self.register_buffer("scale", torch.ones(size, dtype=torch.float32))
 
     def forward(self, hidden: Tensor, progress: Tensor) -> Tensor:
-        """Values (tokens) of `hidden` (tokens, size). `progress` is the share of the most new tokens already used."""
+        """Values (tokens) of `hidden` (tokens, size). `progress` is the token's position over the length limit."""
         with torch.autocast(hidden.device.type, enabled=False):
             features = (hidden.float() - self.center) / self.scale
             steady, fading = nn.functional.linear(features, self.weight.float(), self.bias.float()).unbind(-1)
@@ -86,8 +86,10 @@ def attach_value_head(model: Model) -> ValueHead:
 
 @contextmanager
 def without_value_head(model: Model) -> Iterator[None]:
-    """For code that walks the model's weights, and would not know the head's."""
-    if (head := getattr(lm := causal_lm(model), "value_head", None)) is not None:
+    """Inside, the model has no value head. This is for code that walks its weights, and would not know the head's."""
+    lm = causal_lm(model)
+    head = getattr(lm, "value_head", None)
+    if head is not None:
         lm.value_head = None
     try:
         yield
