@@ -1,10 +1,15 @@
-"""The records that pass through an iteration of RL: prompts, the episodes sampled for them, and a rollout."""
+"""The records that pass through an iteration of RL.
+
+    Prompts --sampler--> Episodes --reward functions--> Rewards --advantages--> Rollout --minibatches--> the loss
+
+In shapes, P is the longest prompt in tokens, and T is the most tokens that a completion may have.
+"""
 
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, chain
+from itertools import chain
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -23,7 +28,7 @@ METRICS = (
     *("episodes", "episodes_per_second"),
     *("loss", "grad_norm", "learning_rate", "epoch", "step"),
 )
-"""All that the trainer logs of its own."""
+"""The names that the trainer itself logs. A reward's `log_metric` must not take one of them."""
 
 CANCELLED_SCORE = 2.0**-80
 """Stands in `Rewards.scores` for a sum of 0, where spans cancel each other on their last token.
@@ -33,43 +38,55 @@ Such spans still give credit to the tokens that they do not share. A true 0 coul
 """
 
 
+_WITH_PROMPT_COLUMNS = ("input_ids", "attention_mask", "frozen_hidden_states")
+
+
 @dataclass
 class Prompts:
-    """What this process is to sample: an entry for each completion, so a prompt is repeated for its group."""
+    """What this process is to sample. There is an entry for each completion, so a prompt is repeated for its group."""
 
     indices: list[int]
-    """Of the rows in the dataset."""
+    """Each row's index in the dataset."""
     rows: list[Row]
     ids: list[list[int]]
+    """Each prompt's token ids."""
     group: Tensor
-    """(batch): the same number, on every process, for the completions of one prompt."""
+    """(batch): a number that the completions of one prompt share, on every process."""
     uniforms: Tensor
-    """(batch, most new tokens): the random numbers from which tokens are drawn."""
+    """(batch, T): the random numbers from which tokens are drawn."""
     greedy: bool = False
     """Take the likeliest token each time."""
     max_new_tokens: list[int] = field(default_factory=list)
-    """For each row. By default, as many as it has `uniforms`."""
+    """Each row's limit. By default, T."""
     seed: tuple[int, ...] = ()
-    """With a row's group, it decides the task that an environment sets."""
+    """Together with a row's group, it decides the task that an environment sets."""
     read: Any = None
-    """In an episode of several turns, where a sampler may keep what it has read."""
+    """In an episode of several turns, a `generation.cache.ReadPrompts` in which the decoder keeps what it has read."""
 
     def __post_init__(self) -> None:
-        self.max_new_tokens = self.max_new_tokens or [self.uniforms.shape[1]] * len(self.ids)
+        if not self.max_new_tokens:
+            self.max_new_tokens = [self.uniforms.shape[1]] * len(self.ids)
 
     def select(self, rows: Sequence[int]) -> "Prompts":
-        lists: list[Any] = [[each[row] for row in rows] for each in (self.indices, self.rows, self.ids)]
-        return Prompts(lists[0], lists[1], lists[2], self.group[list(rows)], self.uniforms[list(rows)], seed=self.seed)
+        return Prompts(
+            indices=[self.indices[row] for row in rows],
+            rows=[self.rows[row] for row in rows],
+            ids=[self.ids[row] for row in rows],
+            group=self.group[list(rows)],
+            uniforms=self.uniforms[list(rows)],
+            seed=self.seed,
+        )
 
     def task_seeds(self) -> list[int]:
+        """A seed for each row's environment. The rows of a group get the same seed, and so the same task."""
         return [random.Random(f"{self.seed} {group}").getrandbits(31) for group in self.group.tolist()]
 
 
 @dataclass
 class Episodes:
-    """Prompts padded on the left to P tokens, then completions padded on the right to T.
+    """Sampled completions. Each row is a prompt padded on the left to P, then a completion padded on the right to T.
 
-    A dataclass and not a dict, because under DeepSpeed `Trainer` casts the floats in a dict to 16 bits.
+    This is a dataclass and not a dict, because under DeepSpeed `Trainer` casts the floats in a dict to 16 bits.
     """
 
     input_ids: Tensor
@@ -77,24 +94,25 @@ class Episodes:
     attention_mask: Tensor
     """(batch, P + T)"""
     group: Tensor
-    """(batch)"""
+    """(batch): a number that the completions of one prompt share."""
     finished: Tensor
-    """(batch), false where the completion was cut off at the limit."""
+    """(batch), false where the completion was truncated at its limit."""
     loss_mask: Tensor
-    """(batch, T), true on the tokens that are trained. Those that follow are (batch, T) too, and 0 elsewhere."""
+    """(batch, T), true on the tokens that are trained. A tool's output is not among them."""
     logprobs: Tensor
+    """(batch, T), as it was when the token was sampled, and 0 outside `loss_mask`. So are the next two."""
     values: Tensor
     entropy: Tensor
     has_logprobs: bool = field(default=True, kw_only=True)
-    """False until the policy has filled in those three, if the sampler did not."""
+    """False if the sampler recorded no `logprobs`, `values` and `entropy`, until the policy has filled them in."""
     frozen_hidden_states: Tensor | None = field(default=None, kw_only=True)
     """(batch, P + T - 1, hidden): the frozen blocks' output, where the policy keeps it."""
     sampler_logprobs: Tensor | None = field(default=None, kw_only=True)
-    """(batch, T): the sampler's own, where they may differ from the policy's."""
+    """(batch, T): the log-probs of a sampler whose distribution may differ from the policy's, such as vLLM."""
     columns: dict[str, list[Any]] = field(default_factory=dict, kw_only=True)
-    """Arguments for the rewards, from a sampler whose episodes may have several turns."""
+    """More arguments for the reward functions, from a sampler whose episodes may have several turns."""
     metrics: dict[str, list[float]] = field(default_factory=dict, kw_only=True)
-    """The sampler's own, as values to average."""
+    """The sampler's metrics, each as a list of values to average."""
 
     @classmethod
     def from_ids(
@@ -105,28 +123,49 @@ class Episodes:
         device: torch.device,
         sampled: Sequence[Sequence[bool]] = (),
     ) -> "Episodes":
-        """`sampled` is false on an environment's tokens, if there are any."""
-        (count, length), width = prompts.uniforms.shape, max(map(len, prompts.ids))
-        input_ids, mask = torch.zeros(2, count, width + length, dtype=torch.long)
+        """Episodes with no log-probs yet.
+
+        Args:
+            completions: The token ids of each prompt's completion, its EOS included. None is longer than T.
+            finished: False for each completion that was truncated.
+            sampled: For each completion, false on the tokens that an environment wrote. By default there are none.
+        """
+        count, length = prompts.uniforms.shape
+        prompt_width = max(map(len, prompts.ids))
+        input_ids = torch.zeros(count, prompt_width + length, dtype=torch.long)
+        attention_mask = torch.zeros_like(input_ids)
         for row, (prompt, completion) in enumerate(zip(prompts.ids, completions, strict=True)):
-            columns = slice(width - len(prompt), width + len(completion))
-            input_ids[row, columns], mask[row, columns] = torch.tensor([*prompt, *completion]), 1
-        loss_mask = mask[:, width:].bool()
+            columns = slice(prompt_width - len(prompt), prompt_width + len(completion))
+            input_ids[row, columns] = torch.tensor([*prompt, *completion])
+            attention_mask[row, columns] = 1
+        loss_mask = attention_mask[:, prompt_width:].bool()
         for row, flags in enumerate(sampled):
             loss_mask[row, : len(flags)] = torch.tensor(flags)
-        tensors = input_ids, mask, prompts.group, torch.tensor(finished), loss_mask
-        unknown = (torch.zeros(count, length) for _ in range(3))
-        return Episodes(*(tensor.to(device) for tensor in (*tensors, *unknown)), has_logprobs=False)
+        return Episodes(
+            input_ids=input_ids.to(device),
+            attention_mask=attention_mask.to(device),
+            group=prompts.group.to(device),
+            finished=torch.tensor(finished, device=device),
+            loss_mask=loss_mask.to(device),
+            logprobs=torch.zeros(count, length, device=device),
+            values=torch.zeros(count, length, device=device),
+            entropy=torch.zeros(count, length, device=device),
+            has_logprobs=False,
+        )
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        """Their rows, one after the other."""
-        width, fields = max(part.input_ids.shape[1] for part in parts), dict[str, Any]()
+        """The rows of all `parts`, one part after another. A tensor that some part lacks is left out."""
+        width = max(part.input_ids.shape[1] for part in parts)
+        fields: dict[str, Any] = {}
         for name in set.intersection(*(set(part.tensors()) for part in parts)):
-            is_padded = name in ("input_ids", "attention_mask", "frozen_hidden_states")
-            own = ((getattr(part, name), (width - part.input_ids.shape[1]) * is_padded) for part in parts)
-            fields[name] = torch.cat([pad(x, (0, 0) * (x.ndim - 2) + (gap, 0)) for x, gap in own])
-        fields |= {name: _joined([getattr(part, name) for part in parts]) for name in ("columns", "metrics")}
+            tensors = [part.tensors()[name] for part in parts]
+            if name in _WITH_PROMPT_COLUMNS:  # each part has its own P
+                gaps = [width - part.input_ids.shape[1] for part in parts]
+                tensors = list(map(_pad_left, tensors, gaps))
+            fields[name] = torch.cat(tensors)
+        fields["columns"] = _joined_lists([part.columns for part in parts])
+        fields["metrics"] = _joined_lists([part.metrics for part in parts])
         return cls(**fields, has_logprobs=parts[0].has_logprobs)
 
     def __len__(self) -> int:
@@ -152,45 +191,62 @@ class Episodes:
         return torch.zeros_like(self.logprobs).masked_scatter(self.loss_mask, flat)
 
     def by_token(self, values: Tensor, source: str) -> Tensor:
-        """Refuses what a user's `source` returned unless it is (batch, T): another shape might broadcast in silence."""
-        if (shape := tuple(getattr(values, "shape", ()))) != (expected := tuple(self.loss_mask.shape)):
+        """Refuse what a user's method `source` returned unless it is (batch, T). Another shape could broadcast."""
+        shape = tuple(getattr(values, "shape", ()))
+        expected = tuple(self.loss_mask.shape)
+        if shape != expected:
             raise ValueError(f"{source} gave the shape {shape}; expected a number for each token, {expected}.")
         return values
 
     def lists(self, tensor: Tensor) -> list[list[Any]]:
-        """The completions' part of `tensor` (batch, T or P + T), without the padding."""
+        """The completions' part of `tensor` (batch, T or P + T), as lists without the padding."""
         rows = tensor[:, -self.loss_mask.shape[1] :].tolist()
         return [row[:length] for row, length in zip(rows, self.completion_mask.sum(1).tolist(), strict=True)]
 
     def ids(self) -> list[list[int]]:
+        """Each completion's token ids."""
         return self.lists(self.input_ids)
 
     def tensors(self) -> dict[str, Any]:
+        """The fields that hold a tensor, by name."""
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def select(self, rows: Tensor | slice) -> Self:
         """Those rows, without the columns that are padding in all of them."""
-        used = self.attention_mask[rows].any(0).nonzero()[:, 0].tolist()
-        start, stop = used[0], used[-1] + 1
-        whole, completion = slice(start, stop), slice(stop - self.input_ids.shape[1] + self.loss_mask.shape[1])
-        columns = {"input_ids": whole, "attention_mask": whole, "frozen_hidden_states": slice(start, stop - 1)}
-        parts = {
-            name: tensor[rows] if tensor.ndim == 1 else tensor[rows, columns.get(name, completion)]
-            for name, tensor in self.tensors().items()
-        }
-        return replace(self, **parts)
+        used_columns = self.attention_mask[rows].any(0).nonzero()[:, 0].tolist()
+        start = used_columns[0]
+        stop = used_columns[-1] + 1
+        prompt_width = self.input_ids.shape[1] - self.loss_mask.shape[1]
+        selected = {}
+        for name, tensor in self.tensors().items():
+            if tensor.ndim == 1:
+                selected[name] = tensor[rows]
+            elif name == "frozen_hidden_states":  # the last token is never read
+                selected[name] = tensor[rows, start : stop - 1]
+            elif name in _WITH_PROMPT_COLUMNS:
+                selected[name] = tensor[rows, start:stop]
+            else:
+                selected[name] = tensor[rows, : stop - prompt_width]
+        return replace(self, **selected)
 
     def batches(self, size: int) -> Iterator[Self]:
         return (self.select(slice(start, start + size)) for start in range(0, len(self), size))
 
     def model_inputs(self) -> tuple[Tensor, Tensor]:
-        """Ids and attention mask for a forward pass whose last T positions predict the completion."""
+        """The ids and the attention mask for a forward pass, whose last T positions predict the completion."""
         return self.input_ids[:, :-1].contiguous(), self.attention_mask[:, :-1].contiguous()
 
     def logit_positions(self) -> tuple[Tensor, Tensor]:
-        """For each of the `targets`: the position in the flattened `model_inputs` that predicts it, and its column."""
+        """For each of the `targets`: the index in the flattened `model_inputs` that predicts it, and its column."""
         rows, columns = self.loss_mask.nonzero(as_tuple=True)
-        return (rows + 1) * (self.input_ids.shape[1] - 1) - self.loss_mask.shape[1] + columns, columns
+        row_length = self.input_ids.shape[1] - 1
+        first_prediction = row_length - self.loss_mask.shape[1]  # the position of each prompt's last token
+        return rows * row_length + first_prediction + columns, columns
+
+
+def _pad_left(tensor: Tensor, columns: int) -> Tensor:
+    """Pad the second axis of `tensor`, which has two axes or three."""
+    return pad(tensor, (columns, 0) if tensor.ndim == 2 else (0, 0, columns, 0))
 
 
 @dataclass
@@ -198,8 +254,9 @@ class Rewards:
     """What a run's reward functions gave a batch of episodes."""
 
     names: list[str]
+    """Of the functions. `missing_eos_penalty`, if it is set, is the last."""
     scores: Tensor
-    """(functions, batch, T), each function's times its weight."""
+    """(functions, batch, T): each function's scores times its weight, on the tokens that they are assigned to."""
     reward_mask: Tensor
     """(functions, batch, T), true where a function put a score, be it 0."""
     applies: Tensor
@@ -207,7 +264,7 @@ class Rewards:
     weights: list[float]
     """Each function's weight."""
     reach: list[list[Reach]]
-    """By function and row."""
+    """The reach of each function, for each row."""
     by_function: list[dict[str, float | None]]
     """For each completion, each function's unweighted total."""
     spans: list[dict[str, list[Span]]]
@@ -221,15 +278,33 @@ class Rewards:
 
     @classmethod
     def joined(cls, parts: Sequence["Rewards"]) -> "Rewards":
-        """Their rows, one after the other."""
-        names = ("scores", "reward_mask", "applies")
-        fields: dict[str, Any] = {name: torch.cat([getattr(part, name) for part in parts], 1) for name in names}
-        fields |= {name: [row for part in parts for row in getattr(part, name)] for name in ("by_function", "spans")}
-        fields |= {name: _joined([getattr(part, name) for part in parts]) for name in ("logged", "extra")}
-        starts = zip(parts, accumulate((len(part.spans) for part in parts), initial=0), strict=False)
-        covered = {(i, start + row, last): x for part, start in starts for (i, row, last), x in part.covered.items()}
-        reach = [list(chain(*rows)) for rows in zip(*(part.reach for part in parts), strict=True)]
-        return cls(parts[0].names, weights=parts[0].weights, reach=reach, covered=covered, **fields)
+        """The rows of all `parts`, one part after another."""
+        covered: dict[tuple[int, int, int], list[tuple[int, float]]] = {}
+        first_row = 0
+        for part in parts:
+            covered |= {(function, first_row + row, last): x for (function, row, last), x in part.covered.items()}
+            first_row += len(part.spans)
+        return cls(
+            names=parts[0].names,
+            scores=torch.cat([part.scores for part in parts], 1),
+            reward_mask=torch.cat([part.reward_mask for part in parts], 1),
+            applies=torch.cat([part.applies for part in parts], 1),
+            weights=parts[0].weights,
+            reach=[list(chain(*rows)) for rows in zip(*(part.reach for part in parts), strict=True)],
+            by_function=[row for part in parts for row in part.by_function],
+            spans=[row for part in parts for row in part.spans],
+            covered=covered,
+            logged=_joined_lists([part.logged for part in parts]),
+            extra=_joined_lists([part.extra for part in parts]),
+        )
+
+    def to(self, device: torch.device) -> "Rewards":
+        return replace(
+            self,
+            scores=self.scores.to(device),
+            reward_mask=self.reward_mask.to(device),
+            applies=self.applies.to(device),
+        )
 
     @property
     def scored(self) -> Tensor:
@@ -249,7 +324,10 @@ class Rewards:
     def as_rows(self) -> list[Row]:
         """For each completion its `reward`, each function's own in `rewards`, and their `spans`."""
         rows = zip(self.totals.tolist(), self.scored.tolist(), self.by_function, self.spans, strict=True)
-        return [{"reward": total if ok else None, "rewards": own, "spans": spans} for total, ok, own, spans in rows]
+        return [
+            {"reward": total if is_scored else None, "rewards": by_function, "spans": spans}
+            for total, is_scored, by_function, spans in rows
+        ]
 
 
 def cancel_out(scores: Sequence[float]) -> bool:
@@ -257,7 +335,7 @@ def cancel_out(scores: Sequence[float]) -> bool:
     return any(scores) and abs(sum(scores)) <= 1e-9 * max(map(abs, scores))
 
 
-def _joined(parts: Sequence[dict[str, list[Any]]]) -> dict[str, list[Any]]:
+def _joined_lists(parts: Sequence[dict[str, list[Any]]]) -> dict[str, list[Any]]:
     return {name: [x for part in parts for x in part.get(name, ())] for name in dict.fromkeys(chain(*parts))}
 
 
@@ -274,12 +352,14 @@ class RolloutSource:
 
 @dataclass
 class Rollout(Episodes):
-    """Episodes with what an update aims at. Its `loss_mask` also leaves out the rows that are to teach nothing."""
+    """Episodes with their advantages. `loss_mask` also leaves out unscored completions, and masked truncated ones."""
 
     advantages: Tensor
+    """(batch, T)"""
     returns: Tensor
+    """(batch, T): the critic's targets."""
     ref_logprobs: Tensor | None = field(default=None, kw_only=True)
-    """Where the loss needs them."""
+    """(batch, T): the reference's log-probs, if the loss has a KL term."""
     is_blank: bool = field(default=False, kw_only=True)
     """True for a micro-batch that only makes up the count that the engines expect."""
     source: RolloutSource = field(init=False, repr=False)
@@ -333,6 +413,8 @@ class Episode(NamedTuple):
 
 
 class Evaluation(NamedTuple):
+    """The result of `PPOTrainer.sample`."""
+
     metrics: dict[str, float]
     episodes: list[Episode]
 
