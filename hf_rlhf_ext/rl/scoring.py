@@ -1,16 +1,16 @@
-"""Calling all of a run's reward functions on a batch of episodes."""
+"""Calling all of a run's reward functions on a batch of episodes, and assigning their scores to tokens."""
 
 import asyncio
 import copy
 import inspect
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from functools import partial
 from typing import Any
 
 import torch
+from transformers import TrainerState
 
 from ..background import EventLoop
 from ..generation.replies import parsed, response_parser
@@ -38,11 +38,24 @@ from .prompts import columns_of
 
 logger = get_logger(__name__)
 
-_COLUMN_WINS = ("prompt_ids", "logprobs", "finished", "turns", "environments", "turn_rewards")
+Arguments = dict[str, Any]
+"""The keyword arguments of a reward function. All but `trainer_state` are lists with an entry for each completion."""
+
+_DATASET_COLUMN_WINS = ("prompt_ids", "logprobs", "finished", "turns", "environments", "turn_rewards")
+"""A dataset's column of one of these names takes the place of our argument."""
 
 
 class RewardManager:
-    """`missing_eos_penalty` counts as one more function, after the others. A `reach` wins over its function's own."""
+    """Turns the results of reward functions into a `Rewards`.
+
+    Args:
+        functions: The reward functions.
+        run: What a function's `bind` method is told about the run.
+        weights: One for each function. By default, all are 1.
+        reach: One for each function, in place of its own. None keeps the function's own.
+        missing_eos_penalty: Subtracted from a truncated completion. It counts as one more function, after the others.
+        loop: Where async functions run. An environment's rewards must share the environment's loop.
+    """
 
     def __init__(
         self,
@@ -53,76 +66,108 @@ class RewardManager:
         missing_eos_penalty: float | None = None,
         loop: EventLoop | None = None,
     ) -> None:
-        self.functions, self.tokenizer, self.missing_eos_penalty = list(functions), run.tokenizer, missing_eos_penalty
-        self.weights, self.reach = list(weights or [1.0] * len(functions)), list(reach or [None] * len(functions))
+        self.functions = list(functions)
+        self.tokenizer = run.tokenizer
+        self.weights = list(weights or [1.0] * len(functions))
+        self.reach = list(reach or [None] * len(functions))
+        self.missing_eos_penalty = missing_eos_penalty
+        self.loop = loop or EventLoop()
+        self.trainer_state: TrainerState | None = None
+
         names = [name_of(function) for function in functions]
-        self.names = [f"{name}_{i}" if names.count(name) > 1 else name for i, name in enumerate(names)]
-        self.trainer_state: Any = None
-        self.loop, self.seconds = loop or EventLoop(), dict.fromkeys(self.names, 0.0)
-        self._parser, self._warned = response_parser(run.tokenizer), False
+        self.names = [f"{name}_{index}" if names.count(name) > 1 else name for index, name in enumerate(names)]
+        self.seconds = dict.fromkeys(self.names, 0.0)
+        """How long each function took on the last batch."""
+        self._parser = response_parser(run.tokenizer)
+        self._has_warned_of_none = False
         for function in functions:
-            reach_of(function)  # refuses one that is misspelt
+            reach_of(function)  # refuses a reach that is misspelt
             call_if_present(function, "bind", run)
 
     def __call__(self, prompts: Prompts, episodes: Episodes) -> Rewards:
-        turns, device = self._turns(episodes), episodes.input_ids.device
+        device = episodes.input_ids.device
+        turns = self._turns(episodes)
         arguments = self.with_columns(prompts.rows, self.reward_kwargs(prompts, episodes, turns))
-        with interruptible(), torch.autocast(device.type, enabled=False):  # a judge keeps its own precision
+        with interruptible(), torch.autocast(device.type, enabled=False):  # a reward model keeps its own precision
             rewards = self.score(arguments, episodes.loss_mask.shape[1], prompts.indices, turns)
-        if not rewards.scored.all() and not self._warned:
-            self._warned = True
+        if not rewards.scored.all() and not self._has_warned_of_none:
+            self._has_warned_of_none = True
             logger.warning(
                 f"No reward function scored {int((~rewards.scored).sum())} of {len(episodes)} completions: each gave "
-                "None. Such completions teach nothing and enter no mean; completions/unscored_ratio is their share."
+                "None. Such completions are not trained on and enter no mean. completions/unscored_ratio counts them."
             )
-        vars(rewards).update({name: x.to(device) for name, x in vars(rewards).items() if torch.is_tensor(x)})
+        rewards = rewards.to(device)
         if self.missing_eos_penalty:
+            last_token = last_tokens(episodes.loss_mask & rewards.scored[:, None])
             rewards.applies[-1] = rewards.scored
-            rewards.reward_mask[-1] = last = last_tokens(episodes.loss_mask & rewards.scored[:, None])
-            rewards.scores[-1] = -self.missing_eos_penalty * (last & ~episodes.finished[:, None])
+            rewards.reward_mask[-1] = last_token
+            rewards.scores[-1] = -self.missing_eos_penalty * (last_token & ~episodes.finished[:, None])
         return rewards
 
-    def reach_of(self, index: int, data_source: str | None = None) -> Reach:
-        if self.reach[index] is not None:
-            return self.reach[index]
-        return reach_of(self.functions[index], data_source)
+    def reach_of(self, function: int, data_source: str | None = None) -> Reach:
+        """The reach of the function with that index. A `Router`'s depends on the row's `data_source`."""
+        if self.reach[function] is not None:
+            return self.reach[function]
+        return reach_of(self.functions[function], data_source)
+
+    # From results to `Rewards`.
 
     def score(
-        self, arguments: dict[str, Any], width: int, rows: Sequence[int], turns: Sequence[Sequence[Turn]] = ()
+        self, arguments: Arguments, width: int, rows: Sequence[int], turns: Sequence[Sequence[Turn]] = ()
     ) -> Rewards:
-        """On `width` token positions, within any `turns`. `rows`, indices in the dataset, are for errors."""
-        ids, texts = arguments["completion_ids"], arguments["completion_texts"]
-        names = [*self.names, *["missing_eos_penalty"] * bool(self.missing_eos_penalty)]
-        scores, sources = torch.zeros(len(names), len(ids), width), arguments.get("data_source") or [None] * len(ids)
-        reward_mask = torch.zeros_like(scores, dtype=torch.bool)
-        rewards = Rewards(
-            names,
-            scores,
-            reward_mask,
-            applies=torch.zeros(scores.shape[:2], dtype=torch.bool),
-            weights=[*self.weights, 1.0][: len(names)],
-            reach=[[self.reach_of(i, x) if i < len(self.names) else None for x in sources] for i in range(len(names))],
-            by_function=[dict.fromkeys(self.names) for _ in ids],
-            spans=[{} for _ in ids],
-        )
-        for index, results in enumerate(self._call_all(arguments, rewards, rows)):
-            for row, result in ((row, result) for row, result in enumerate(results) if result is not None):
-                on_tokens = partial(to_token_rewards, ids=ids[row], text=texts[row], tokenizer=self.tokenizer)
+        """Call every function, and assign its scores to tokens. The result is on the CPU.
+
+        Args:
+            width: T, the number of token positions.
+            rows: Each completion's index in the dataset, for error messages.
+            turns: Each completion's turns, if episodes can have several.
+        """
+        rewards = self._empty_rewards(arguments, width)
+        for function, results in enumerate(self._call_all(arguments, rewards, rows)):
+            for row, result in enumerate(results):
+                if result is None:
+                    continue
+                text = arguments["completion_texts"][row]
+                completion = arguments["completion_ids"][row], text, self.tokenizer
+                row_turns = turns[row] if turns else ()
                 try:
-                    own, spans = on_tokens(result, turns=turns[row] if turns else ())
-                    if rewards.reach[index][row] == "total":
-                        own, _ = on_tokens(sum(each.score for each in own), turns=turns[row] if turns else ())
+                    scores, spans = to_token_rewards(result, *completion, turns=row_turns)
+                    if rewards.reach[function][row] == "total":  # as if the function had given one number
+                        scores, _ = to_token_rewards(sum(x.score for x in scores), *completion, turns=row_turns)
                 except (ValueError, TypeError) as error:
-                    raise RewardError(
-                        f"Reward function {names[index]}, {_where(rows[row], texts[row])}: {error}."
-                    ) from None
-                self._add(rewards, index, row, own, spans)
+                    where = _describe_row(rows[row], text)
+                    raise RewardError(f"Reward function {self.names[function]}, {where}: {error}.") from None
+                self._record(rewards, function, row, scores, spans)
         return rewards
 
-    def _add(self, rewards: Rewards, index: int, row: int, scores: list[TokenScore], spans: list[Span] | None) -> None:
-        """Record the scores that function `index` gave the completion in `row`."""
-        name = self.names[index]
-        weight = self.weights[index]
+    def _empty_rewards(self, arguments: Arguments, width: int) -> Rewards:
+        """A `Rewards` in which every function has given None."""
+        count = len(arguments["completion_ids"])
+        sources = arguments.get("data_source") or [None] * count
+        names = list(self.names)
+        weights = list(self.weights)
+        reach = [[self.reach_of(function, source) for source in sources] for function in range(len(names))]
+        if self.missing_eos_penalty:
+            names.append("missing_eos_penalty")
+            weights.append(1.0)
+            reach.append([None] * count)
+        return Rewards(
+            names=names,
+            scores=torch.zeros(len(names), count, width),
+            reward_mask=torch.zeros(len(names), count, width, dtype=torch.bool),
+            applies=torch.zeros(len(names), count, dtype=torch.bool),
+            weights=weights,
+            reach=reach,
+            by_function=[dict.fromkeys(self.names) for _ in range(count)],
+            spans=[{} for _ in range(count)],
+        )
+
+    def _record(
+        self, rewards: Rewards, function: int, row: int, scores: list[TokenScore], spans: list[Span] | None
+    ) -> None:
+        """Record the scores that one function gave one completion."""
+        name = self.names[function]
+        weight = self.weights[function]
         by_token = defaultdict[int, float](float)
         for _, last, score in scores:
             by_token[last] += score
@@ -136,120 +181,144 @@ class RewardManager:
             # and how far back the KL penalty reaches.
             return
 
-        tokens = index, row, list(by_token)
-        rewards.applies[index, row] = True
+        tokens = function, row, list(by_token)
+        rewards.applies[function, row] = True
         rewards.scores[tokens] = torch.tensor(list(by_token.values())) * weight
         rewards.reward_mask[tokens] = True
-        if rewards.reach[index][row] != "span":
+        if rewards.reach[function][row] != "span":
             return
+        # This reach credits every token of a span, so it also needs to know where each span starts.
         for first, last, score in scores:
             if spans or first < last:
-                rewards.covered.setdefault((index, row, last), []).append((first, score * weight))
+                rewards.covered.setdefault((function, row, last), []).append((first, score * weight))
         for last in by_token:
-            if cancel_out([score for _, score in rewards.covered.get((index, row, last), ())]):
-                rewards.scores[index, row, last] = CANCELLED_SCORE
+            if cancel_out([score for _, score in rewards.covered.get((function, row, last), ())]):
+                rewards.scores[function, row, last] = CANCELLED_SCORE
 
-    def reward_kwargs(
-        self, prompts: Prompts, episodes: Episodes, turns: list[list[Turn]] | None = None
-    ) -> dict[str, list[Any]]:
-        """The arguments that are not the dataset's other columns."""
-        spans = [[turn.characters for turn in row] for row in turns or self._turns(episodes)]
-        prompt_ids = episodes.columns.get("prompt_ids", prompts.ids)
-        given, ids = [copy.deepcopy(row["prompt"]) for row in prompts.rows], episodes.ids()
+    # The functions' arguments.
+
+    def reward_kwargs(self, prompts: Prompts, episodes: Episodes, turns: list[list[Turn]] | None = None) -> Arguments:
+        """The arguments that come from sampling. `with_columns` adds the dataset's."""
+        ids = episodes.ids()
         texts = [decode(self.tokenizer, row) for row in ids]
-        texts = list(map(Transcript.of, texts, spans)) if spans else texts
+        turn_ranges = [[turn.characters for turn in row] for row in turns or self._turns(episodes)]
+        if turn_ranges:
+            texts = list(map(Transcript.of, texts, turn_ranges))
+        else:
+            turn_ranges = [[(0, len(text))] for text in texts]
+        prompt_ids = episodes.columns.get("prompt_ids", prompts.ids)
+        given_prompts = [copy.deepcopy(row["prompt"]) for row in prompts.rows]
+        completions = episodes.columns.get("completions")
         return {
-            "prompts": given,
-            "completions": episodes.columns.get("completions")
-            or list(map(self._completion, given, prompt_ids, ids, texts)),
+            "prompts": given_prompts,
+            "completions": completions or list(map(self._completion, given_prompts, prompt_ids, ids, texts)),
             "completion_ids": ids,
             "completion_texts": texts,
             "prompt_ids": [list(row) for row in prompt_ids],
             "logprobs": episodes.lists(episodes.logprobs),
             "finished": episodes.finished.tolist(),
-            "turns": spans or [[(0, len(text))] for text in texts],
+            "turns": turn_ranges,
         } | episodes.columns
 
-    def _turns(self, episodes: Episodes) -> list[list[Turn]]:
-        """Empty for a sampler whose episodes are always one turn."""
-        tokenizer = self.tokenizer
-        rows = zip(episodes.ids(), episodes.lists(episodes.loss_mask), strict=True) if episodes.columns else ()
-        return [turns_of(tokenizer, ids, decode(tokenizer, ids), sampled) for ids, sampled in rows]
+    def with_columns(self, rows: Sequence[Row], sampled: Arguments) -> Arguments:
+        """The `sampled` arguments, the other columns of the dataset's `rows`, and `trainer_state`."""
+        arguments: Arguments = columns_of(rows)
+        for name, values in sampled.items():
+            if name not in _DATASET_COLUMN_WINS or name not in arguments:
+                arguments[name] = values
+        return arguments | {"trainer_state": self.trainer_state}
 
-    def with_columns(self, rows: Sequence[Row], kwargs: dict[str, list[Any]]) -> dict[str, Any]:
-        columns = columns_of(rows)
-        ours = {name: values for name, values in kwargs.items() if not (name in _COLUMN_WINS and name in columns)}
-        return columns | ours | {"trainer_state": self.trainer_state}
+    def _turns(self, episodes: Episodes) -> list[list[Turn]]:
+        """Each episode's turns. Empty for a sampler whose episodes are always one turn, which adds no `columns`."""
+        if not episodes.columns:
+            return []
+        rows = zip(episodes.ids(), episodes.lists(episodes.loss_mask), strict=True)
+        return [turns_of(self.tokenizer, ids, decode(self.tokenizer, ids), is_policys) for ids, is_policys in rows]
 
     def _completion(self, prompt: Content, prompt_ids: list[int], ids: list[int], text: str) -> Content:
+        """As in TRL, the completion of a text is text, and the completion of a chat is a list of messages."""
         if isinstance(prompt, str):
             return text
         if self._parser is None:
             return [{"role": "assistant", "content": text}]
         return [parsed(self._parser, ids, prompt_ids)]
 
-    def _loggers(self, function_name: str, rewards: Rewards) -> dict[str, Any]:
+    def _logging_arguments(self, function_name: str, rewards: Rewards) -> dict[str, Callable[..., None]]:
         def log_metric(name: str, value: float) -> None:
-            is_taken = name in METRICS or any(name == f"rewards/{each}/mean" for each in self.names)
+            is_taken = name in METRICS or any(name == f"rewards/{other}/mean" for other in self.names)
             key = f"rewards/{function_name}/{name}" if is_taken else name
-            # Once for each row, so that processes with more rows count for more.
+            # Once for each row, so that a process with more rows counts for more.
             rewards.logged[key].extend([float(value)] * len(rewards.scored))
 
-        return {"log_metric": log_metric, "log_extra": lambda column, values: rewards.extra[column].extend(values)}
+        def log_extra(column: str, values: Sequence[object]) -> None:
+            rewards.extra[column].extend(values)
 
-    def _call_all(self, arguments: dict[str, Any], rewards: Rewards, rows: Sequence[int]) -> list[Sequence[Any]]:
-        """Async functions are started as they come, and run together while the others are called."""
-        results: list[Any] = []
-        for function, name in zip(self.functions, self.names, strict=True):
-            try:
-                # Each gets its own lists, so one that sorts or pops does not misplace the next one's scores.
-                own = {key: list(value) if isinstance(value, list) else value for key, value in arguments.items()}
-                own["completion_ids"] = [list(ids) for ids in own["completion_ids"]]
-                started, result = time.perf_counter(), call_by_keyword(function, own | self._loggers(name, rewards))
-                self.seconds[name] = time.perf_counter() - started
-                results.append(self.loop.start(result) if inspect.isawaitable(result) else result)
-            except (Exception, SystemExit) as error:
-                raise self._blame(function, error, arguments, rows) from error
+        return {"log_metric": log_metric, "log_extra": log_extra}
 
-        for index, (function, name) in enumerate(zip(self.functions, self.names, strict=True)):
-            try:
-                started = time.perf_counter()
-                result = results[index].result() if isinstance(results[index], Future) else results[index]
-                results[index] = result = list(result) if inspect.isgenerator(result) else result
-                self.seconds[name] += time.perf_counter() - started
-            except (Exception, SystemExit, asyncio.CancelledError) as error:
-                raise self._blame(function, error, arguments, rows) from error
-            is_list = isinstance(result, list | tuple) or getattr(result, "ndim", 0) > 0
-            if not is_list or len(result) != len(rows):
-                given = f"{len(result)} rewards" if is_list else f"{result!r:.80}"
-                first = _where(rows[0], arguments["completion_texts"][0])
-                raise RewardError(
-                    f"Reward function {name} returned {given} for {len(rows)} completions (the first is {first}); "
-                    "expected a list with one entry for each."
-                )
-            results[index] = result.tolist() if hasattr(result, "tolist") else result
-        return results
+    # Calling the functions.
+
+    def _call_all(self, arguments: Arguments, rewards: Rewards, rows: Sequence[int]) -> list[Sequence[Any]]:
+        """Each function's list of results. All are started first, so that the async ones run side by side."""
+        started = [self._start(function, arguments, rewards, rows) for function in range(len(self.functions))]
+        return [self._finish(function, call, arguments, rows) for function, call in enumerate(started)]
+
+    def _start(self, function: int, arguments: Arguments, rewards: Rewards, rows: Sequence[int]) -> object:
+        """The function's result, or a `Future` of it."""
+        name = self.names[function]
+        # Each function gets its own lists, so that one which sorts or pops does not misplace the next one's scores.
+        copies = {key: list(value) if isinstance(value, list) else value for key, value in arguments.items()}
+        copies["completion_ids"] = [list(ids) for ids in copies["completion_ids"]]
+        start = time.perf_counter()
+        try:
+            result = call_by_keyword(self.functions[function], copies | self._logging_arguments(name, rewards))
+            self.seconds[name] = time.perf_counter() - start
+            return self.loop.start(result) if inspect.isawaitable(result) else result
+        except (Exception, SystemExit) as error:
+            raise self._blame(self.functions[function], error, arguments, rows) from error
+
+    def _finish(self, function: int, call: object, arguments: Arguments, rows: Sequence[int]) -> Sequence[Any]:
+        """Wait for the result of `_start`, and check that it has one entry for each completion."""
+        name = self.names[function]
+        start = time.perf_counter()
+        try:
+            result: Any = call.result() if isinstance(call, Future) else call
+            if inspect.isgenerator(result):
+                result = list(result)
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            raise self._blame(self.functions[function], error, arguments, rows) from error
+        self.seconds[name] += time.perf_counter() - start
+
+        is_list = isinstance(result, list | tuple) or getattr(result, "ndim", 0) > 0
+        if not is_list or len(result) != len(rows):
+            returned = f"{len(result)} rewards" if is_list else f"{result!r:.80}"
+            first = _describe_row(rows[0], arguments["completion_texts"][0])
+            raise RewardError(
+                f"Reward function {name} returned {returned} for {len(rows)} completions (the first is {first}); "
+                "expected a list with one entry for each."
+            )
+        return result.tolist() if hasattr(result, "tolist") else result
 
     def _blame(
-        self, function: RewardFunction, error: BaseException, arguments: dict[str, Any], rows: Sequence[int]
+        self, function: RewardFunction, error: BaseException, arguments: Arguments, rows: Sequence[int]
     ) -> RewardError:
-        """An exception does not say which row caused it, so try them one at a time."""
+        """An exception does not say which row caused it, so call the function again on one row at a time."""
+        what = f"Reward function {name_of(function)} raised {type(error).__name__} ({error})"
         if isinstance(error, ConnectionError | TimeoutError):  # a server that is down is not asked again for each row
-            return RewardError(f"Reward function {name_of(function)} raised {type(error).__name__} ({error}).")
+            return RewardError(f"{what}.")
         texts = arguments["completion_texts"]
-        where = f"on a batch of {len(rows)}, though on no row alone; the first is {_where(rows[0], texts[0])}"
-        silent = dict.fromkeys(["log_metric", "log_extra"], lambda *_args, **_kwargs: None)
+        no_logging = dict.fromkeys(["log_metric", "log_extra"], lambda *_args, **_kwargs: None)
         for row in range(len(rows)):
             one = {key: value[row : row + 1] if isinstance(value, list) else value for key, value in arguments.items()}
             try:
-                if inspect.isawaitable(result := call_by_keyword(function, one | silent)):
+                result = call_by_keyword(function, one | no_logging)
+                if inspect.isawaitable(result):
                     self.loop.start(result).result()
             except (Exception, SystemExit) as again:
                 if type(again) is type(error):
-                    where = f"on {_where(rows[row], texts[row])}"
-                    break
-        return RewardError(f"Reward function {name_of(function)} raised {type(error).__name__} ({error}) {where}.")
+                    return RewardError(f"{what} on {_describe_row(rows[row], texts[row])}.")
+        first = _describe_row(rows[0], texts[0])
+        return RewardError(f"{what} on a batch of {len(rows)}, though on no row alone; the first is {first}.")
 
 
-def _where(row: int, text: str) -> str:
+def _describe_row(row: int, text: str) -> str:
     return f"row {row} of the dataset, completion {text[:200]!r}"
