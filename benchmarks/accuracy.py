@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from statistics import fmean
 from typing import Any
 
-from hf_rlhf_ext.models.layers import train_top_layers
+from hf_rlhf_ext.models.freezing import train_top_layers
 from recipes import ppo
 
 from .grpo import trainer_for

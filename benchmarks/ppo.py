@@ -10,7 +10,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from transformers import AutoModelForSequenceClassification, TrainerCallback
 
 from hf_rlhf_ext import PPOConfig, PPOTrainer
-from hf_rlhf_ext.models.layers import train_attention_only, train_top_layers
+from hf_rlhf_ext.models.freezing import train_attention_only, train_top_layers
 from hf_rlhf_ext.rewards import Sentiment
 
 from .harness import ON_GPU, Stopwatch, installed_apart, race, report, shared_settings

@@ -6,7 +6,7 @@ import torch
 from transformers import TrainerCallback
 
 from hf_rlhf_ext import PPOConfig, PPOTrainer
-from hf_rlhf_ext.models.layers import train_top_layers
+from hf_rlhf_ext.models.freezing import train_top_layers
 from hf_rlhf_ext.models.policy import Policy
 from hf_rlhf_ext.models.value_head import attach_value_head
 from hf_rlhf_ext.rollout import Prompts

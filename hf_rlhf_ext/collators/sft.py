@@ -15,8 +15,8 @@ from ..data.columns import as_segments, as_text
 from ..data.encoding import IGNORE, labels_of
 from ..data.errors import DataError, Dropped, RowError
 from ..data.messages import as_content, as_messages, as_turns, joined
-from ..models.layers import gather_weights
 from ..models.loading import has_loaded_weights
+from ..models.sharding import gather_weights
 from ..records import Content, Message, Model, Row, Rows, TextWithSpans, Tokens
 from .base import IDS, Collator
 

@@ -6,9 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from transformers.pytorch_utils import Conv1D
 
 from ..records import Model
@@ -26,33 +24,6 @@ def decoder_layers(model: Model) -> nn.ModuleList | None:
     depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
     stacks = (module for module in causal_lm(model).get_decoder().modules() if isinstance(module, nn.ModuleList))
     return next((stack for stack in stacks if len(stack) == depth), None)
-
-
-def train_top_layers(model: Model, count: int) -> None:
-    """Freeze everything outside the top `count` blocks: lower blocks, embeddings, final norm and LM head."""
-    layers = decoder_layers(model)
-    if layers is None:
-        raise ValueError(f"num_layers_unfrozen is set, but {type(model).__name__} has no single stack of blocks.")
-    _freeze_all_but(model, list(layers)[-count:])
-
-
-def train_attention_only(model: Model) -> None:
-    attention = [module for module in model.modules() if type(module).__name__.endswith("Attention")]
-    if not attention:
-        raise ValueError(f"train_attention_only is set, but {type(model).__name__} has no attention modules.")
-    _freeze_all_but(model, attention)
-
-
-def train_language_model_only(model: Model) -> None:
-    """Freeze the parts that read images or sound."""
-    _freeze_all_but(model, [model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()])
-
-
-def _freeze_all_but(model: nn.Module, modules: list[nn.Module]) -> None:
-    kept = {id(parameter) for module in modules for parameter in module.parameters()}
-    for parameter in model.parameters():
-        if id(parameter) not in kept:
-            parameter.requires_grad_(False)
 
 
 def switch_dropout_off(model: Model) -> None:
@@ -94,16 +65,16 @@ def without_hub_kernels(model: Model) -> Iterator[None]:
 
 @contextmanager
 def dropout_restored(model: nn.Module) -> Iterator[None]:
-    """Undoes, on leaving, any `switch_dropout_off` inside."""
-    earlier = [
-        (module, {name: x for name, x in vars(module).items() if name == "training" or _is_dropout_rate(name, x)})
-        for module in model.modules()
-    ]
+    """On leaving, undo any `switch_dropout_off` that was called inside."""
+    earlier = {}
+    for module in model.modules():
+        rates = {name: value for name, value in vars(module).items() if _is_dropout_rate(name, value)}
+        earlier[module] = {"training": module.training, **rates}
     try:
         yield
     finally:
-        for module, settings in earlier:
-            vars(module).update(settings)
+        for module, attributes in earlier.items():
+            vars(module).update(attributes)
 
 
 def _is_dropout_rate(name: str, value: object) -> bool:
@@ -124,7 +95,10 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
 
 
 def runs_blocks_again(model: nn.Module) -> bool:
-    """A checkpointed block is run again once a `replaced_forward` has ended, and must then keep the same tensors."""
+    """Whether the backward pass will run checkpointed blocks again.
+
+    A `replaced_forward` that covers only the forward pass has ended by then, and the two runs must not differ.
+    """
     return torch.is_grad_enabled() and any(vars(module).get("gradient_checkpointing") for module in model.modules())
 
 
@@ -132,7 +106,8 @@ def model_inputs(input_ids: Tensor, attention_mask: Tensor, *, with_positions: b
     """A model's arguments for a padded batch, of which `input_ids` may be the last few columns."""
     inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
     if with_positions:
-        inputs["position_ids"] = (attention_mask.cumsum(1) - 1).clamp(min=0)[:, -input_ids.shape[1] :]
+        positions = (attention_mask.cumsum(1) - 1).clamp(min=0)  # padding takes up no position
+        inputs["position_ids"] = positions[:, -input_ids.shape[1] :]
     return inputs
 
 
@@ -140,20 +115,22 @@ def takes_positions(model: nn.Module) -> bool:
     return "position_ids" in inspect.signature(model.forward).parameters
 
 
-def rounding_limit(model: Model, logprobs: Callable[[], Tensor], plain: Tensor) -> float:
-    """The mean difference from the `plain` result of `logprobs` that the model's own rounding can explain.
+def rounding_limit(model: Model, compute: Callable[[], Tensor], plain: Tensor) -> float:
+    """The mean difference from `plain`, the result of `compute`, that the model's own rounding can explain.
 
-    Below float32 that is measured: a change of the embeddings in their last bit makes every later rounding fall anew.
+    Below float32 the limit is measured. Changing the embeddings in their last bit makes every later rounding fall
+    differently, and the limit is three times the difference that this makes.
     """
     if is_float32(model):
         return _FLOAT32_LIMIT
 
-    def nudge(_module: nn.Module, _args: Any, output: Tensor) -> Tensor:
+    def nudge(_module: nn.Module, _args: object, output: Tensor) -> Tensor:
+        # Signs that look random, and draw nothing from the random generators.
         signs = torch.arange(output.numel(), device=output.device).square().remainder(13).sub(6).sign().view_as(output)
         return (output.float() * (1 + signs * torch.finfo(torch.bfloat16).eps)).to(output.dtype)
 
     with model.get_input_embeddings().register_forward_hook(nudge):
-        return max(3 * float((logprobs() - plain).abs().mean()), _FLOAT32_LIMIT)
+        return max(3 * float((compute() - plain).abs().mean()), _FLOAT32_LIMIT)
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
@@ -173,49 +150,57 @@ def is_float32(model: Model) -> bool:
 
 @contextmanager
 def swapped_weights(pairs: list[tuple[nn.Parameter, Tensor]]) -> Iterator[None]:
-    """Each parameter holds the tensor beside it, of the same dtype, for a while. Nothing is copied."""
-    own = [parameter.data for parameter, _ in pairs]
+    """Inside, each parameter holds the tensor beside it, which has the same dtype. Nothing is copied."""
+    originals = [parameter.data for parameter, _ in pairs]
     try:
-        for parameter, other in pairs:
-            parameter.data = other
-        torch.clear_autocast_cache()  # it knows a weight by its identity, not its contents
+        for parameter, replacement in pairs:
+            parameter.data = replacement
+        torch.clear_autocast_cache()  # autocast knows a weight by its identity, and not by its contents
         yield
     finally:
-        for (parameter, _), data in zip(pairs, own, strict=True):
-            parameter.data = data
+        for (parameter, _), original in zip(pairs, originals, strict=True):
+            parameter.data = original
         torch.clear_autocast_cache()
 
 
 @contextmanager
-def weights_cast_once(model: Model, device_type: str) -> Iterator[None]:
-    """Under autocast, give the linear layers their 16-bit weights now, and not again for every token."""
-    weights = autocast_weights(model) if torch.is_autocast_enabled(device_type) else {}
-    dtype = torch.get_autocast_dtype(device_type)
-    with other_parameters(model, {name: weight.detach().to(dtype) for name, weight in weights.items()}):
+def swapped_parameters(model: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
+    """Inside, the named parameters are replaced by frozen ones that hold `weights`.
+
+    This is for weights of another dtype: a parameter whose own dtype changes loses DDP's hook on its gradient.
+    """
+    with ExitStack() as stack:
+        for path, weight in weights.items():
+            layer_path, _, name = path.rpartition(".")
+            layer = model.get_submodule(layer_path)
+            stack.callback(setattr, layer, name, model.get_parameter(path))
+            setattr(layer, name, nn.Parameter(weight, requires_grad=False))
+        yield
+
+
+@contextmanager
+def weights_cast_once(model: Model, device: torch.device) -> Iterator[None]:
+    """Under autocast, give the linear layers their 16-bit weights now, so that no decoding step casts them again."""
+    copies = {}
+    if dtype := autocast_dtype(device):
+        copies = {name: weight.detach().to(dtype) for name, weight in autocast_weights(model).items()}
+    with swapped_parameters(model, copies):
         yield
 
 
 def autocast_weights(model: Model) -> dict[str, nn.Parameter]:
-    """Those float32 weights that autocast only ever uses in 16 bits."""
-    head = model.get_output_embeddings()
-    layers = [(name, x) for name, x in model.named_modules() if type(x) in (nn.Linear, Conv1D) and x is not head]
-    return {name: p for prefix, x in layers for name, p in x.named_parameters(prefix) if p.dtype == torch.float32}
-
-
-@contextmanager
-def other_parameters(model: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
-    """For another dtype: a parameter whose dtype changes loses the hook by which DDP averages its gradient."""
-    with ExitStack() as stack:
-        for path, weight in weights.items():
-            layer, _, name = path.rpartition(".")
-            stack.callback(setattr, model.get_submodule(layer), name, model.get_parameter(path))
-            setattr(model.get_submodule(layer), name, nn.Parameter(weight, requires_grad=False))
-        yield
+    """By name, the float32 weights that autocast only ever uses in 16 bits: those of the linear layers."""
+    head = model.get_output_embeddings()  # its weight may be the embeddings' too
+    weights: dict[str, nn.Parameter] = {}
+    for path, layer in model.named_modules():
+        if type(layer) in (nn.Linear, Conv1D) and layer is not head:
+            weights |= {name: weight for name, weight in layer.named_parameters(path) if weight.dtype == torch.float32}
+    return weights
 
 
 @contextmanager
 def swapped_attributes(owner: object, **values: object) -> Iterator[None]:
-    """A value may stand in for a method, too."""
+    """Inside, `owner` has these attributes. A value may also stand in for a method."""
     earlier = {name: vars(owner)[name] for name in values if name in vars(owner)}
     vars(owner).update(values)
     try:
@@ -224,51 +209,3 @@ def swapped_attributes(owner: object, **values: object) -> Iterator[None]:
         for name in values:
             del vars(owner)[name]
         vars(owner).update(earlier)
-
-
-def is_sharded(accelerator: Accelerator) -> bool:
-    deepspeed, fsdp = accelerator.state.deepspeed_plugin, getattr(accelerator.state, "fsdp_plugin", None)
-    return fsdp is not None or (deepspeed is not None and deepspeed.zero_stage == 3)
-
-
-@contextmanager
-def gather_weights(model: Model, engine: Any = None, reshard_after_forward: bool = True) -> Iterator[None]:
-    """All processes enter and leave together. In between, forward passes exchange nothing.
-
-    So one process may sample for longer than another, and no weight is gathered for each token. `engine` is the model
-    as DeepSpeed wrapped it, if it has; `reshard_after_forward` is FSDP's setting, to put back afterwards.
-    """
-    with ExitStack() as stack:
-        if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
-            _gather_zero3(model, engine, stack)
-        elif isinstance(model, FSDPModule):
-            _gather_fsdp(model, reshard_after_forward, stack)
-        yield
-
-
-def _gather_zero3(model: Model, engine: Any, stack: ExitStack) -> None:
-    import deepspeed
-    from trl.models.utils import add_hooks, remove_hooks
-
-    stack.enter_context(deepspeed.zero.GatheredParameters(list(model.parameters())))
-    if engine is not None:
-        remove_hooks(engine)
-        stack.callback(add_hooks, engine)
-
-
-def _gather_fsdp(model: Model, reshard_after_forward: bool, stack: ExitStack) -> None:
-    units = [module for module in model.modules() if isinstance(module, FSDPModule)]
-    # The root and the LM head are the first that a backward pass needs, so Accelerate leaves them whole until then.
-    last = [unit for unit in units if unit is model or unit is model.get_output_embeddings()]
-
-    def reshard() -> None:
-        for unit in units:
-            unit.reshard()
-            unit.set_reshard_after_forward(reshard_after_forward, recurse=False)
-        for unit in last:
-            unit.set_reshard_after_forward(False, recurse=False)
-
-    stack.callback(reshard)
-    for unit in units:
-        unit.set_reshard_after_forward(False, recurse=False)
-        unit.unshard()

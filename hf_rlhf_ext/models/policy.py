@@ -57,7 +57,7 @@ class Policy(Predictor):
     @contextmanager
     def sampling(self) -> Iterator[None]:
         """Prepare the layers once, for all the tokens that are decoded with the weights as they are now."""
-        with weights_cast_once(self.model, self.device.type):
+        with weights_cast_once(self.model, self.device):
             self.checks.check_packing_once()
             folding = folded_adapter(self.model) if self.fast_paths.folded_adapter else nullcontext()
             with folding, self.faster_layers(frozen=True):

@@ -8,7 +8,7 @@ from accelerate.utils import broadcast
 from torch import Tensor
 
 from ..rollout import Episodes
-from .layers import autocast_weights, other_parameters, swapped_weights
+from .layers import autocast_weights, swapped_parameters, swapped_weights
 from .policy import Policy
 
 
@@ -72,7 +72,7 @@ class Reference:
                 of_the_same_dtype.append((parameter, weight))
             if self.stays_on_device:  # an engine may have moved or cast the model since the copy was made
                 self.weights[name] = weight
-        with swapped_weights(of_the_same_dtype), other_parameters(model, of_another_dtype):
+        with swapped_weights(of_the_same_dtype), swapped_parameters(model, of_another_dtype):
             yield
 
     @torch.no_grad()

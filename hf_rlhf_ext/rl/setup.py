@@ -18,7 +18,8 @@ from ..generation.environments import Environments
 from ..generation.tools import Toolbox
 from ..models import value_head
 from ..models.critic import Critic, HeadCritic, SeparateHead, ValueModel
-from ..models.layers import causal_lm, decoder_layers, train_attention_only, train_language_model_only, train_top_layers
+from ..models.freezing import train_attention_only, train_language_model_only, train_top_layers
+from ..models.layers import causal_lm, decoder_layers
 from ..models.loading import (
     HUB_SETTINGS,
     QUANTISED_WITHOUT_ADAPTER,

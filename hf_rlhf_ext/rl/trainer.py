@@ -27,15 +27,9 @@ from transformers import EarlyStoppingCallback, PreTrainedTokenizerBase, Trainer
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from ..models.critic import HeadCritic
-from ..models.layers import (
-    causal_lm,
-    dropout_restored,
-    gather_weights,
-    is_sharded,
-    swapped_attributes,
-    switch_dropout_off,
-)
+from ..models.layers import causal_lm, dropout_restored, swapped_attributes, switch_dropout_off
 from ..models.predictor import Prediction
+from ..models.sharding import gather_weights, is_sharded
 from ..records import Model, Rows
 from ..rollout import Episodes, Evaluation, Prompts, Rewards, Rollout, RolloutSource
 from ..runtime.devices import without_cudnn_attention

@@ -19,9 +19,10 @@ from transformers.trainer_utils import TrainOutput
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from ..models.adapters import locate_or_save_base, point_adapters_at_base
-from ..models.layers import causal_lm, gather_weights, swapped_attributes
+from ..models.layers import causal_lm, swapped_attributes
 from ..models.loading import keep_4bit_trainable, save_quantisation
 from ..models.precision import train_in_float32
+from ..models.sharding import gather_weights
 from ..models.stop_tokens import add_stop_tokens
 from ..terminal import get_logger
 from . import checkpoints

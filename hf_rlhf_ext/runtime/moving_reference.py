@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import Trainer
 
-from ..models.layers import is_sharded
+from ..models.sharding import is_sharded
 from ..records import check_version
 from .processes import local_shard
 

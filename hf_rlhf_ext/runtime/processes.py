@@ -1,9 +1,10 @@
-"""The processes of one run: their device, the launches that would go wrong, signals, and what they agree on."""
+"""The processes of one run: what they add up and fail at together, and the launches that would go wrong."""
 
 import os
 import random
 import signal
 import threading
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -18,7 +19,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers import Trainer, TrainingArguments
 
-from ..models.layers import is_sharded
+from ..models.sharding import is_sharded
 from ..rewards.protocol import RewardError
 from ..terminal import get_logger
 
@@ -34,32 +35,39 @@ def all_reduce_sum(tensor: Tensor) -> Tensor:
 
 
 def means(metrics: dict[str, list[float]], *, gather: bool = True) -> dict[str, float]:
-    """The mean of each list, joined over all processes. A name may be missing on some."""
-    own = [(name, sum(values), len(values)) for name, values in metrics.items() if values]
-    sums: dict[str, tuple[float, int]] = {}
-    for name, value, count in gather_object(own) if gather else own:
-        earlier, earlier_count = sums.get(name, (0.0, 0))
-        sums[name] = (earlier + value, earlier_count + count)
-    return {name: value / count for name, (value, count) in sums.items()}
+    """The mean of each list, joined over all processes if `gather`. A name may be missing on some processes."""
+    parts = [(name, sum(values), len(values)) for name, values in metrics.items() if values]
+    if gather:
+        parts = gather_object(parts)
+    sums: dict[str, float] = defaultdict(float)
+    counts: dict[str, int] = defaultdict(int)
+    for name, total, count in parts:
+        sums[name] += total
+        counts[name] += count
+    return {name: sums[name] / counts[name] for name in sums}
 
 
 @contextmanager
 def failing_together() -> Iterator[None]:
     """If the block raises on one process, it raises on all, so that none waits for ever at the next exchange."""
-    own: BaseException | None = None
+    local: BaseException | None = None
     try:
         yield
     except (Exception, Stopped) as error:
-        own = error
-    if failures := list(filter(None, gather_object([own and _as_shared(own)]))):
-        diverged = [failure for failure in failures if isinstance(failure, FloatingPointError)]  # then none may save
-        chosen = own if own and (isinstance(own, FloatingPointError) or not diverged) else (diverged or failures)[0]
-        vars(chosen)["is_on_all_processes"] = True
-        raise chosen
+        local = error
+    reports = gather_object([None if local is None else _as_shared(local)])
+    failures = [failure for failure in reports if failure is not None]
+    if not failures:
+        return
+    # A process raises its own error if it has one. But a divergence anywhere comes first, since then none may save.
+    candidates = failures if local is None else [local, *failures]
+    chosen = next((error for error in candidates if isinstance(error, FloatingPointError)), candidates[0])
+    vars(chosen)["is_on_all_processes"] = True
+    raise chosen
 
 
 def _as_shared(error: BaseException) -> BaseException:
-    """What the other processes raise."""
+    """A copy of `error` that can be pickled, for the other processes to raise."""
     if isinstance(error, Stopped):
         return Stopped(*error.args)
     kinds = (RewardError, FloatingPointError, ValueError, OSError)
@@ -72,15 +80,22 @@ class Stopped(BaseException):
 
 
 class Signals:
+    """Holds back Ctrl-C and SIGTERM, so that a run can finish its step and save before it ends."""
+
     def __init__(self, processes: int) -> None:
-        self.processes, self.received, self.interrupts = processes, 0, False
+        self.processes = processes
+        self.received = 0
+        """The number of the last signal, or 0."""
+        self.interrupts = False
+        """Whether a signal raises `Stopped` at once. See `interruptible`."""
 
     @contextmanager
     def catching(self) -> Iterator[None]:
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        is_main_thread = threading.current_thread() is threading.main_thread()  # no other may set a handler
+        numbers = (signal.SIGINT, signal.SIGTERM) if is_main_thread else ()
 
         def receive(number: int, _frame: FrameType | None) -> None:
-            # A launcher passes on a Ctrl-C that its processes may also get from the terminal.
+            # A second Ctrl-C stops at once. Not under a launcher, which repeats a Ctrl-C that the terminal has sent.
             if self.received and number == signal.SIGINT and self.processes == 1:
                 raise KeyboardInterrupt
             self.received = number
@@ -125,7 +140,7 @@ def pass_on(number: int) -> NoReturn:
 
 
 def random_state(device: torch.device = _CPU) -> tuple[Any, ...]:
-    """Of the global generators."""
+    """The states of the global random generators: Python's, NumPy's, torch's, and the device's."""
     on_device = () if device.type == "cpu" else (torch.get_device_module(device).get_rng_state(device),)
     return random.getstate(), np.random.get_state(), torch.get_rng_state(), *on_device
 
@@ -148,6 +163,7 @@ def will_shard(args: TrainingArguments) -> bool:
 
 
 def check_launch(args: TrainingArguments) -> None:
+    """Refuse a launch that would silently train in another way than was asked for."""
     launched = int(os.environ.get("WORLD_SIZE", "1"))
     if launched > args.world_size:
         raise ValueError(
@@ -162,7 +178,8 @@ def check_launch(args: TrainingArguments) -> None:
 
 def check_engine(trainer: Trainer) -> None:
     """Refuse a model that the chosen engine cannot train."""
-    sharded, deepspeed = is_sharded(trainer.accelerator), trainer.accelerator.state.deepspeed_plugin
+    sharded = is_sharded(trainer.accelerator)
+    deepspeed = trainer.accelerator.state.deepspeed_plugin
     if getattr(trainer.model, "is_quantized", False) and (sharded or deepspeed is not None):
         raise ValueError("load_in_8bit and load_in_4bit do not work with DeepSpeed or FSDP. Use multi_gpu.yaml.")
     if sharded and deepspeed is not None and not deepspeed.get_value(_GATHERS_ON_SAVE):
