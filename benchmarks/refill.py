@@ -25,8 +25,9 @@ _QUIET = {"save_strategy": "no", "logging_steps": 1, "disable_tqdm": True, "log_
 
 
 class _TrainsEveryRow(GRPOTrainer):
-    def _may_skip_rows(self) -> bool:
-        return False
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._minibatches.may_skip_rows = lambda: False
 
 
 _SIDES = {"neither": (_TrainsEveryRow, 0), "skipping": (GRPOTrainer, 0), "refilling": (GRPOTrainer, 3)}

@@ -35,7 +35,8 @@ class LossInputs(NamedTuple):
     settings: LossSettings
 
 
-class StepSize(NamedTuple):
+@dataclass(frozen=True)
+class StepSize:
     """The size of one optimiser step, over all of its micro-batches and processes."""
 
     tokens: Tensor

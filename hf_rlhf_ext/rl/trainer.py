@@ -43,7 +43,7 @@ from . import setup
 from .advantages import AdvantageEstimator
 from .config import PPOConfig, built_in_settings
 from .importance import importance_correction
-from .losses import LOSS_TYPES, kl_losses, micro_batch_weight, token_losses
+from .losses import LOSS_TYPES, StepSize, kl_losses, micro_batch_weight, token_losses
 from .metrics import Logs, Metrics, TRLMetrics
 from .minibatches import Minibatches
 from .prompts import PromptEncoder, check_has_prompts
@@ -232,7 +232,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         )
         self._minibatch = minibatch
         self._logs.add_sums(tokens=minibatch.trained_tokens)
-        return [{"rollout": batch} for batch in minibatch.micro_batches], minibatch.size.tokens
+        return [{"rollout": batch, "step": minibatch.size} for batch in minibatch.micro_batches], minibatch.size.tokens
 
     def _next_rollout(self) -> Rollout:
         """The rollout to train on."""
@@ -330,7 +330,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         """A micro-batch's part of the step's loss. Every term is a sum over tokens until the last line."""
         args = self.args
         batch: Rollout = inputs["rollout"]
-        step = self._minibatch.size
+        step: StepSize = inputs["step"]
         only_critic_learns = self.state.global_step < args.critic_warmup_steps
         self.policy.detach_critic = args.detach_critic or only_critic_learns
         switch_dropout_off(self.policy.model)  # `Trainer` has just switched it on

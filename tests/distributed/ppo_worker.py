@@ -19,6 +19,7 @@ from hf_rlhf_ext import SFTCollator
 from hf_rlhf_ext.models import lm_head
 from hf_rlhf_ext.models.critic import SeparateHead
 from hf_rlhf_ext.rewards import Span
+from hf_rlhf_ext.rl.losses import StepSize
 from hf_rlhf_ext.scripting import RecipeArguments, train_and_save
 from tests.manual import GSPOTrainer, RankTrainer, plain_gspo_loss
 from tests.plain import plain_logprobs
@@ -275,8 +276,8 @@ def fsdp2(folder):
                     for event in profile.events()
                 )
             )
-            inputs = {"rollout": rollout.select(slice(None)), "rows": 16}
-            trainer.compute_loss(model, inputs, num_items_in_batch=torch.tensor(PROCESSES)).backward()
+            inputs = {"rollout": rollout.select(slice(None)), "step": StepSize(torch.tensor(PROCESSES), 16, 2, 16)}
+            trainer.compute_loss(model, inputs).backward()
             for parameter in [] if sharded else model.parameters():
                 torch.distributed.all_reduce(parameter.grad.div_(PROCESSES))
             optimizer.step()

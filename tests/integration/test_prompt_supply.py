@@ -100,8 +100,9 @@ def test_a_stream_needs_a_length_of_run_and_rows_with_prompts(tmp_path):
 @pytest.mark.parametrize("top", [None, 1])
 def test_leaving_out_rows_that_teach_nothing_changes_no_update(tmp_path, loss_type, top):
     class TrainsEveryRow(PPOTrainer):
-        def _may_skip_rows(self):
-            return False
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self._minibatches.may_skip_rows = lambda: False
 
     settings = GROUPS | {"loss_type": loss_type, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
     settings |= {"reward": one_in_three, "prompts": ROWS, "max_steps": 12, "adam_epsilon": 1e-3}
