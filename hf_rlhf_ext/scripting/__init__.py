@@ -1,14 +1,17 @@
-"""What every recipe needs: its flags, its model, a safe run, and a record of it."""
+"""What every recipe needs: its flags, its model, a safe run, and a record of that run."""
 
 from ..reports.runs import read_report, write_report
-from .arguments import RecipeArguments, RewardArguments, load_rewards, parse_arguments
+from .arguments import HeldOutArguments, RecipeArguments, RewardArguments
 from .best_of_n import write_samples
 from .checking import check_rewards
 from .pairs import reward_pairs
+from .parsing import parse_arguments
 from .running import run, train_and_save, write_results, write_summary
+from .user_code import load_rewards
 from .warm_up import warm_up
 
 __all__ = [
+    "HeldOutArguments",
     "RecipeArguments",
     "RewardArguments",
     "check_rewards",

@@ -19,7 +19,7 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 from ..collators.sft import SFTCollator
 from ..data.encoding import IGNORE
 from ..models.adapters import merge_adapter
-from ..models.loading import HUB_SETTINGS, load_model, unsharded_loading
+from ..models.loading import load_model, unsharded_loading
 from ..models.policy import Policy
 from ..models.stop_tokens import add_stop_tokens
 from ..records import Model, Rows, check_version
@@ -111,8 +111,7 @@ def _trained(
 
 def _load_whole(script: RecipeArguments) -> Model:
     """The script's model in float32, with no adapter: a saved one is merged, and a new one is left to the main run."""
-    hub = {name: value for name, value in script._loading_kwargs.items() if name in HUB_SETTINGS}
-    model = load_model(script.model_name_or_path, **{"revision": script.model_revision} | hub)
+    model = load_model(script.model_name_or_path, **script._hub_settings())
     return merge_adapter(model) if is_peft_model(model) else model
 
 

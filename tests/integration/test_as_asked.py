@@ -12,9 +12,9 @@ from transformers import LogitsProcessorList, MinPLogitsWarper, TopKLogitsWarper
 from trl.chat_template_utils import qwen2_5_chat_template
 
 from hf_rlhf_ext import PPOConfig, cli, load_rows
+from hf_rlhf_ext.cli.pages import PAGES
 from hf_rlhf_ext.data import sources
 from hf_rlhf_ext.generation.tokens import sample_tokens
-from hf_rlhf_ext.pages import PAGES
 from hf_rlhf_ext.rl.prompts import PromptEncoder
 from hf_rlhf_ext.scripting import RecipeArguments, parse_arguments
 from tests.tiny import byte_tokenizer, tiny_model

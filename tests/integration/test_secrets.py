@@ -12,7 +12,7 @@ from transformers import TrainerCallback, TrainingArguments
 
 from hf_rlhf_ext import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, PPOConfig, PPOTrainer, ValueTrainer, cli
 from hf_rlhf_ext.runtime.secrets import protect_secrets
-from hf_rlhf_ext.scripting import running
+from hf_rlhf_ext.scripting.console import resume_command
 from hf_rlhf_ext.terminal import redacted
 from tests.pairs import PAIRS
 from tests.whole_models import save_model
@@ -104,7 +104,7 @@ def test_the_command_to_resume_holds_no_secret(tmp_path, monkeypatch):
     words = ["dpo", json.dumps(LOADING), "--model_init_kwargs", nested, f"--model_init_kwargs={nested}"]
     words += ["--hub_token", SECRET, f"--hub-token={SECRET}", "--dataset", URL, "--eos_token", "<end>"]
     monkeypatch.setattr("psutil.Process.cmdline", lambda _: words)
-    command = running._resume_command(TrainingArguments(str(tmp_path), use_cpu=True))
+    command = resume_command(TrainingArguments(str(tmp_path), use_cpu=True))
     assert SECRET not in command and command.count('"revision": "v2"') == 2 and "<end>" in command
 
 

@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-ORDER = (
-    "pages records terminal background statistics rollout data models rewards collators runtime generation reports rl"
-)
-ORDER = [*ORDER.split(), "trainers", "compat", "scripting", "cli"]
+ORDER = [
+    *("cli.pages", "records", "terminal", "background", "statistics", "rollout", "data", "models", "rewards"),
+    *("collators", "runtime", "generation", "reports", "rl", "trainers", "compat", "scripting", "cli"),
+]
 PUBLIC = (
     "hf_rlhf_ext",
     "hf_rlhf_ext.rewards",
@@ -33,13 +33,19 @@ def imports_of(folder):
     return found
 
 
+def layer(module):
+    """The help pages import nothing, and the parser prints them too, so they lie below the rest of `cli`."""
+    inside = module.removeprefix("hf_rlhf_ext.")
+    return ORDER.index(inside if inside in ORDER else inside.split(".")[0])
+
+
 def test_imports_run_one_way():
     graph = imports_of("hf_rlhf_ext")
     del graph["hf_rlhf_ext.__init__"]
     graphlib.TopologicalSorter(graph).prepare()  # raises on a cycle
     for module, names in graph.items():
         for name in names:
-            assert ORDER.index(name.split(".")[1]) <= ORDER.index(module.split(".")[1]), f"{module} imports {name}"
+            assert layer(name) <= layer(module), f"{module} imports {name}"
 
 
 def test_recipes_use_only_public_modules():

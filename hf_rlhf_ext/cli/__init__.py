@@ -2,15 +2,14 @@
 
 import argparse
 import sys
-from importlib import import_module
 from importlib.resources import files
 from pkgutil import resolve_name
 
 from .pages import PAGES
 
 _RECIPES = {
-    "ppo": "RL on your prompts, with your rewards",
-    "grpo": "GRPO, with the flags of `trl grpo`",
+    "ppo": "PPO on your prompts, with your rewards",
+    "grpo": "GRPO on your prompts, with the flags of `trl grpo`",
     "ppo_imdb": "PPO: reviews that start negative and end positive",
     "instructions": "RL with dense credit on IFEval's kinds of rule",
     "rl_math": "PPO or GRPO with a checked answer",
@@ -23,17 +22,35 @@ _RECIPES = {
     "calculator": "an example with a tool, and a reward on each turn",
 }
 _TOOLS = {
-    "check": "try rewards before a run, with the flags of ppo",
+    "check": "try rewards before a run, with the flags of ppo or grpo",
     "inspect": "show what a data file would train",
     "report": "make a run's report.html, or compare runs",
     "merge": "fold a saved adapter into its base model",
 }
-_FUNCTIONS = {"check": "recipes.ppo:check", "report": "reports.runs:main", "merge": "scripting.running:merge"}
+_TOOL_MODULES = {"check": "cli.check", "inspect": "reports.inspection", "report": "reports.runs", "merge": "cli.merge"}
 
 
 def main(argv: list[str] | None = None) -> None:
-    argv = sys.argv[1:] if argv is None else argv
-    commands = _RECIPES | _TOOLS
+    """Run the command that `argv` starts with. The rest of `argv` goes to that command's own `main`."""
+    if argv is None:
+        argv = sys.argv[1:]
+    command = _parser().parse_args(argv[:1]).command
+    if command in PAGES and {"-h", "--help"} & set(argv):
+        print(PAGES[command])
+        return
+
+    # A command's module is imported only now, so that `inspect` and `--help` do not wait for torch.
+    module = _TOOL_MODULES.get(command, f"recipes.{command}")
+    command_main = resolve_name(f"hf_rlhf_ext.{module}:main")
+    if command == "inspect":
+        command_main(argv[1:])
+    else:
+        from ..scripting import run
+
+        run(lambda: command_main(argv[1:]))
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="hf-rlhf-ext",
         epilog="hf-rlhf-ext COMMAND --help lists a command's flags.\n"
@@ -41,15 +58,6 @@ def main(argv: list[str] | None = None) -> None:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, purpose in commands.items():
+    for name, purpose in (_RECIPES | _TOOLS).items():
         subparsers.add_parser(name, help=purpose)
-    command = parser.parse_args(argv[:1]).command
-
-    # Imported only now, so that `inspect` and `--help` do not wait for torch.
-    if command in PAGES and {"-h", "--help"} & set(argv):
-        print(PAGES[command])
-    elif command == "inspect":
-        import_module("hf_rlhf_ext.reports.inspection").main(argv[1:])
-    else:
-        function = resolve_name("hf_rlhf_ext." + _FUNCTIONS.get(command, f"recipes.{command}:main"))
-        import_module("hf_rlhf_ext.scripting").run(lambda: function(argv[1:]))
+    return parser
