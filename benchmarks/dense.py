@@ -18,7 +18,8 @@ from transformers import PrinterCallback
 
 from hf_rlhf_ext import PPOConfig, PPOTrainer
 from hf_rlhf_ext.rewards import Dense, Sentiment
-from recipes import ppo_imdb
+from recipes import imdb, ppo_imdb
+from recipes.imdb.data import BUILT_IN_OPENINGS
 
 from .harness import installed_apart
 
@@ -79,11 +80,13 @@ def _show(side: str, runs: list[dict[str, Any]]) -> None:
 
 def _run(task: str, reach: str | None, rate: float, seed: int) -> dict[str, Any]:
     function, passes, kl_coef = (Sentiment(), _is_praise(), 0.3) if task == "sentiment" else (rules, _keeps_rules, 0.1)
-    script = ppo_imdb.Arguments(dataset=[str(ppo_imdb.BUILT_IN_OPENINGS)], eval_episodes=_HELD_OUT)
-    rows, held_out = ppo_imdb.load_prompts(script, seed)
+    openings = imdb.load_reviews([str(BUILT_IN_OPENINGS)], for_warm_up=False)
+    rows, held_out = imdb.load_prompts(openings, ppo_imdb.Arguments.prompt_template, None, _HELD_OUT, seed)
     with tempfile.TemporaryDirectory() as folder:
         config = PPOConfig(folder, seed=seed, learning_rate=rate, kl_coef=kl_coef, reward_reach=[reach], **_SETTINGS)
-        trainer = PPOTrainer(script.model_name_or_path, Dense(function, "word") if reach else function, config, rows)
+        trainer = PPOTrainer(
+            ppo_imdb.Arguments.model_name_or_path, Dense(function, "word") if reach else function, config, rows
+        )
         trainer.remove_callback(PrinterCallback)
         started = time.perf_counter()
         if rate:

@@ -1,4 +1,4 @@
-"""The main job's reviews, judged by a model that gave no reward, against real sentences joined.
+"""The IMDB recipe's reviews, judged by a model that gave no reward, against real sentences joined.
 
 `python -m benchmarks reviews:runs/ppo_imdb` judges that run's model, and `reviews:real` the sentences. With neither, it
 judges those and a new run of the recipe.
@@ -19,13 +19,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 from hf_rlhf_ext.models.linear import faster_linear_layers
 from hf_rlhf_ext.rewards import Sentiment
 from hf_rlhf_ext.rewards.sentiment import cut_into_parts
-from recipes import ppo_imdb
+from recipes import imdb, ppo_imdb
+from recipes.imdb.words import CONCESSIONS
 
 from .harness import DATA
 
 _JUDGE, _COUNT = "facebook/bart-large-mnli", 128
 _LIKES, _ABOUT_A_FILM = "The writer likes it.", "This is about a film."
-_CONCESSION = re.compile(r"^(But|However|Still|Yet|That said|Even so|Nevertheless|(Un)?[Ff]ortunately)\b,? *")
+# The recipe's own words, and others that a model or a real review may use for the same turn.
+_CONCEDING_WORDS = [*(words.removesuffix(",") for words in CONCESSIONS), "Yet", "Nevertheless", "Unfortunately"]
+_CONCESSION = re.compile(rf"^({'|'.join(_CONCEDING_WORDS)})\b,? *")
 _REAL_REVIEWS = DATA / "imdb_reviews.csv"
 
 
@@ -78,8 +81,9 @@ def written_by(folder: Path) -> list[str]:
 
 def prompts_of(folder: str | Path) -> tuple[Any, Any]:
     """The rows that a run trained on, and those that it held out."""
-    settings, names = _settings_of(folder), ("dataset", "prompt_template", "eval_episodes", "warm_up")
-    return ppo_imdb.load_prompts(ppo_imdb.Arguments(**{name: settings.get(name) for name in names}), settings["seed"])
+    settings = _settings_of(folder)
+    reviews = imdb.load_reviews(settings["dataset"], for_warm_up=bool(settings.get("warm_up")))
+    return imdb.load_prompts(reviews, settings["prompt_template"], None, settings["eval_episodes"], settings["seed"])
 
 
 def _settings_of(folder: str | Path) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import torch
 from hf_rlhf_ext import PPOConfig, PPOTrainer
 from hf_rlhf_ext.models.linear import faster_linear_layers
 from hf_rlhf_ext.rewards import Teacher
-from recipes import ppo_imdb
+from recipes import imdb
 
 from .harness import DATA
 from .models import SMOLLM2, model_of, tokenizer_of
@@ -32,7 +32,7 @@ def main(laps: int, only: list[str]) -> None:
             settings = {"total_episodes": 384, "num_layers_unfrozen": 8, "learning_rate": 5e-5}
             _teach(SMOLLM2, SMOLLM2.replace("135M", "360M"), rows[::2], rows[1::2], settings)
         else:
-            trained = {key: ppo_imdb.DEFAULTS[key] for key in ("num_layers_unfrozen", "train_attention_only")}
+            trained = {key: imdb.DEFAULTS[key] for key in ("num_layers_unfrozen", "train_attention_only")}
             _teach(f"{name}/warm_up", name, *prompts_of(name), trained | {"total_episodes": 768, "learning_rate": 5e-4})
 
 

@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -10,7 +11,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from hf_rlhf_ext import PPOConfig
 from hf_rlhf_ext.scripting import parse_arguments, run
-from recipes import ppo_imdb
+from recipes import imdb, ppo_imdb
+from recipes.imdb import data, rewards, words
+from tests.launching import ROOT, environment
 from tests.tiny import byte_tokenizer, tiny_model
 from tests.tiny_ppo import assert_same_weights
 
@@ -35,8 +38,14 @@ def tiny_run():
 
 
 def parsed(*argv):
-    defaults = {"defaults": ppo_imdb.DEFAULTS, "defaults_for": ppo_imdb.defaults_for}
+    defaults = {"defaults": imdb.DEFAULTS, "defaults_for": imdb.defaults_for}
     return parse_arguments(ppo_imdb.Arguments, PPOConfig, argv, name="ppo_imdb", **defaults)
+
+
+def prompts_for(*argv):
+    script, _ = parsed(*argv)
+    reviews = imdb.load_reviews(script.dataset, for_warm_up=script.warm_up)
+    return imdb.load_prompts(reviews, script.prompt_template, script.eval_prompts, script.eval_episodes, seed=0)
 
 
 @pytest.mark.parametrize("reward", ["arc", "positive", "trlx"])
@@ -71,7 +80,7 @@ def test_a_lora_run_leaves_an_adapter_and_a_merged_model(tiny_run, bits):
 
 
 def test_evaluation_prompts_are_never_trained_on():
-    train, evaluation = ppo_imdb.load_prompts(parsed("--dataset", "reviews.csv", "reviews.csv")[0], seed=0)
+    train, evaluation = prompts_for("--dataset", "reviews.csv", "reviews.csv")
     assert len(evaluation) == 256 and len(train) == 32
     assert not {row["prompt"] for row in train} & {row["prompt"] for row in evaluation}
 
@@ -82,7 +91,7 @@ def test_evaluation_prompts_are_never_trained_on():
 )
 def test_eval_prompts_are_a_count_or_texts_or_a_file(given, count, first):
     Path("mine.txt").write_text("From a file\nAnd another\n")
-    _, evaluation = ppo_imdb.load_prompts(parsed("--dataset", "reviews.csv", "--eval_prompts", *given)[0], seed=0)
+    _, evaluation = prompts_for("--dataset", "reviews.csv", "--eval_prompts", *given)
     assert len(evaluation) == count and evaluation[0]["prompt"].startswith(f"Movie review: {first}")
 
 
@@ -90,7 +99,7 @@ def test_without_the_hub_the_built_in_openings_are_used_and_one_line_says_so(mon
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", Path("cache").resolve())
-    train, _ = ppo_imdb.load_prompts(parsed()[0], seed=0)
+    train, _ = prompts_for()
     assert len(train) > 200
     assert capsys.readouterr().err.count("built-in review openings") == 1
 
@@ -157,6 +166,14 @@ def test_the_installed_command_runs_the_same_file():
     assert Path(sys.modules["hf_rlhf_ext.recipes.ppo_imdb"].__file__).read_text() == Path(ppo_imdb.__file__).read_text()
 
 
+def test_a_copy_of_the_recipe_uses_the_rewards_beside_it(tiny_run):
+    shutil.copytree(ROOT / "recipes", "mine", ignore=shutil.ignore_patterns("__pycache__"))
+    (file := Path("mine/imdb/rewards.py")).write_text(file.read_text().replace("on_topic", "my_topic"))
+    flags = [*tiny_run, "--dataset", "reviews.csv", "--style_weight", "1"]
+    subprocess.run([sys.executable, "mine/ppo_imdb.py", *flags], check=True, env=environment())
+    assert "rewards/my_topic/mean" in json.loads(Path("runs/ppo_imdb/summary.json").read_text())["after"]
+
+
 @pytest.mark.parametrize("bar", ["true", "false"])
 def test_the_console_gets_the_main_metrics_and_the_history_all_of_them(tiny_run, capsys, bar):
     ppo_imdb.main([*tiny_run, "--dataset", "reviews.csv", "--logging_steps", "2", "--disable_tqdm", bar])
@@ -209,24 +226,24 @@ def test_a_warm_up_row_is_two_sentences_about_the_film_and_starts_with_no_held_o
         "The plot of this one makes no sense. We had tea.<br />The cast is dull too.",
         "I rented this film on a whim last week. The ending is a real mess.",
     ]
-    assert ppo_imdb.short_reviews(reviews, "R: {prompt}", [{"prompt": "R: I rented this film"}]) == [
-        {"prompt": "R: The plot of this", "completion": " one makes no sense. The cast is dull too."}
-    ]
+    rows = data.short_reviews(reviews * 10, "R: {prompt}", [{"prompt": "R: I rented this film"}])
+    assert {row["prompt"] for row in rows} == {"R: The plot of this"}
+    assert all(re.fullmatch(r" one makes no sense\. [^.!]+[.!]", row["completion"]) for row in rows)
 
 
 def test_a_pair_of_tokens_costs_as_often_as_it_comes_again_in_the_rollout_unless_it_ends_the_review():
-    found = ppo_imdb.variety([[1, 2, 3, 0], [1, 2, 0], [0], [5, 1, 2, 0]])
+    found = rewards.variety([[1, 2, 3, 0], [1, 2, 0], [0], [5, 1, 2, 0]])
     assert found == [[0, -0.5, 0, 0], [0, -0.5, 0], [0], [0, 0, -0.5, 0]]
 
 
 def test_a_last_sentence_that_leaves_the_film_pays_on_its_own_last_token_and_not_on_eos():
     texts = [" a bad film. I love dogs.", " bad. The cast shines.", ""]
-    assert ppo_imdb.on_topic(texts) == [[(13, 25, -0.75)], [(6, 22, 0)], []]
+    assert rewards.on_topic(texts) == [[(13, 25, -0.75)], [(6, 22, 0)], []]
 
 
 def test_a_review_pays_where_it_stops_too_soon_or_starts_a_third_sentence():
     texts, finished = [" bad.", " bad and", " bad. Good.", " bad. Good! And"], [True, False, True, False]
-    assert ppo_imdb.two_sentences(texts, finished) == [-2, 0, 0, [(12, 13, -2)]]
+    assert rewards.two_sentences(texts, finished) == [-2, 0, 0, [(12, 13, -2)]]
 
 
 @pytest.mark.parametrize(
@@ -243,18 +260,16 @@ def test_a_review_pays_where_it_stops_too_soon_or_starts_a_third_sentence():
     ],
 )
 def test_a_review_makes_sense_if_it_faults_the_film_briefly_and_concedes_another_part(text, fined):
-    assert {text[start:end]: score for start, end, score in ppo_imdb.sense([text])[0]} == fined
+    assert {text[start:end]: score for start, end, score in rewards.sense([text])[0]} == fined
 
 
 def test_a_conceding_row_goes_on_to_another_part_of_the_film():
-    rows = ppo_imdb.short_reviews(["The plot of this one makes no sense."] * 50, "{prompt}", [], concede=True)
+    rows = data.short_reviews(["The plot of this one makes no sense."] * 50, "{prompt}", [])
     seconds = [row["completion"].removeprefix(" one makes no sense. ") for row in rows]
-    assert len(set(seconds)) > 20 and all(text.startswith(ppo_imdb.CONCESSIONS) for text in seconds)
+    assert len(set(seconds)) > 20 and all(text.startswith(words.CONCESSIONS) for text in seconds)
     assert not any(re.search(r"\b(plot|script|story)\b", text) for text in seconds)
 
 
-def test_a_main_job_that_began_in_format_2_keeps_its_rewards_its_length_and_its_rate():
-    shutil.copytree(next((Path(__file__).parents[1] / "saved/format_2").glob("*/checkpoint-5")), "old/checkpoint-5")
-    runs = parsed(), parsed("--output_dir", "old", "--resume_from_checkpoint", "true")
-    found = [(script.sense_weight, config.total_episodes, config.learning_rate) for script, config in runs]
-    assert found == [(2, 2048, 4e-4), (0, 3072, 5e-4)]
+def test_a_sense_weight_of_0_changes_no_other_setting():
+    (_, default), (script, config) = (parsed("--output_dir", "run", *flags) for flags in ([], ["--sense_weight", "0"]))
+    assert config.to_dict() == default.to_dict() and (script.sense_weight, config.total_episodes) == (0, 2048)
