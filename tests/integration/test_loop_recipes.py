@@ -3,8 +3,11 @@
 import json
 
 import pytest
+from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoModelForTokenClassification
 
+from hf_rlhf_ext import DPOConfig, cli
+from hf_rlhf_ext.scripting import parse_arguments, read_report
 from recipes import dpo, rl_math, value_model
 from tests.tiny import byte_tokenizer, tiny_model
 
@@ -89,10 +92,10 @@ def test_rl_math_takes_a_reward_from_a_file_and_balances_difficulty(tmp_path, ba
     with pytest.raises(ValueError, match="object with the keys target"):
         summary_of(rl_math, tmp_path / "none", *flags)
 
-    verls = summary_of(rl_math, tmp_path / "verl", *flags, "--reward_func", f"{tmp_path}/check.py:compute_score")
+    verls = summary_of(rl_math, tmp_path / "verl", *flags, "--reward_funcs", f"{tmp_path}/check.py:compute_score")
     assert verls["after"]["compute_score/target"] == 7
     assert "whose pass_rate is in no range" in caplog.text
-    trls = summary_of(rl_math, tmp_path / "trl", *flags, "--reward_func", f"{tmp_path}/check.py:length")
+    trls = summary_of(rl_math, tmp_path / "trl", *flags, "--reward_funcs", f"{tmp_path}/check.py:length")
     assert trls["before"]["accuracy"] == 2
 
 
@@ -102,6 +105,31 @@ def test_rl_math_finds_its_algorithm_in_a_config_file_or_in_json(tmp_path, base)
         [["--config", tmp_path / "run.yaml"], ['{"algorithm": "grpo", "num_generations": 2}']]
     ):
         assert summary_of(rl_math, tmp_path / str(index), *first, *base, *SHORT)["settings"]["num_generations"] == 2
+
+
+def test_rl_math_under_grpo_keeps_a_dense_reward_on_its_own_token(tmp_path, base):
+    (tmp_path / "check.py").write_text(
+        "def first(completion_ids): return [[1.0] + [0.0] * len(x[1:]) for x in completion_ids]"
+    )
+    flags = [*base, *SHORT, *RL["grpo"], "--max_completion_length", 4, "--eval_size", 2]
+    summary_of(rl_math, tmp_path / "run", *flags, "--reward_funcs", f"{tmp_path}/check.py:first")
+    assert [episode.rewards[0] for episode in read_report(tmp_path / "run").samples["After"].episodes] == [1, 1]
+
+
+@pytest.mark.parametrize("flags, held_out", [([], 10), (["--eval_size", "3"], 3), (["--eval_size", "50"], 10)])
+def test_a_recipe_holds_out_its_share_of_the_rows_up_to_its_size(tmp_path, flags, held_out):
+    script, _ = parse_arguments(dpo.Arguments, DPOConfig, ["--output_dir", str(tmp_path), *flags], name="dpo")
+    parts = script.hold_out(Dataset.from_dict({"text": list(map(str, range(100)))}), seed=0)
+    assert list(map(len, parts)) == [100 - held_out, held_out]
+
+
+@pytest.mark.parametrize("flags", [["grpo"], ["--beta", "0.1"]])
+def test_check_takes_the_flags_of_grpo(tmp_path, base, capsys, flags):
+    (tmp_path / "check.py").write_text(CHECKER)
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "1?"}])
+    flags += [*base, "--dataset", rows, "--reward_funcs", f"{tmp_path}/check.py:length", "--max_completion_length", 2]
+    cli.main(["check", *map(str, flags)])
+    assert "4 of 4 groups" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -83,7 +83,7 @@ def test_a_flag_replaces_the_rewards_of_a_config_file(tmp_path, flags):
 
 
 def test_rl_math_uses_each_reward_func_that_is_given(tmp_path, flags):
-    flags += ["--reward_func", f"{tmp_path}/mine.py:trls", "--reward_func", f"{tmp_path}/mine.py:verls_own"]
+    flags += ["--reward_funcs", f"{tmp_path}/mine.py:trls", "--reward_funcs", f"{tmp_path}/mine.py:verls_own"]
     after = summary_of(rl_math, tmp_path / "run", *flags)["after"]
     assert means(after) == {"trls": 1, "verls_own": 4} and after["accuracy"] == 1
 
