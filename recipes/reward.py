@@ -31,7 +31,7 @@ def main(argv: list[str] | None = None) -> None:
     rows = load_rows(script.dataset or str(BUILT_IN_PAIRS), kind="preference", seed=config.seed)
     train_rows, eval_rows = script.hold_out(rows, config.seed)
 
-    model, tokenizer = script.load_for(config, "sequence_classification", num_labels=1)
+    model, tokenizer = script.load_for(config, task="sequence_classification", num_labels=1)
     train_pairs = reward_pairs(train_rows, model, tokenizer, config.max_length)
     eval_pairs = reward_pairs(eval_rows, model, tokenizer, config.max_length)
     trainer = RewardTrainer(

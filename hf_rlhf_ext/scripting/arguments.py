@@ -67,19 +67,17 @@ class RecipeArguments(ModelConfig):
         if self.lora_task_type != ModelConfig.lora_task_type:
             logger.warning("lora_task_type has no effect here: an adapter's task follows from what the recipe trains.")
 
-    def load_for(
-        self, config: TrainingArguments, task: Task = "causal_lm", **from_pretrained_kwargs: Any
-    ) -> tuple[Model, PreTrainedTokenizerBase]:
+    def load_for(self, config: TrainingArguments, **load_model_kwargs: Any) -> tuple[Model, PreTrainedTokenizerBase]:
         """Load the model and its tokenizer for a trainer that has this `config`.
 
         The config's `model_init_kwargs` are applied and then cleared, since a trainer that is given a loaded model
-        would refuse them.
+        would refuse them. `load_model_kwargs`, such as `task`, go to `load_model`.
         """
-        kwargs = _loading_kwargs(config) | from_pretrained_kwargs
+        kwargs = _loading_kwargs(config) | load_model_kwargs
         if hasattr(config, "model_init_kwargs"):
             config.model_init_kwargs = None
         hub = {name: value for name, value in kwargs.items() if name in HUB_SETTINGS}
-        return self.load_model(task, **kwargs), self.load_tokenizer(**hub)
+        return self.load_model(**kwargs), self.load_tokenizer(**hub)
 
     def load_model(self, task: Task = "causal_lm", **from_pretrained_kwargs: Any) -> Model:
         """Call `hf_rlhf_ext.load_model` with these flags."""
