@@ -20,7 +20,6 @@ from urllib.request import Request, urlopen
 
 import torch
 from accelerate import Accelerator
-from torch import Tensor
 
 from ..background import in_a_thread
 from ..models.layers import causal_lm
@@ -28,9 +27,8 @@ from ..models.policy import Policy
 from ..models.value_head import without_value_head
 from ..rewards.protocol import RewardError
 from ..rollout import Episodes, Prompts
-from ..runtime.processes import all_reduce_sum, failing_together, interruptible
+from ..runtime.processes import failing_together, interruptible
 from ..runtime.versions import check_trl_version
-from ..statistics import moments
 from ..terminal import without_secrets
 from .stopping import Stopping
 
@@ -50,7 +48,8 @@ _REQUESTS_AT_ONCE = 256
 _SECONDS_FOR_AN_ANSWER = 4 * 3600
 _CHECKED_TOKENS = 32
 _MOST_STOP_STRINGS = 4
-_LARGEST_GAP, _LEAST_WEIGHT, _MOST_WEIGHTLESS = 0.5, 0.01, 0.95
+_LARGEST_GAP = 0.5
+"""In nats a token. Rounding explains far less, so a larger gap means that vLLM holds other weights."""
 _UNTRUNCATED = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 """The settings under which vLLM samples from the policy's own distribution."""
 
@@ -176,6 +175,15 @@ def episodes_of(
 
 class ServerError(RewardError):
     """Like a reward's, it comes between two updates, so the run is saved."""
+
+
+def check_same_weights(gap: float) -> None:
+    """Raise if `gap`, the mean distance between vLLM's log-probs and the policy's, is too large for rounding."""
+    if gap > _LARGEST_GAP:
+        raise ServerError(
+            f"vLLM's log-probs are {gap:.1f} a token from the policy's, so it holds another model or another "
+            "run's weights. Start it again."
+        )
 
 
 class Server:
@@ -354,58 +362,12 @@ class VLLMServerSampler:
         length = min(prompt.max_new_tokens[0], _CHECKED_TOKENS)
         settings = _row_settings(prompt)[0] | _UNTRUNCATED | {"max_tokens": length}
         episodes = episodes_of(prompt, [self._complete(prompt.ids[0], settings)], self.stopping, self.policy.device)
-        _check_gap(float(_log_ratio(self.policy.add_logprobs(episodes))[episodes.loss_mask].abs().mean()))
+        episodes = self.policy.add_logprobs(episodes)
+        assert episodes.sampler_logprobs is not None
+        gaps = (episodes.logprobs - episodes.sampler_logprobs).abs().where(episodes.sampler_logprobs.isfinite(), 0)
+        check_same_weights(float(gaps[episodes.loss_mask].mean()))
 
     def _complete(self, prompt: list[int], settings: Mapping[str, float]) -> Completion:
         body = {**self.settings, **settings, "prompt": prompt}
         (choice,) = json.loads(self.server.ask("/v1/completions", body))["choices"]
         return Completion(choice["token_ids"], choice["logprobs"]["token_logprobs"], choice["finish_reason"])
-
-
-def importance_correction(episodes: Episodes, args: Any, is_cut: bool) -> Tensor | float:
-    """(batch, T), to multiply the advantages by, as vLLM is not quite the policy. All processes call it together."""
-    assert episodes.sampler_logprobs is not None
-    log_ratio, mask, metrics = _log_ratio(episodes), episodes.loss_mask, episodes.metrics
-    metrics["sampling/sampling_logp_difference/mean"] = log_ratio[mask].abs().tolist()
-    metrics["sampling/missing_logp_ratio"] = (~episodes.sampler_logprobs[mask].isfinite()).tolist()
-    if not is_cut:
-        _check_gap(float(moments(log_ratio[mask].abs(), all_reduce_sum)[0]))
-    if not args.vllm_importance_sampling_correction:
-        return 1.0
-    mode = args.vllm_importance_sampling_mode
-    limits = args.vllm_importance_sampling_clip_min, args.vllm_importance_sampling_clip_max
-    weights = importance_weights(log_ratio, mask, mode, *limits)
-    metrics["sampling/importance_sampling_ratio/mean"] = weights[mask].tolist()
-    metrics["sampling/weightless_ratio"] = (is_weightless := weights[mask] < _LEAST_WEIGHT).tolist()
-    if (share := float(moments(is_weightless.float(), all_reduce_sum)[0])) > _MOST_WEIGHTLESS:
-        raise ServerError(
-            f"Under vllm_importance_sampling_mode={mode!r}, {share:.0%} of the tokens have a weight below "
-            f"{_LEAST_WEIGHT}, so the run would learn next to nothing. Use token_truncate, and cut the sampling less."
-        )
-    return weights
-
-
-def _log_ratio(episodes: Episodes) -> Tensor:
-    """0 where vLLM gave no number."""
-    assert episodes.sampler_logprobs is not None
-    return (episodes.logprobs - episodes.sampler_logprobs).where(episodes.sampler_logprobs.isfinite(), 0)
-
-
-def _check_gap(gap: float) -> None:
-    if gap > _LARGEST_GAP:
-        raise ServerError(
-            f"vLLM's log-probs are {gap:.1f} a token from the policy's, so it holds another model or another "
-            "run's weights. Start it again."
-        )
-
-
-def importance_weights(log_ratio: Tensor, mask: Tensor, mode: str, low: float | None, high: float | None) -> Tensor:
-    """(batch, tokens) from the policy's log-probs less the sampler's. `mode` is one of TRL's, such as `token_mask`.
-
-    A `sequence` has one ratio for all its tokens. A ratio outside `low` to `high` is cut to that by `truncate`, and
-    made 0 by `mask`.
-    """
-    log_ratio = log_ratio.where(mask, 0)
-    ratio = (log_ratio.sum(1, keepdim=True).expand_as(mask) if mode.startswith("sequence") else log_ratio).exp()
-    within = ratio.clamp(low or 0, math.inf if high is None else high)
-    return within if mode.endswith("truncate") else ratio.where(ratio == within, 0)
