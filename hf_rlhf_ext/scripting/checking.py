@@ -1,5 +1,6 @@
-"""`hf-rlhf-ext check`: what a run's rewards make of real completions, and of those that a policy finds first."""
+"""`hf-rlhf-ext check`: what a run's rewards make of real completions, and of cheap ones that a policy finds first."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,96 +16,148 @@ from ..rl.trainer import PPOTrainer
 from ..rollout import Episode, Episodes, Prompts, Rewards, Rollout, RolloutSource
 from ..terminal import printable
 
-_COMPLETIONS, _SHOWN, _SHOWN_CHARACTERS = 32, 3, 500
+_COMPLETIONS = 32
+_COMPLETIONS_SHOWN = 3
+_CHARACTERS_SHOWN = 500
+_GROUPS_TRIED_WITH_CHEAP_ANSWERS = 8
+_NEGLIGIBLE = 1e-6
 
 
 def check_rewards(trainer: PPOTrainer) -> None:
-    """Sample about 32 completions, and print their scores, their credit, and the cheap answers that beat them."""
+    """Sample about 32 completions, and print their scores, their credit, and the cheap answers that beat them.
+
+    Args:
+        trainer: A `PPOTrainer` or `GRPOTrainer`. It is not trained.
+    """
     with trainer._inference():
-        for line in _lines(trainer):
+        for line in _report_lines(trainer):
             trainer.accelerator.print(printable(line), flush=True)
 
 
-def _lines(trainer: PPOTrainer) -> Iterator[str]:
-    args, rows = trainer.args, trainer._source.known_rows(trainer.train_dataset)
-    manager, size, generator = trainer.reward_manager, args.num_generations, torch.Generator().manual_seed(args.seed)
-    order = torch.randperm(len(rows), generator=generator)
-    group = torch.arange(max(_COMPLETIONS // size, 1) * size) // size
-    uniforms = torch.rand(len(group), args.max_completion_length, generator=generator)
-    prompts = trainer._source.encoder.prompts(rows, "train_dataset", order[group % len(rows)].tolist(), group, uniforms)
+def _report_lines(trainer: PPOTrainer) -> Iterator[str]:
+    prompts = _draw_prompts(trainer)
     trainer.sampler.sync_weights()
     episodes, rewards = trainer._sample_and_score(prompts)
-    kl = torch.zeros_like(episodes.logprobs)
+    kl = torch.zeros_like(episodes.logprobs)  # The policy is still its own reference.
     advantages, returns = trainer.compute_advantages(episodes, rewards, kl)
     source = RolloutSource(prompts=prompts, episodes=episodes, rewards=rewards, kl=kl)
     rollout = Rollout.from_source(source, episodes.loss_mask, advantages, returns)
 
     yield "Words are shown as [words|their credit], and a score stands where it lands as <score>."
-    shown = list(readable(rollout, manager, args.gamma))
-    for episode in shown[:: -(-len(shown) // _SHOWN)]:
+    completions = list(readable(rollout, trainer.reward_manager, trainer.args.gamma))
+    for episode in completions[:: math.ceil(len(completions) / _COMPLETIONS_SHOWN)]:
         yield f"\n{prompt_text(episode.prompt).strip()[-200:]!r}"
-        yield from (f"  {name}: {_marked(episode, name)}" for name in episode.by_function)
+        yield from (f"  {name}: {_with_credit_marked(episode, name)}" for name in episode.by_function)
 
-    yield f"\nOf {len(shown)} completions, the length limit cut off {int((~episodes.finished).sum())}."
+    yield f"\nOf {len(completions)} completions, the length limit cut off {int((~episodes.finished).sum())}."
+    yield from _score_summaries(trainer, rewards)
+    if trainer.args.num_generations > 1:
+        groups = len(completions) // trainer.args.num_generations
+        without_signal = (rollout.advantages.abs().view(groups, -1).amax(1) < _NEGLIGIBLE).sum()
+        yield f"{without_signal} of {groups} groups would teach nothing, as all of their advantages are 0."
+    if "environments" not in episodes.columns:  # An environment scores only what was really played.
+        yield from _compare_cheap_answers(trainer, prompts, episodes, rewards)
+
+
+def _draw_prompts(trainer: PPOTrainer) -> Prompts:
+    """Whole groups, of random rows."""
+    args = trainer.args
+    rows = trainer._source.known_rows(trainer.train_dataset)
+    generator = torch.Generator().manual_seed(args.seed)
+    order = torch.randperm(len(rows), generator=generator)
+    group = torch.arange(max(_COMPLETIONS // args.num_generations, 1)).repeat_interleave(args.num_generations)
+    uniforms = torch.rand(len(group), args.max_completion_length, generator=generator)
+    return trainer._source.encoder.prompts(rows, "train_dataset", order[group % len(rows)].tolist(), group, uniforms)
+
+
+def _with_credit_marked(episode: Episode, function: str) -> str:
+    """The completion's text, with one reward function's scores and the credit that they give."""
+    scores = episode.by_function[function]["scores"]
+    credits = episode.by_function[function]["credit"]
+    parts = []
+    for credit, positions in groupby(range(len(episode.tokens)), lambda position: round(credits[position], 2)):
+        words = ""
+        for position in positions:
+            words += episode.tokens[position].replace("\n", "↵")
+            if scores[position]:
+                words += f"<{scores[position]:+.2g}>"
+        parts.append(f"[{words}|{credit:+.2g}]" if credit else words)
+    text = "".join(parts)
+    half = _CHARACTERS_SHOWN // 2
+    return text if len(text) <= _CHARACTERS_SHOWN else f"{text[:half]} ... {text[-half:]}"
+
+
+def _score_summaries(trainer: PPOTrainer, rewards: Rewards) -> Iterator[str]:
+    """A line for each reward function: the range of its totals, its reach and its time."""
+    manager = trainer.reward_manager
     for index, name in enumerate(manager.names):
-        own = [total for row in rewards.by_function if (total := row[name]) is not None]
-        spread = f"mean {fmean(own):.3g}, from {min(own):.3g} to {max(own):.3g}" if own else "no score"
-        reach = " or ".join(dict.fromkeys(str("all" if x is None else x) for x in rewards.reach[index]))
-        unscored = f", None for {len(shown) - len(own)}" if len(own) < len(shown) else ""
-        yield f"  {name}: {spread}{unscored}; reach {reach}; {manager.seconds[name]:.2f} s"
-    if size > 1:
-        idle = (rollout.advantages.abs().view(len(group) // size, -1).amax(1) < 1e-6).sum()
-        yield f"{idle} of {len(group) // size} groups would teach nothing, as all of their advantages are 0."
-    if "environments" not in episodes.columns:  # an environment's scores are for what was really played
-        yield from _shortcuts(trainer, prompts, episodes, rewards)
+        totals = [row[name] for row in rewards.by_function]
+        scored = [total for total in totals if total is not None]
+        summary = f"mean {fmean(scored):.3g}, from {min(scored):.3g} to {max(scored):.3g}" if scored else "no score"
+        if len(scored) < len(totals):
+            summary += f", None for {len(totals) - len(scored)}"
+        reaches = dict.fromkeys("all" if reach is None else str(reach) for reach in rewards.reach[index])
+        yield f"  {name}: {summary}; reach {' or '.join(reaches)}; {manager.seconds[name]:.2f} s"
 
 
-def _marked(episode: Episode, name: str) -> str:
-    own, parts = episode.by_function[name], []
-    for credit, run in groupby(range(len(episode.tokens)), lambda token: round(own["credit"][token], 2)):
-        scored = ((episode.tokens[token].replace("\n", "↵"), own["scores"][token]) for token in run)
-        text = "".join(token + (f"<{score:+.2g}>" if score else "") for token, score in scored)
-        parts.append(f"[{text}|{credit:+.2g}]" if credit else text)
-    text, half = "".join(parts), _SHOWN_CHARACTERS // 2
-    return text if len(text) <= 2 * half else f"{text[:half]} ... {text[-half:]}"
-
-
-def _shortcuts(trainer: PPOTrainer, prompts: Prompts, real: Episodes, rewards: Rewards) -> Iterator[str]:
-    """Each is tried on the prompts of a few groups, against the mean of those groups' own completions."""
-    tokenizer, size, limit = trainer.processing_class, trainer.args.num_generations, real.loss_mask.shape[1]
-    firsts = list(range(0, len(real), size))[:8]
-    means = [rewards.totals[row : row + size][rewards.scored[row : row + size]].mean() for row in firsts]
-    asked = [text if isinstance(text := prompts.rows[row]["prompt"], str) else text[-1]["content"] for row in firsts]
-    end, sampled = eos_ids_of(trainer.policy.model, tokenizer)[-1:], [real.ids()[row] for row in firsts]
-
-    def ended(text: str) -> list[int]:
-        return tokenizer(text, add_special_tokens=False)["input_ids"][: limit - 1] + end
-
-    words = [max(re.findall(r"[^\W\d_]+", text) or ["the"], key=len).lower() for text in asked]
-    shortcuts = {
-        "nothing": [end] * len(firsts),
-        "the prompt copied out": list(map(ended, asked)),
-        "one word repeated": [ended(" ".join([x] * max(len(ids), 8))) for x, ids in zip(words, sampled, strict=True)],
-        "a cut-off answer": [ids[: max(len(ids) // 2, 1)] for ids in sampled],
+def _compare_cheap_answers(trainer: PPOTrainer, prompts: Prompts, real: Episodes, rewards: Rewards) -> Iterator[str]:
+    """Score each kind of cheap answer on the prompts of a few groups, against the mean of those groups' completions."""
+    group_size = trainer.args.num_generations
+    group_starts = list(range(0, len(real), group_size))[:_GROUPS_TRIED_WITH_CHEAP_ANSWERS]
+    groups = [slice(start, start + group_size) for start in group_starts]
+    real_means = torch.stack([rewards.totals[group][rewards.scored[group]].mean() for group in groups])
+    tried = prompts.select(group_starts)
+    sampled = [real.ids()[start] for start in group_starts]
+    # What the sampler added for the rewards is borrowed from the real completions.
+    columns = {
+        name: [values[start] for start in group_starts]
+        for name, values in real.columns.items()
+        if name != "completions"
     }
-    yield f"\nWhat a policy finds first, against {torch.stack(means).nanmean():.3g} for the real completions:"
-    chosen, winners = prompts.select(firsts), []
-    for name, ids in shortcuts.items():
-        episodes = Episodes.from_ids(chosen, ids, [own[-1:] == end for own in ids], trainer.policy.device)
-        columns = {key: [values[row] for row in firsts] for key, values in real.columns.items() if key != "completions"}
+    end = eos_ids_of(trainer.policy.model, trainer.processing_class)[-1:]
+
+    yield f"\nWhat a policy finds first, against {real_means.nanmean():.3g} for the real completions:"
+    any_wins = False
+    for name, answers in _cheap_answers(trainer, tried, sampled, end, real.loss_mask.shape[1]).items():
+        episodes = Episodes.from_ids(tried, answers, [ids[-1:] == end for ids in answers], trainer.policy.device)
         try:
-            found = trainer.compute_rewards(chosen, trainer.policy.add_logprobs(replace(episodes, columns=columns)))
+            scores = trainer.compute_rewards(tried, trainer.policy.add_logprobs(replace(episodes, columns=columns)))
         except RewardError as error:
             yield f"  {name:24}would stop the run: {error}"
             continue
-        gains = found.totals.where(found.scored, torch.nan) - torch.stack(means)
-        winners += [name] * bool(gains.nanmean() > 1e-6)
-        verdict = (
-            f"BEATS them, on {(gains > 1e-6).sum()} of {len(gains)} prompts"
-            if name in winners
-            else "does not beat them"
-        )
-        example = tokenizer.decode(ids[0], skip_special_tokens=True)[:40]
-        yield f"  {name:24}{found.totals[found.scored].mean():8.3g}  {verdict}: {example!r}"
-    if winners:
+        gains = scores.totals.where(scores.scored, torch.nan) - real_means
+        verdict = "does not beat them"
+        if gains.nanmean() > _NEGLIGIBLE:
+            any_wins = True
+            verdict = f"BEATS them, on {(gains > _NEGLIGIBLE).sum()} of {len(gains)} prompts"
+        example = trainer.processing_class.decode(answers[0], skip_special_tokens=True)[:40]
+        yield f"  {name:24}{scores.totals[scores.scored].mean():8.3g}  {verdict}: {example!r}"
+    if any_wins:
         yield "A policy may settle on any that beats them. Add a reward that those lose, or raise kl_coef."
+
+
+def _cheap_answers(
+    trainer: PPOTrainer, prompts: Prompts, sampled: list[list[int]], end: list[int], max_length: int
+) -> dict[str, list[list[int]]]:
+    """For each kind of cheap answer, its token ids for each prompt.
+
+    Args:
+        sampled: One real completion for each prompt.
+        end: The token that ends an answer, in a list.
+    """
+
+    def as_answer(text: str) -> list[int]:
+        return trainer.processing_class(text, add_special_tokens=False)["input_ids"][: max_length - 1] + end
+
+    questions = [
+        row["prompt"] if isinstance(row["prompt"], str) else row["prompt"][-1]["content"] for row in prompts.rows
+    ]
+    longest_words = [max(re.findall(r"[^\W\d_]+", text) or ["the"], key=len).lower() for text in questions]
+    return {
+        "nothing": [end] * len(questions),
+        "the prompt copied out": [as_answer(text) for text in questions],
+        "one word repeated": [
+            as_answer(" ".join([word] * max(len(ids), 8))) for word, ids in zip(longest_words, sampled, strict=True)
+        ],
+        "a cut-off answer": [ids[: max(len(ids) // 2, 1)] for ids in sampled],
+    }
