@@ -10,19 +10,24 @@ import torch
 from torch import Tensor
 
 _FIXED_IN_FORMAT_1 = {"num_generations": 1, "advantage_estimator": "gae", "value_model": None, "ref_model": None}
-_RECIPE_DEFAULTS: dict[tuple[str, int], dict[str, Any]] = {
-    ("ppo_imdb", 1): {"warm_up": False},
-    ("ppo_imdb", 2): {"sense_weight": 0.0},
-    **{("sft", version): {"eval_size": 200, "test_size": 200} for version in (1, 2)},
-}
 
 
 def migrated_marker(marker: dict[str, Any]) -> dict[str, Any]:
-    """The content of `checkpoint.json`. Its `is_from_other_rules` says that the run began before today's rules."""
+    """The content of `checkpoint.json`.
+
+    It may gain two keys. `is_from_other_rules` says that the run began before today's rules. `split` holds the sizes
+    of the parts that the run held out, where those no longer follow from its flags.
+    """
     absent_in_format_1: dict[str, Any] = {"began_in_format": 1, "fixed": {}, "origin": [], "learning_rate": None}
     marker = absent_in_format_1 | marker
     if marker["began_in_format"] < 3:
         marker |= {"fixed": _fixed_before_format_3(marker["fixed"]), "is_from_other_rules": True}
+        if "ppo_state.json" not in marker["files"]:  # `sft` held out this many rows, however small its dataset was.
+            marker["split"] = {"eval_size": 200, "test_size": 200}
+    elif {"num_rollouts", "the minibatch size"} <= marker["fixed"].keys():
+        # On many processes, a recipe's minibatch could be larger than its rollout. Each step took the whole rollout.
+        fixed = marker["fixed"]
+        marker["fixed"] = fixed | {"the minibatch size": min(fixed["the minibatch size"], fixed["num_rollouts"])}
     return marker
 
 
@@ -31,9 +36,10 @@ def _fixed_before_format_3(fixed: dict[str, Any]) -> dict[str, Any]:
     fixed = dict(fixed)
     if "num_rollouts" not in fixed:  # not an RL run
         return fixed
-    # A rollout could be smaller than a minibatch. It now grows to one, which leaves the steps of a rollout the same.
+    # A rollout could be smaller than a minibatch. Now the rollout grows, or a recipe's minibatch shrinks, until the two
+    # are equal. Either way a rollout is still one step.
     if fixed["num_rollouts"] < fixed["the minibatch size"]:
-        del fixed["num_rollouts"]
+        del fixed["num_rollouts"], fixed["the minibatch size"]
     # The hash is of the prompts' tokens, and long chats were cut in another way. Only the count can still be compared.
     count, _, rest = str(fixed.get("train_dataset")).partition(" ")
     if rest.startswith("prompts with hash"):
@@ -62,6 +68,10 @@ def migrated_rollout(tensors: dict[str, Tensor], version: int) -> dict[str, Tens
     return tensors
 
 
-def earlier_defaults(recipe: str, marker: dict[str, Any]) -> dict[str, Any]:
-    """Those of a recipe's defaults under which the run began, and that have changed since."""
-    return _RECIPE_DEFAULTS.get((recipe, marker["began_in_format"]), {})
+def migrated_sample_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """The content of `sample_settings.json`, without its `format_version`."""
+    settings = dict(settings)
+    if settings.pop("format_version") == 1:
+        # The hash is of the prompts' tokens, and long chats were cut in another way. Only the count can be compared.
+        settings["the number of rows"] = int(settings.pop("the dataset").partition(" ")[0])
+    return settings

@@ -55,7 +55,8 @@ def check_can_resume(run: dict[str, Any], checkpoint: Path) -> dict[str, Any]:
         was["the model"] = " with hash ".join(saved["origin"])
         now["the model"] = " with hash ".join(run["origin"])
     check_unchanged(was, now, checkpoint)
-    return run | {"began_in_format": saved["began_in_format"], "origin": saved["origin"] or run["origin"]}
+    # Where the run started, and how its rows were split, stay true of it however often it is resumed.
+    return run | {key: saved[key] for key in ("origin", "split") if saved.get(key)}
 
 
 def _is_folder_of_run(model_name: str, checkpoint: Path) -> bool:

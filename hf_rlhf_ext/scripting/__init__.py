@@ -2,11 +2,11 @@
 
 from ..reports.runs import read_report, write_report
 from .arguments import HeldOutArguments, RecipeArguments, RewardArguments
-from .best_of_n import write_samples
 from .checking import check_rewards
 from .pairs import reward_pairs
 from .parsing import parse_arguments
 from .running import run, train_and_save, write_results, write_summary
+from .sampling_run import write_samples
 from .user_code import load_rewards
 from .warm_up import warm_up
 

@@ -6,6 +6,7 @@ Flags win over a JSON first argument, which wins over `--config file.yaml`, whic
 import argparse
 import difflib
 import json
+import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
@@ -25,11 +26,11 @@ from ..compat import trlx
 from ..rl.config import PPOConfig
 from ..runtime.checkpoints import asks_to_resume, locked, read_marker, starting_point
 from ..runtime.devices import fill_in_device, take_one_gpu
-from ..runtime.migrations import earlier_defaults
 from ..runtime.processes import check_launch, failing_together
 from ..runtime.secrets import protect_secrets
 from .arguments import RecipeArguments
 from .run_folders import claim_new_folder, last_used_folder
+from .warm_up import began_with_warm_up
 
 Script = TypeVar("Script")
 DefaultsFor = Callable[[argparse.Namespace], Mapping[str, Any]]
@@ -93,11 +94,7 @@ def parse_arguments(
         vars(given).update({key: value for key, value in settled.items() if getattr(given, key, None) is None})
         return {**(defaults_for(given) if defaults_for else {}), **settled}
 
-    parser = _Parser([script_class, config_class], defaults, dependent_defaults)
-    script, config = parser.read(argv)
-    if isinstance(config, PPOConfig):
-        # A recipe's own sizes may give a rollout that is less than a minibatch on many processes, and that is no error.
-        config.takes_short_steps = all(parser.is_at_default(size, getattr(config, size)) for size in _ROLLOUT_SIZES)
+    script, config = _Parser([script_class, config_class], defaults, dependent_defaults).read(argv)
 
     take_one_gpu(config)
     if isinstance(script, RecipeArguments):
@@ -123,11 +120,20 @@ def _choose_and_check_output_dir(config: TrainingArguments, name: str) -> None:
 
 
 def _settled_by_resumed_run(name: str, given: argparse.Namespace) -> dict[str, Any]:
+    """Defaults that give a resumed run the model and the rows with which it began, if the recipe has those flags."""
     if not asks_to_resume(given.resume_from_checkpoint):
         return {}
     folder = last_used_folder(name) if given.output_dir == _NO_OUTPUT_DIR else given.output_dir
     checkpoint = starting_point(folder, given.resume_from_checkpoint)
-    return {} if checkpoint is None else earlier_defaults(name, read_marker(checkpoint))
+    if checkpoint is None:
+        return {}
+    settled: dict[str, Any] = {}
+    if "warm_up" in given:
+        settled["warm_up"] = began_with_warm_up(checkpoint)
+    split = read_marker(checkpoint).get("split", {})
+    if all(flag in given for flag in split):
+        settled |= split
+    return settled
 
 
 class _Parser(TrlParser):
@@ -173,9 +179,24 @@ class _Parser(TrlParser):
         except YAMLError as error:
             raise ValueError(f"The --config file is not YAML: {error}") from None
 
-    def is_at_default(self, name: str, value: object) -> bool:
-        """Whether `value` is the recipe's own default for a setting, and not the user's choice."""
-        return name not in self._given_in_files and value == self.get_default(name)
+    def _fit_minibatch_to_rollout(self, settings: argparse.Namespace) -> None:
+        """On many processes, a recipe's default minibatch may be larger than its default rollout. It then shrinks.
+
+        If the user has chosen any of the sizes, they stand, and the trainer refuses them.
+        """
+        sizes = {name: getattr(settings, name, None) for name in _ROLLOUT_SIZES}
+        are_defaults = all(
+            size is not None and size == self.get_default(name) and name not in self._given_in_files
+            for name, size in sizes.items()
+        )
+        if not are_defaults:
+            return
+        per_process = settings.num_rollouts // int(os.environ.get("WORLD_SIZE", "1"))
+        batch_size = settings.per_device_train_batch_size
+        if 0 < per_process < batch_size * settings.gradient_accumulation_steps:
+            batch_size = max(size for size in range(1, batch_size + 1) if per_process % size == 0)
+            settings.per_device_train_batch_size = batch_size
+            settings.gradient_accumulation_steps = per_process // batch_size
 
     def _take_json(self, text: str) -> None:
         try:
@@ -220,6 +241,7 @@ class _Parser(TrlParser):
             defaults = self._defaults_for(namespace)
             self.set_defaults(**{key: value for key, value in defaults.items() if key not in self._given_in_files})
             namespace = super().parse_known_args(args)[0]
+        self._fit_minibatch_to_rollout(namespace)
         fill_in_device(namespace)
         return namespace, unknown
 

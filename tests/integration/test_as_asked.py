@@ -34,12 +34,12 @@ def test_a_rollout_is_at_least_a_minibatch(tmp_path):
         make_trainer(tmp_path, num_rollouts=32, **sizes).train()
 
 
-def test_a_recipes_own_sizes_stand_until_the_user_gives_one(tmp_path):
-    def config(*flags):
+def test_a_recipes_own_minibatch_shrinks_to_its_rollout_until_the_user_gives_a_size(tmp_path):
+    def minibatch(*flags):
         flags, defaults = ["--output_dir", str(tmp_path), *flags], {"num_rollouts": 4}
-        return parse_arguments(RecipeArguments, PPOConfig, flags, name="mine", defaults=defaults)[1]
+        return parse_arguments(RecipeArguments, PPOConfig, flags, name="mine", defaults=defaults)[1].minibatch_size
 
-    assert config().takes_short_steps and not config("--gradient_accumulation_steps", "2").takes_short_steps
+    assert (minibatch(), minibatch("--gradient_accumulation_steps", "2")) == (4, 16)
 
 
 @pytest.mark.parametrize(

@@ -194,7 +194,7 @@ def test_the_console_gets_the_main_metrics_and_the_history_all_of_them(tiny_run,
         (["--output_dir", "old", "--resume_from_checkpoint", "true"], False),
     ],
 )
-def test_only_the_main_job_warms_up_unasked_and_a_run_of_format_1_keeps_its_settings(argv, warms_up):
+def test_only_the_default_job_warms_up_unasked_and_a_run_that_had_no_warm_up_resumes_without(argv, warms_up):
     shutil.copytree(Path(__file__).parents[1] / "saved/format_1/whole/checkpoint-5", "old/checkpoint-5")
     script, config = parsed(*argv)
     found = script.warm_up, config.max_completion_length, config.cliprange_reward, script.style_weight
@@ -213,6 +213,10 @@ def test_the_warm_up_is_saved_is_the_reference_and_is_not_repeated_on_resume(tin
         "kl"
     ] == pytest.approx(0, abs=1e-3)
 
+    # An earlier release made other rows to warm up on, and the resumed run need not be told that it had a warm-up.
+    record = Path("first/warm_up/warm_up.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"rows": "other rows"}))
+    flags.remove("--warm_up")
     resume = ["--resume_from_checkpoint", "first/checkpoint-1"]
     ppo_imdb.main([*flags, "--output_dir", "second", *resume])
     assert "Warm-up" not in capsys.readouterr().err

@@ -1,6 +1,5 @@
 import json
 import math
-import shutil
 from pathlib import Path
 
 import pytest
@@ -8,6 +7,7 @@ from hf_rlhf_ext.recipes import sft
 from transformers import AutoModelForCausalLM, TrainingArguments
 
 from hf_rlhf_ext.data.sources import Source, parse_sources
+from hf_rlhf_ext.runtime.checkpoints import FORMAT
 from hf_rlhf_ext.scripting import parse_arguments
 from tests.tiny import tiny_model
 
@@ -57,10 +57,17 @@ def test_four_public_files_together_lower_distilgpt2s_test_loss(tmp_path, real_d
     assert summary["test_loss"] < summary["test_loss_before"]
 
 
-def test_training_on_all_of_a_small_file_holds_out_little_and_an_older_run_keeps_its_split(tmp_path, tiny):
+def test_training_on_all_of_a_small_file_holds_out_little(tmp_path, tiny):
     summary = summary_of(tmp_path / "out", *tiny, "--train_size", 1, "--max_steps", 1)
     assert summary["rows"] == {"train": 46, "eval": 5, "test": 5}
-    older = shutil.copytree(Path(__file__).parents[1] / "saved/format_2/groups", tmp_path / "older")
-    flags = ["--output_dir", str(older), "--resume_from_checkpoint", "true"]
-    script, _ = parse_arguments(sft.Arguments, TrainingArguments, flags, name="sft")
-    assert (script.eval_size, script.test_size) == (200, 200)
+
+
+def test_an_older_run_keeps_its_split_however_often_it_is_resumed(tmp_path, tiny):
+    flags = [*tiny, "--train_size", 1, "--save_strategy", "steps", "--save_steps", 1]
+    first = summary_of(tmp_path / "out", *flags, "--max_steps", 1, "--eval_size", 200, "--test_size", 200)
+    marker = tmp_path / "out/checkpoint-1/checkpoint.json"
+    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"format_version": 2, "began_in_format": 2}))
+    for steps in (2, 3):
+        resumed = summary_of(tmp_path / "out", *flags, "--max_steps", steps, "--resume_from_checkpoint", "true")
+        assert resumed["rows"] == first["rows"] != {"train": 46, "eval": 5, "test": 5}
+    assert json.loads((tmp_path / "out/checkpoint-3/checkpoint.json").read_text())["began_in_format"] == FORMAT
