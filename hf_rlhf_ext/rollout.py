@@ -68,12 +68,15 @@ class Prompts:
             self.max_new_tokens = [self.uniforms.shape[1]] * len(self.ids)
 
     def select(self, rows: Sequence[int]) -> "Prompts":
+        """Those rows, as a batch that has read nothing yet."""
         return Prompts(
             indices=[self.indices[row] for row in rows],
             rows=[self.rows[row] for row in rows],
             ids=[self.ids[row] for row in rows],
             group=self.group[list(rows)],
             uniforms=self.uniforms[list(rows)],
+            greedy=self.greedy,
+            max_new_tokens=[self.max_new_tokens[row] for row in rows],
             seed=self.seed,
         )
 
@@ -126,7 +129,7 @@ class Episodes:
         """Episodes with no log-probs yet.
 
         Args:
-            completions: The token ids of each prompt's completion, its EOS included. None is longer than T.
+            completions: The token ids of each prompt's completion, its EOS included. Each has at most T tokens.
             finished: False for each completion that was truncated.
             sampled: For each completion, false on the tokens that an environment wrote. By default there are none.
         """
@@ -258,7 +261,7 @@ class Rewards:
     scores: Tensor
     """(functions, batch, T): each function's scores times its weight, on the tokens that they are assigned to."""
     reward_mask: Tensor
-    """(functions, batch, T), true where a function put a score, be it 0."""
+    """(functions, batch, T), true where a function put a score, even a score of 0."""
     applies: Tensor
     """(functions, batch), false where a function gave None, and for a function of weight 0, which is only logged."""
     weights: list[float]

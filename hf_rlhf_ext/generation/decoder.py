@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import ceil
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -24,19 +23,6 @@ logger = get_logger(__name__)
 
 _MOST_FROZEN_BYTES = 2**32
 _MOST_STEPS_BETWEEN_LOOKS = 16
-
-
-class Sampler(Protocol):
-    """What the trainer needs of anything that writes completions. `rl/sampling.py` builds the one for a run."""
-
-    def sample(self, prompts: Prompts) -> Episodes:
-        """An episode for each prompt, in the same order.
-
-        A sampler that has only token ids returns `Episodes.from_ids(...)`, and the policy adds their log-probs.
-        """
-
-    def sync_weights(self) -> None:
-        """Take over the policy's weights as they are now. All processes call it together, before they sample."""
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,10 @@ from ..rewards.protocol import RewardError, as_python, blamed_on
 from ..rollout import Episodes, Prompts
 from ..runtime.processes import interruptible
 from .cache import ReadPrompts
-from .decoder import Sampler, may_keep_frozen_states
+from .decoder import may_keep_frozen_states
 from .environments import Environments, Session
 from .replies import ChatFormat, template_settings
+from .sampler import Sampler
 
 _REQUIRED_KEYS = ("prompt_ids", "completion_ids")
 

@@ -8,29 +8,41 @@ prompt. Under the estimators "grpo" and "rloo":
 The baseline is a mean over the group: over all of it under "grpo" (Shao et al., 2024), and over the other completions
 under "rloo" (Ahmadian et al., 2024). What each completion contributes to that mean depends on the function's reach:
 
-    reach "span"    The completion's mean credit per token. All tokens so have the same baseline.
-    other reaches   If k of f's scores lie before token t, the completion's credit on its first token after its own
-                    first k scores, or 0 if it has no such token. With one score a completion, k is always 0, and the
-                    baseline is the group's mean score. With a score for each sentence, the k-th sentence is compared
-                    with the group's k-th sentences.
+    reach "span"    Its mean credit per token. The baseline is therefore the same for all tokens of a completion.
+    other reaches   A completion's scores from f cut it into *stages*: stage k is the tokens that have k scores before
+                    them. A token's baseline is of its own stage, to which each completion contributes the credit of
+                    its first token in that stage, or 0 if it has no such stage. With one score a completion there is
+                    one stage, and the baseline is the group's mean score.
 
-The scale is 1 under "rloo". Under "grpo" it is the standard deviation of the group's total rewards, as `group_scale`
-defines it. The KL term is 0 where `kl_coef` is 0, as it is by default in `GRPOTrainer`. Under the estimator "gae", a
-critic is the baseline of the functions that reach "all", and the others are compared as under "rloo".
+A function that gives a completion no span has given it 0. One that gives None is left out for that completion: the
+completion gets no advantage from it, and does not enter its baseline.
 
-Example, under "grpo" with no KL penalty. A group has two completions of four tokens. The function `answer` reaches
-"all", and gives A 1 and B 0. The function `style` reaches "span", and gives A -1 on tokens 1 and 2, and B no span.
+Under "rloo" the scale is 1. Under "grpo" it is one number for the group:
+
+    scale = max(standard deviation of the total rewards, root mean square of the unscaled advantages) + 0.0001
+
+A total reward counts each score once. With one score a completion the first term is the larger, as in plain GRPO.
+With dense scores it is often the second.
+
+By default no score is clipped or centred, and only "gae" whitens the advantages. The KL term is 0 where `kl_coef` is
+0, as it is by default in `GRPOTrainer`. Under the estimator "gae", a critic is the baseline of the functions that
+reach "all", and the other functions are compared as under "rloo".
+
+Example, under "grpo" with no KL penalty. A group has two completions of four tokens. The function `steps` reaches
+"part". It gives A +1 on tokens 0 and 1, and +3 on tokens 2 and 3. It gives B one score, of +2 on token 0. The function
+`style` reaches "span". It gives A -1 on tokens 1 and 2, and B no span.
 
                                    completion A                    completion B
-    credit from answer          1      1      1      1          0      0      0      0
-    minus (1 + 0) / 2         0.5    0.5    0.5    0.5       -0.5   -0.5   -0.5   -0.5
+    credit from steps           1      1      3      3          2      0      0      0
+    stage                       0      0      1      1          0      1      1      1
+    baseline                  1.5    1.5    1.5    1.5        1.5    1.5    1.5    1.5     (1 + 2) / 2 and (3 + 0) / 2
     credit from style           0     -1     -1      0          0      0      0      0
-    minus (-0.5 + 0) / 2     0.25  -0.75  -0.75   0.25       0.25   0.25   0.25   0.25
-    sum                      0.75  -0.25  -0.25   0.75      -0.25  -0.25  -0.25  -0.25
-    divided by 0.4331        1.73  -0.58  -0.58   1.73      -0.58  -0.58  -0.58  -0.58
+    baseline                -0.25  -0.25  -0.25  -0.25      -0.25  -0.25  -0.25  -0.25     (-0.5 + 0) / 2
+    sum of differences      -0.25  -1.25   0.75   1.75       0.75  -1.25  -1.25  -1.25
+    divided by 1.146        -0.22  -1.09   0.65   1.53       0.65  -1.09  -1.09  -1.09
 
-A total reward counts each score once, so both totals are 0 here, and so is their standard deviation. The scale is then
-its floor: sqrt((0.3125 + 0.0625) / 2) + 0.0001, from the mean squares of the two rows of sums.
+The totals are 3 and 2, with a standard deviation of 0.707. The mean squares of the two rows of sums are both 1.3125,
+and their mean's root, 1.146, is the larger.
 """
 
 from typing import NamedTuple
@@ -222,7 +234,7 @@ def group_advantages(
 
     Args:
         credit: (batch, T)
-        reward_mask: (batch, T), true on the tokens that were given a score, be it 0.
+        reward_mask: (batch, T), true on the tokens that were given a score, even a score of 0.
         mask: (batch, T). A row with no token in it enters no baseline.
         group: (batch), an id that the completions of one prompt share.
     """
@@ -264,9 +276,9 @@ def group_scale(
 ) -> Tensor:
     """(batch, 1): max(the standard deviation of the group's `totals`, a floor) + 0.0001.
 
-    The standard deviation is the unbiased one, which divides by n - 1. Dense scores can differ token by token and still
-    add up alike, and dividing by nearly 0 would blow them up. So the floor is the root mean square of the unscaled
-    `advantages` (batch, T). With one score a completion, the floor is always the smaller.
+    The standard deviation is the unbiased one, which divides by n - 1. The floor is the root mean square of the
+    unscaled `advantages` (batch, T). Dense scores can differ a lot token by token while their totals differ little,
+    and dividing by the totals' deviation alone would blow them up.
     """
     is_counted = mask.any(1)
     # The mean square is taken within each completion first, and then over the group.

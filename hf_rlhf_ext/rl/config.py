@@ -11,7 +11,7 @@ from ..records import as_reach
 from ..runtime.devices import fill_in_device, take_one_gpu
 from ..runtime.processes import check_launch, will_shard
 from ..terminal import get_logger, redacted
-from .losses import LOSS_TYPES
+from .losses import LOSS_TYPES, LossSettings
 from .rules import UpdateRules
 from .settings import (
     check_setting,
@@ -70,7 +70,8 @@ _NO_EFFECT = {
 _CRITIC_SETTINGS = ("lam", "cliprange_value", "vf_coef", "critic_learning_rate", "detach_critic")
 _READ_AT_EACH_USE = {
     *("total_episodes", "num_generations_eval", "refill_groups", "log_completions", "num_completions_to_print"),
-    *("cliprange", "epsilon", "epsilon_high", "loss_type", "importance_sampling_level", "entropy_coef", "vf_coef"),
+    *LossSettings.__annotations__,
+    *("epsilon", "entropy_coef", "vf_coef"),
     *("gamma", "lam", "whiten_advantages", "cliprange_reward", "center_rewards", "mask_truncated_completions"),
 }
 """A callback may change these during a run. Any other setting of ours is fixed once the trainer is made."""

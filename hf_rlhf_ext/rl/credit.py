@@ -7,7 +7,8 @@ function's *reach* says which tokens get credit c[t] for those scores:
     reach       credit of token t
     "all"       c[t] = r[t] + gamma × c[t+1]    Every score from t on. This is the default, and gamma defaults to 1.
     d, a number c[t] = r[t] + d × c[t+1]        The same, with the discount d in place of gamma.
-    "part"      c[t] = the next score, on t or after it. A score so reaches back to just after the previous score.
+    "part"      c[t] = the next score, on t or after it, or 0 if there is none. Each score therefore reaches back to
+                just after the previous score. A score of 0 ends a part like any other.
     "span"      c[t] = the sum of the scores whose span contains t. Each token of a span gets the whole score.
     "total"     c[t] = the sum of all scores. `rl/scoring.py` has already moved that sum to the last token.
 

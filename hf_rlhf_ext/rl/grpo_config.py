@@ -8,6 +8,7 @@ import trl
 from ..runtime.devices import fill_in_device
 from .config import PPOConfig
 from .rules import UpdateRules
+from .settings import setting
 
 HONOURED = (
     *("beta", "use_bias_correction_kl", "num_iterations", "epsilon", "generation_batch_size", "steps_per_generation"),
@@ -15,38 +16,43 @@ HONOURED = (
 )
 """TRL's settings that act here, beside those that `PPOConfig` has under the same name."""
 NOT_NEEDED = ("disable_dropout", "pad_to_multiple_of", "cache_implementation", "log_multimodal", "vllm_group_port")
-"""Those that have no bearing on our update or output, whatever their value. Dropout is always off."""
-_TRLS = {setting.name for setting in fields(trl.GRPOConfig)}
+"""TRL's settings that are accepted and have no effect, whatever their value. Dropout, for one, is always off."""
+
+
+def _as_in_ppo_config(name: str) -> Any:
+    """A field with `PPOConfig`'s default, help and choices, where TRL's would otherwise win."""
+    declared = PPOConfig.__dataclass_fields__[name]
+    return field(default=declared.default, metadata=declared.metadata)
 
 
 @dataclass(kw_only=True)
 class GRPOConfig(trl.GRPOConfig, PPOConfig):
-    """The fields and defaults of `trl.GRPOConfig`, and `PPOConfig`'s besides. See docs/grpo.md.
+    """The fields and defaults of `trl.GRPOConfig`, and those of `PPOConfig` besides. See docs/grpo.md.
 
-    A setting of TRL's that the loop does not follow is refused unless it is at its default, and so is any that a later
-    TRL adds.
+    A setting of TRL's that the loop does not follow is refused unless it is at its default. So is any setting that a
+    later TRL adds.
     """
 
-    advantage_estimator: str = field(default="grpo", metadata={"choices": ["grpo", "rloo"], "help": "The baseline."})
-    kl_coef: float = field(default=0.0, metadata={"help": "A KL penalty in the rewards, where beta's is in the loss."})
-    vllm_importance_sampling_mode: str = field(
-        default="token_truncate", metadata=PPOConfig.__dataclass_fields__["vllm_importance_sampling_mode"].metadata
+    advantage_estimator: str = setting(
+        "grpo", "Compare a completion with its whole group (grpo), or with the others in it (rloo).", ["grpo", "rloo"]
     )
-    use_cpu: bool | None = field(default=None, metadata={"help": "By default, true where there is no accelerator."})
-    fp16: bool | None = field(default=None, metadata=PPOConfig.__dataclass_fields__["fp16"].metadata)
-    ddp_find_unused_parameters: bool | None = field(default=False, metadata={"help": "Every trained weight is used."})
+    kl_coef: float = setting(0.0, "A KL penalty in the rewards, as in PPO. beta is a KL term in the loss instead.")
+    loss_type: str = _as_in_ppo_config("loss_type")
+    vllm_importance_sampling_mode: str = _as_in_ppo_config("vllm_importance_sampling_mode")
+    use_cpu: bool | None = _as_in_ppo_config("use_cpu")
+    fp16: bool | None = _as_in_ppo_config("fp16")
+    ddp_find_unused_parameters: bool | None = _as_in_ppo_config("ddp_find_unused_parameters")
 
-    # No fields here, so that no setting has two names.
+    # The loop reads three settings that TRL has under other names. Here they are no fields, so that no setting has two.
     num_ppo_epochs: ClassVar[Any] = property(lambda self: self.num_iterations)  # type: ignore[misc]
     cliprange: ClassVar[Any] = property(lambda self: self.epsilon)  # type: ignore[misc]
-    num_rollouts: ClassVar[Any] = property(  # type: ignore[misc]
-        lambda self: (
-            self.generation_batch_size
-            or self.per_device_train_batch_size
-            * self.world_size
-            * (self.steps_per_generation or self.gradient_accumulation_steps)
-        )
-    )
+    num_rollouts: ClassVar[Any] = property(lambda self: self._completions_per_rollout())  # type: ignore[misc]
+
+    def _completions_per_rollout(self) -> int:
+        if self.generation_batch_size:
+            return self.generation_batch_size
+        micro_batches = self.steps_per_generation or self.gradient_accumulation_steps
+        return self.per_device_train_batch_size * self.world_size * micro_batches
 
     def __post_init__(self) -> None:
         self._check_supported()
@@ -86,9 +92,13 @@ class GRPOConfig(trl.GRPOConfig, PPOConfig):
 
     @classmethod
     def _refused_settings(cls) -> dict[str, Any]:
-        followed = {x.name for x in fields(PPOConfig)} - {"remove_unused_columns", *PPOConfig._refused_settings()}
-        return {
-            setting.name: setting.default if setting.default_factory is MISSING else setting.default_factory()
-            for setting in fields(cls)
-            if setting.name not in {*followed, *HONOURED, *NOT_NEEDED} and setting.name in _TRLS and setting.init
-        }
+        """TRL's settings that the loop does not follow, with their defaults."""
+        shared = {declared.name for declared in fields(PPOConfig)} - {"remove_unused_columns"}
+        accepted = {*shared, *HONOURED, *NOT_NEEDED} - PPOConfig._refused_settings().keys()
+        refused = {}
+        for declared in fields(trl.GRPOConfig):
+            if declared.init and declared.name not in accepted:
+                declared = cls.__dataclass_fields__[declared.name]  # this class may have another default
+                make_default = declared.default_factory
+                refused[declared.name] = declared.default if make_default is MISSING else make_default()
+        return refused

@@ -1,7 +1,13 @@
 """The policy's loss for each token, and each token's weight in a step's loss.
 
-To add a `loss_type`, write its token loss below and give it a row in `LOSS_TYPES`. The config takes its choices from
-that table. A setting that the loss needs is a field of `PPOConfig`, and is named in `LossSettings` too.
+To add a `loss_type`:
+
+1. Write its token loss below. It must keep two rules. A token's loss depends only on that token's own `logprobs` and
+   `ratio`, because the LM head evaluates it for a chunk of the tokens at a time. And it has no gradient where the
+   advantage is 0, because the trainer skips rows whose advantages are all 0.
+2. Give it a row in `LOSS_TYPES`, from which both configs take their choices.
+3. Make each setting that it needs a field of `PPOConfig`, and name it in `LossSettings`. A callback may change the
+   settings that are named there during a run.
 """
 
 from collections.abc import Callable
@@ -67,8 +73,7 @@ def kl_estimate(log_ratio: Tensor) -> Tensor:
     return (-log_ratio).exp() + log_ratio - 1
 
 
-# Token losses. Each returns a loss for every token, (batch, T). A token's loss may depend only on that token's own
-# `logprobs` and `ratio`, because the LM head evaluates it for a chunk of the tokens at a time.
+# Token losses. Each returns a loss for every token, (batch, T).
 
 
 def ppo_loss(inputs: LossInputs) -> Tensor:
@@ -101,7 +106,8 @@ def is_clipped(ratio: Tensor, advantages: Tensor, low: float, high: float) -> tu
 
 
 # Token weights. Each takes a micro-batch's `loss_mask`, and returns a weight for every token, (batch, T). The step's
-# loss is the sum of weight × token loss over all micro-batches, divided by `step.tokens`.
+# loss is the sum of weight × token loss over all micro-batches, divided by `step.tokens`. So a weight that
+# averages in another way has `step.tokens` as a factor, to cancel that division.
 
 
 def equal_tokens(mask: Tensor, step: StepSize) -> Tensor:
@@ -133,18 +139,17 @@ def micro_batch_weight(mask: Tensor, step: StepSize) -> Tensor:
 class LossType:
     token_loss: Callable[[LossInputs], Tensor]
     token_weights: Callable[[Tensor, StepSize], Tensor]
-    clip_range: Callable[[LossSettings], ClipRange] = ppo_clip_range
-    """Only for the logs' `clip_fraction`."""
+    clip_range: Callable[[LossSettings], ClipRange] | None
+    """Only for the logs' `clip_fraction`. None for a loss that clips nothing."""
 
 
 LOSS_TYPES = {
-    "dapo": LossType(ppo_loss, equal_tokens),
-    "grpo": LossType(ppo_loss, equal_completions),
-    "dr_grpo": LossType(ppo_loss, fixed_length),
-    "bnpo": LossType(ppo_loss, equal_micro_batches),
+    "dapo": LossType(ppo_loss, equal_tokens, ppo_clip_range),
+    "grpo": LossType(ppo_loss, equal_completions, ppo_clip_range),
+    "dr_grpo": LossType(ppo_loss, fixed_length, ppo_clip_range),
+    "bnpo": LossType(ppo_loss, equal_micro_batches, ppo_clip_range),
     "cispo": LossType(cispo_loss, equal_tokens, cispo_clip_range),
 }
-"""Every token loss here must be 0, with no gradient, where the advantage is 0: the trainer skips such rows."""
 
 
 def token_losses(logprobs: Tensor, batch: Rollout, settings: LossSettings) -> Tensor:

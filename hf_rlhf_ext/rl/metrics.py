@@ -73,8 +73,11 @@ class Metrics:
         return means(lists | rewards.logged | episodes.metrics, gather=is_split)
 
     def _clipped_tokens(self, logprobs: Tensor, batch: Rollout) -> tuple[Tensor, Tensor]:
+        clip_range = LOSS_TYPES[self.args.loss_type].clip_range
+        if clip_range is None:
+            return torch.zeros_like(batch.loss_mask), torch.zeros_like(batch.loss_mask)
         ratio = probability_ratio(logprobs, batch, self.args.importance_sampling_level)
-        return is_clipped(ratio, batch.advantages, *LOSS_TYPES[self.args.loss_type].clip_range(self.args))
+        return is_clipped(ratio, batch.advantages, *clip_range(self.args))
 
 
 class TRLMetrics(Metrics):

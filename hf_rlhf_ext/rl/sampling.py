@@ -1,7 +1,12 @@
 """A run's sampling settings, as a sampler and as a saved model's `GenerationConfig`.
 
-To add a sampler, write a class with the two methods of `generation.decoder.Sampler`, give `PPOConfig` a setting that
-selects it, and return it from `_single_turn_sampler`. Tools and environments then work on top of it.
+To add a sampler:
+
+1. Write a class with the two methods of `generation.sampler.Sampler`, which lists what it must honour. It can read the
+   run's settings from `sampling_settings`, or as a `GenerationConfig` from `build_generation_config`.
+2. Give `PPOConfig` a setting that selects it. Refuse that setting together with `use_vllm` in `check_sampling`.
+3. Return it from `_single_turn_sampler`. Tools and environments then work on top of it.
+4. If it takes memory on the policy's device, count that in `rl/workload.py`, as is done for vLLM.
 """
 
 from collections.abc import Callable
@@ -11,9 +16,10 @@ from typing import Any, cast
 from accelerate import Accelerator
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
-from ..generation.decoder import Decoder, Sampler
+from ..generation.decoder import Decoder
 from ..generation.environments import Environments
 from ..generation.graphs import GraphDecoder
+from ..generation.sampler import Sampler
 from ..generation.stopping import Stopping, eos_ids_of, stop_strings_of
 from ..generation.tokens import logits_processors
 from ..generation.tools import Toolbox

@@ -13,7 +13,7 @@ def center_by_order(scores: Tensor, reward_mask: Tensor, all_reduce: AllReduce =
 
     Args:
         scores: (batch, T), of one reward function.
-        reward_mask: (batch, T), true on the tokens that were given a score, be it 0.
+        reward_mask: (batch, T), true on the tokens that were given a score, even a score of 0.
     """
     # order[t] is k on the token that holds the row's k-th score, counting from 0.
     order = (reward_mask.cumsum(1) - 1).clamp(min=0)

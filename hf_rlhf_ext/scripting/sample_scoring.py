@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..generation.decoder import Sampler
+from ..generation.sampler import Sampler
 from ..models.policy import Policy
 from ..records import Row, Rows
 from ..rewards.adapters import Router, VerlReward

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from hf_rlhf_ext.rewards import Span, reach
+from hf_rlhf_ext.rewards.protocol import FinalSpan
 from hf_rlhf_ext.rl import advantages, credit
 from tests.scripted import scripted
 
@@ -26,14 +27,15 @@ def test_the_example_of_each_reach(tmp_path, how):
 
 
 def test_the_example_of_two_rewards_under_grpo(tmp_path):
-    def answer(prompts):
-        return [1.0, 0.0]
+    @reach("part")
+    def steps(prompts):
+        return [[Span(0, 2, 1.0), FinalSpan(2, 3, 3.0)], [Span(0, 1, 2.0)]]
 
     @reach("span")
     def style(prompts):
         return [[Span(1, 3, -1.0)], []]
 
     settings = {"advantage_estimator": "grpo", "num_generations": 2, "scale_rewards": "group"}
-    trainer = scripted(tmp_path, ["abc"] * 2, [answer, style], **settings)  # the fourth token is the EOS
+    trainer = scripted(tmp_path, ["abc"] * 2, [steps, style], **settings)  # the fourth token is the EOS
     found = [x for episode in trainer.sample([{"prompt": "a"}]).episodes for x in episode.advantages]
-    assert found == pytest.approx(numbers_in(advantages.__doc__, "divided by 0.4331"), abs=0.005)
+    assert found == pytest.approx(numbers_in(advantages.__doc__, "divided by 1.146"), abs=0.005)
