@@ -10,7 +10,8 @@ from transformers import TrainingArguments
 from ..records import as_reach
 from ..runtime.devices import fill_in_device, take_one_gpu
 from ..runtime.processes import check_launch, will_shard
-from ..terminal import get_logger, redacted
+from ..runtime.secrets import protect_secrets
+from ..terminal import get_logger
 from .losses import LOSS_TYPES, LossSettings
 from .rules import UpdateRules
 from .settings import (
@@ -256,6 +257,7 @@ class PPOConfig(TrainingArguments):
         self._normalise_values()
         fill_in_device(self)
         super().__post_init__()
+        protect_secrets(self)
 
         # What follows needs the number of processes, which `TrainingArguments` has just found.
         take_one_gpu(self)
@@ -281,10 +283,6 @@ class PPOConfig(TrainingArguments):
     def _refused_settings(cls) -> dict[str, Any]:
         """The settings that must be left at their defaults, with those defaults."""
         return {declared.name: declared.default for declared in fields(cls) if declared.name in _UNSUPPORTED}
-
-    def to_dict(self) -> dict[str, Any]:
-        """The settings with their secrets hidden, since trackers and reports write them down."""
-        return redacted(super().to_dict())
 
     def _fill_in_defaults(self) -> None:
         """Fill in the defaults that depend on another setting. Under grpo and rloo they are TRL's."""
