@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import torch
 
-from hf_rlhf_ext.rewards.protocol import to_token_rewards
+from hf_rlhf_ext.rewards.alignment import to_token_rewards
 
 
 def plain_logprobs(model, episodes, temperature=1.0):

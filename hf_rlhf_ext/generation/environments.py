@@ -21,8 +21,9 @@ from transformers import PreTrainedTokenizerBase
 
 from ..background import EventLoop, resumed_within
 from ..data.messages import GAP, as_turns, turn
+from ..errors import RewardError, blamed_on
 from ..records import Message, Row, Span
-from ..rewards.protocol import RewardError, RewardFunction, blamed_on, call_by_keyword
+from ..rewards.protocol import RewardFunction, call_by_keyword
 from ..runtime.processes import random_state, set_random_state
 from .replies import ChatFormat, ToolSchema
 

@@ -15,7 +15,7 @@ from trl.chat_template_utils import add_response_schema, parse_response
 from ..data.encoding import Encoder
 from ..data.messages import turn
 from ..records import Message, Row
-from ..rewards.protocol import decode
+from ..rewards.alignment import decode
 
 ToolSchema = dict[str, Any]
 """A tool's JSON schema, as `transformers.utils.get_json_schema` gives it."""

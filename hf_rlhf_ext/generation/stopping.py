@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..models.stop_tokens import end_of_turn_strings, eos_ids
 from ..records import Model
-from ..rewards.protocol import decode
+from ..rewards.alignment import decode
 
 
 class Stopping:

@@ -15,8 +15,8 @@ from trl.chat_template_utils import (
 )
 
 from ..data.messages import reasoning_of, turn
+from ..errors import RewardError
 from ..records import Message
-from ..rewards.protocol import RewardError
 from .replies import ChatFormat, ToolSchema, parsed
 
 _MALFORMED_CALL = {"type": "function", "function": {"name": "unknown", "arguments": None}}

@@ -12,8 +12,9 @@ from transformers import PreTrainedTokenizerBase
 from transformers.utils import get_json_schema
 
 from ..background import on_this_thread
+from ..errors import RewardError
 from ..records import Message, Row
-from ..rewards.protocol import RewardError, RewardFunction
+from ..rewards.protocol import RewardFunction
 from ..terminal import get_logger, without_secrets
 from .environments import Environment, Environments, Factories, Session, turn_reward
 from .replies import ChatFormat, ToolSchema

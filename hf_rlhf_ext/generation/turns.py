@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from ..background import in_a_thread
+from ..errors import RewardError, blamed_on
 from ..records import Content, Message, Row
-from ..rewards.protocol import RewardError, as_python, blamed_on
+from ..rewards.protocol import as_python
 from ..rollout import Episodes, Prompts
 from ..runtime.processes import interruptible
 from .cache import ReadPrompts

@@ -22,10 +22,10 @@ import torch
 from accelerate import Accelerator
 
 from ..background import in_a_thread
+from ..errors import ServerError
 from ..models.layers import causal_lm
 from ..models.policy import Policy
 from ..models.value_head import without_value_head
-from ..rewards.protocol import RewardError
 from ..rollout import Episodes, Prompts
 from ..runtime.processes import failing_together, interruptible
 from ..runtime.versions import check_trl_version
@@ -171,10 +171,6 @@ def episodes_of(
     episodes = Episodes.from_ids(prompts, kept_ids, finished, device)
     episodes.sampler_logprobs = episodes.unflatten(torch.tensor(kept_logprobs, device=device))
     return episodes
-
-
-class ServerError(RewardError):
-    """Like a reward's, it comes between two updates, so the run is saved."""
 
 
 def check_same_weights(gap: float) -> None:

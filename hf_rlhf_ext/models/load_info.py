@@ -14,6 +14,8 @@ _ATTRIBUTE = "hf_rlhf_ext_load_info"
 class LoadInfo:
     """One record for each model. `load_info` finds it."""
 
+    adapter_name: str | None = None
+    """The folder or Hub id of the saved adapter that the model was loaded from. The model's config names its base."""
     dtype_was_given: bool = False
     """The user named a dtype, so no trainer changes it."""
     dtype_is_default: bool = False
@@ -29,3 +31,8 @@ class LoadInfo:
 def load_info(model: Model) -> LoadInfo:
     """The model's record. A model that `load_model` did not load gets a blank one."""
     return vars(causal_lm(model)).setdefault(_ATTRIBUTE, LoadInfo())
+
+
+def source_name(model: Model) -> str:
+    """The folder or Hub id that a model came from, where its tokenizer and value head may be. Empty if it has none."""
+    return load_info(model).adapter_name or getattr(getattr(model, "config", None), "name_or_path", "")

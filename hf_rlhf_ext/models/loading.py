@@ -27,7 +27,7 @@ from transformers.utils import GENERATION_CONFIG_NAME, cached_file, find_adapter
 
 from ..records import Model, check_version
 from .layers import causal_lm
-from .load_info import load_info
+from .load_info import load_info, source_name
 from .model_classes import (
     TASKS,
     Task,
@@ -160,8 +160,7 @@ def _load_adapter_on_its_base(
     base = _load_pretrained(base_name, task, kwargs, whole=adapter.is_for_whole_model)
     model = adapter.attach(base, TASKS[task].peft_task)
     model.active_peft_config.base_model_name_or_path = base_name
-    # The model's config names the base. The adapter's folder may hold a tokenizer and a value head.
-    model.loaded_from = adapter.name
+    load_info(model).adapter_name = adapter.name
     generation_config = _find_file(adapter.name, GENERATION_CONFIG_NAME, hub)
     if generation_config is not None and base.can_generate():
         base.generation_config = GenerationConfig.from_pretrained(generation_config.parent)
@@ -313,7 +312,7 @@ def tokenizer_of(model: str | Path | Model, **from_pretrained_kwargs: Any) -> An
     if isinstance(model, str | Path):
         name = str(model)
     else:
-        name = getattr(model, "loaded_from", None) or getattr(getattr(model, "config", None), "name_or_path", "")
+        name = source_name(model)
     if not name:
         raise ValueError("This model has no name to find its tokenizer by; pass it as processing_class=.")
     hub = _adapter_hub_settings(from_pretrained_kwargs)

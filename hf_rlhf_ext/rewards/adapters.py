@@ -9,13 +9,14 @@ from typing import Any, NamedTuple, SupportsFloat
 
 from transformers import PreTrainedTokenizerBase
 
+from ..errors import RewardError
 from ..records import Content, Reach, Rows
+from .alignment import token_at, token_ends
 from .protocol import (
     DenseReward,
     LogExtra,
     LogMetric,
     Reward,
-    RewardError,
     RewardFunction,
     Run,
     as_python,
@@ -26,8 +27,6 @@ from .protocol import (
     prompt_text,
     reach_of,
     read_column,
-    token_at,
-    token_ends,
 )
 
 _NOT_TRLX_METADATA = ("trainer_state", "log_metric", "log_extra")

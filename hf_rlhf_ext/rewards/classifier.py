@@ -15,6 +15,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from ..data.errors import count_and_warn
 from ..models.linear import faster_linear_layers
+from ..models.load_info import source_name
 from ..models.loading import is_value_model, longest_input, span_kinds
 from ..records import Model
 from .frozen import load_frozen, move_to_accelerator
@@ -49,7 +50,7 @@ class Classifier:
             model = _load_shared(model)
         self.model = model.eval()
         config = model.config
-        self.name = getattr(model, "loaded_from", None) or config.name_or_path or type(model).__name__
+        self.name = source_name(model) or type(model).__name__
         if "ForToken" in (config.architectures or [""])[0]:
             if not is_value_model(config):
                 raise ValueError(f"{self.name} classifies each token; expected a model that classifies a whole text.")

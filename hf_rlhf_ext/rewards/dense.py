@@ -14,9 +14,9 @@ from transformers import PreTrainedTokenizerBase
 from ..data.errors import count_and_warn
 from ..records import Content, Model, Row, Span
 from ..terminal import get_logger
+from .alignment import FinalSpan, token_at, token_ends
 from .protocol import (
     DenseReward,
-    FinalSpan,
     LogMetric,
     Reward,
     RewardFunction,
@@ -28,8 +28,6 @@ from .protocol import (
     is_reward_model,
     model_texts,
     name_of,
-    token_at,
-    token_ends,
     total_score,
 )
 from .reward_model import RewardModel

@@ -13,7 +13,7 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from ..records import Span
-from .protocol import FinalSpan
+from .alignment import FinalSpan
 
 _WORDS_BEFORE_AN_ENDING = 8
 """A postscript, a divider or a closing phrase earns nothing until there is an answer for it to follow."""

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..records import Span
-from .protocol import FinalSpan
+from .alignment import FinalSpan
 
 BEST_SCORE = 10
 """A judge scores a completion from 0 to this, or a passage from minus this to this. The reward is a tenth."""

@@ -95,7 +95,6 @@ class PPOConfig(TrainingArguments):
         "model_init_kwargs",
         "generation_kwargs",
     ]
-    takes_short_steps = False
 
     # Sizes.
     total_episodes: int | None = count(None, "The number of completions to train on, over all processes.")

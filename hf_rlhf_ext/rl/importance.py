@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from ..generation.vllm import ServerError
+from ..errors import ServerError
 from ..rollout import Episodes
 from ..runtime.processes import all_reduce_sum
 from ..statistics import moments

@@ -14,10 +14,12 @@ from accelerate.utils import gather_object
 from tqdm.auto import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
+from ..errors import blamed_on
 from ..records import Row, Rows, each_row
 from ..reports.page import LATEST, SAMPLES, warnings_of
 from ..reports.runs import Report, as_lines
-from ..rewards.protocol import blamed_on, call_by_keyword, prompt_text, token_ends
+from ..rewards.alignment import token_ends
+from ..rewards.protocol import call_by_keyword, prompt_text
 from ..rollout import CANCELLED_SCORE, Episode, Evaluation, Rollout
 from ..runtime.processes import failing_together, interruptible
 from ..terminal import get_logger

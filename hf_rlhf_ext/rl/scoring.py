@@ -13,23 +13,11 @@ import torch
 from transformers import TrainerState
 
 from ..background import EventLoop
+from ..errors import RewardError
 from ..generation.replies import parsed, response_parser
 from ..records import Content, Reach, Row, Span
-from ..rewards.protocol import (
-    RewardError,
-    RewardFunction,
-    Run,
-    TokenScore,
-    Transcript,
-    Turn,
-    call_by_keyword,
-    call_if_present,
-    decode,
-    name_of,
-    reach_of,
-    to_token_rewards,
-    turns_of,
-)
+from ..rewards.alignment import TokenScore, Turn, decode, to_token_rewards, turns_of
+from ..rewards.protocol import RewardFunction, Run, Transcript, call_by_keyword, call_if_present, name_of, reach_of
 from ..rollout import CANCELLED_SCORE, METRICS, Episodes, Prompts, Rewards, cancel_out
 from ..runtime.processes import interruptible
 from ..statistics import last_tokens

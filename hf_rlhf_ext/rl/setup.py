@@ -20,6 +20,7 @@ from ..models import value_head
 from ..models.critic import Critic, HeadCritic, SeparateHead, ValueModel
 from ..models.freezing import train_attention_only, train_language_model_only, train_top_layers
 from ..models.layers import causal_lm, decoder_layers
+from ..models.load_info import source_name
 from ..models.loading import (
     HUB_SETTINGS,
     QUANTISED_WITHOUT_ADAPTER,
@@ -89,7 +90,7 @@ def check_arguments_fit(
             "`optimizers` cannot be combined with `peft_config`, because the adapter's weights do not exist yet. Call "
             "`get_peft_model` first, and build the optimizer from that model."
         )
-    if args.num_rollouts < args.minibatch_size and not args.takes_short_steps:
+    if args.num_rollouts < args.minibatch_size:
         raise ValueError(
             f"num_rollouts is {args.num_rollouts}, less than a minibatch of {args.minibatch_size}: "
             "per_device_train_batch_size × gradient_accumulation_steps × processes. Raise it, or lower those."
@@ -416,7 +417,7 @@ def build_critic(policy: Policy, value_model: Model | None, args: PPOConfig) -> 
 
 def _load_saved_head(head: value_head.ValueHead, model: Model) -> None:
     """Take over the value head that an earlier run left in the folder that `model` came from, if there is one."""
-    folder = Path(getattr(model, "loaded_from", None) or model.config.name_or_path)
+    folder = Path(source_name(model))
     if folder.name and (folder / value_head.FILE).is_file():
         head.load(folder)
 

@@ -26,7 +26,7 @@ from torch.utils.data import DataLoader
 from transformers import EarlyStoppingCallback, PreTrainedTokenizerBase, Trainer, TrainerCallback, TrainerState
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
-from ..models.critic import HeadCritic
+from ..models.critic import HeadCritic, SeparateHead
 from ..models.layers import causal_lm, dropout_restored, swapped_attributes, switch_dropout_off
 from ..models.predictor import Prediction
 from ..models.sharding import gather_weights, is_sharded
@@ -37,6 +37,7 @@ from ..runtime.footprint import Workload
 from ..runtime.mixin import SafeTrainerMixin
 from ..runtime.processes import all_reduce_sum, failing_together
 from ..runtime.resuming import description_of_model, description_of_trained
+from ..runtime.zero_migration import holds_value_head, without_value_head
 from ..statistics import explained_variance
 from ..terminal import printable
 from . import setup
@@ -564,6 +565,11 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
     def _fixed_on_resume(self) -> dict[str, Any]:
         trained = description_of_trained(self.policy.model, self.reference.weights)
         return self._fixed | fixed_settings(self.args) | {"what is trained": trained}
+
+    def _migrated(self, checkpoint: Path) -> AbstractContextManager[Path]:
+        if isinstance(self.critic, SeparateHead) and holds_value_head(checkpoint):
+            return without_value_head(checkpoint, self.args)
+        return super()._migrated(checkpoint)
 
     def _restore(self, folder: Path) -> None:
         self.rollout = self._checkpoint.restore(folder, self._fixed_on_resume())

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..rewards.protocol import RewardError
+from ..errors import RewardError
 from ..rollout import Rewards, Rollout
 from ..runtime.processes import all_reduce_sum, failing_together
 

@@ -1,6 +1,7 @@
 """Opening what earlier releases saved. Each function takes saved data, and returns it in today's form.
 
-Only this file knows a format's number. It migrates data and never behaviour: an older run goes on under today's rules.
+Only this file knows a format's number, and `zero_migration.py` has the one migration that rewrites an engine's files.
+Both migrate data and never behaviour: an older run goes on under today's rules.
 """
 
 import math

@@ -3,7 +3,7 @@
 import copy
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -51,7 +51,7 @@ class SafeTrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[mi
     - A step is the same however it is split into micro-batches.
     - A saved model stops where it was taught to, an adapter can find its base, and no file holds a secret.
 
-    A subclass may override `_fixed_on_resume`, `_restore` and `_workload`.
+    A subclass may override `_fixed_on_resume`, `_migrated`, `_restore` and `_workload`.
     """
 
     # `with_safe_mixin` adds this class to a trainer that already exists, so `__init__` may never run.
@@ -81,7 +81,10 @@ class SafeTrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[mi
         with holding_output_dir(self), ExitStack() as stack:
             # The caller's random generators are left as they were.
             stack.callback(set_random_state, random_state(self.args.device), self.args.device)
-            checkpoint, run = self._find_starting_point(resume_from_checkpoint)
+            checkpoint = self._find_starting_point(resume_from_checkpoint)
+            if checkpoint is not None:
+                checkpoint = stack.enter_context(self._migrated(checkpoint))
+            run = self._describe_run(checkpoint)
             self._locate_base()
             saver = self._checkpoint_callback = CheckpointCallback(self, run)
             self._divergence_check = DivergenceCheck(self)
@@ -108,6 +111,10 @@ class SafeTrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[mi
     def _fixed_on_resume(self) -> dict[str, Any]:
         """What must be the same in a run that resumes this one."""
         return fixed_on_resume(self)
+
+    def _migrated(self, checkpoint: Path) -> AbstractContextManager[Path]:
+        """The folder to resume from: `checkpoint`, or a copy if an earlier release laid its files out otherwise."""
+        return nullcontext(checkpoint)
 
     def _restore(self, folder: Path) -> None:
         """Load whatever this trainer keeps in a checkpoint beyond what `Trainer` does."""
@@ -218,18 +225,13 @@ class SafeTrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[mi
 
     # Resuming
 
-    def _find_starting_point(self, resume: str | bool | None) -> tuple[Path | None, dict[str, Any]]:
-        """The checkpoint to go on from, if any, and what this run's own checkpoints will say of it."""
+    def _find_starting_point(self, resume: str | bool | None) -> Path | None:
+        """The checkpoint to go on from, if any."""
         args = self.args
         if resume is None:
             resume = args.resume_from_checkpoint
-        run = {}
         with failing_together():
             checkpoint = checkpoints.starting_point(args.output_dir, resume)
-            if args.should_save:  # The other processes may hold other shards of the weights, or none.
-                run = describe_run(self, self._fixed_on_resume())
-                if checkpoint is not None:
-                    run = check_can_resume(run, checkpoint)
         if checkpoints.asks_to_resume(resume) and args.should_log:
             logger.warning(
                 f"Resuming {checkpoint}." if checkpoint else f"No checkpoint in {args.output_dir}: starting."
@@ -237,7 +239,17 @@ class SafeTrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[mi
             for folder in checkpoints.checkpoints_in(Path(args.output_dir)):
                 if (folder / checkpoints.MARKER).exists() and (fault := checkpoints.checkpoint_error(folder)):
                     logger.warning(f"{folder.name} is damaged: {fault}.")
-        return checkpoint, run
+        return checkpoint
+
+    def _describe_run(self, checkpoint: Path | None) -> dict[str, Any]:
+        """What this run's own checkpoints will say of it. Raises if the run cannot go on from `checkpoint`."""
+        run = {}
+        with failing_together():
+            if self.args.should_save:  # The other processes may hold other shards of the weights, or none.
+                run = describe_run(self, self._fixed_on_resume())
+                if checkpoint is not None:
+                    run = check_can_resume(run, checkpoint)
+        return run
 
     def _syncs_reference(self) -> bool:
         return getattr(self.args, "sync_ref_model", False) and getattr(self, "ref_model", None) is not None

@@ -19,8 +19,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers import Trainer, TrainingArguments
 
+from ..errors import RewardError
 from ..models.sharding import is_sharded
-from ..rewards.protocol import RewardError
 from ..terminal import get_logger
 
 logger = get_logger(__name__)

@@ -9,8 +9,9 @@ from statistics import fmean
 
 import torch
 
+from ..errors import RewardError
 from ..generation.stopping import eos_ids_of
-from ..rewards.protocol import RewardError, prompt_text
+from ..rewards.protocol import prompt_text
 from ..rl.reporting import readable
 from ..rl.trainer import PPOTrainer
 from ..rollout import Episode, Episodes, Prompts, Rewards, Rollout, RolloutSource

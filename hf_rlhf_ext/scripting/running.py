@@ -13,10 +13,10 @@ from pathlib import Path
 import torch
 from transformers import Trainer, TrainingArguments
 
+from ..errors import RewardError
 from ..models.adapters import merge_adapter
 from ..models.loading import load_model, task_for_peft, unsharded_loading
 from ..reports.runs import write_report
-from ..rewards.protocol import RewardError
 from ..rl.trainer import PPOTrainer
 from ..runtime.checkpoints import checkpoints_in, is_complete, saving_into
 from ..runtime.memory import explaining_out_of_memory

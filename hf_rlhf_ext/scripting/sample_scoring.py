@@ -18,9 +18,10 @@ from ..generation.sampler import Sampler
 from ..models.policy import Policy
 from ..records import Row, Rows
 from ..rewards.adapters import Router, VerlReward
+from ..rewards.alignment import decode, token_ends
 from ..rewards.final_answer import final_answer
 from ..rewards.math_answer import MathAnswer
-from ..rewards.protocol import RewardFunction, decode, prompt_text, token_ends
+from ..rewards.protocol import RewardFunction, prompt_text
 from ..rl.prompts import PromptEncoder
 from ..rl.scoring import RewardManager
 from ..rollout import Episodes, Prompts

@@ -82,7 +82,7 @@ def drop_needless_reference_adapter(policy: PeftModel, new_adapter: PeftConfig |
         new_adapter: The trainer's `peft_config`.
     """
     has_copy = _REFERENCE_ADAPTER in policy.peft_config
-    is_saved_adapter = hasattr(policy, "loaded_from")
+    is_saved_adapter = load_info(policy).adapter_name is not None
     if has_copy and new_adapter is not None and not is_saved_adapter and _starts_as_base(new_adapter):
         policy.delete_adapter(_REFERENCE_ADAPTER)
         has_copy = False

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from hf_rlhf_ext import PPOConfig
@@ -135,6 +136,21 @@ def test_deepspeed_trains_saves_and_resumes_like_one_process(tmp_path, monkeypat
     saved = AutoModelForCausalLM.from_pretrained(tmp_path / "whole/first").state_dict()
     assert_same_weights(saved, {name: results(tmp_path, "whole")[0]["weights"][name] for name in saved})
     assert is_complete(tmp_path / "reward_raises_on_one/checkpoint-4")
+
+
+@pytest.mark.slow
+@needs_deepspeed
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_deepspeed_checkpoint_of_format_2_goes_on_to_the_weights_of_its_release(tmp_path, stage):
+    saved = Path(__file__).parents[1] / f"saved/format_2/zero{stage}"
+    launch(f"deepspeed_zero{stage}", Path(__file__).with_name("format_2_worker.py"), tmp_path, saved / "checkpoint-5")
+    for name in ("model.safetensors", "value_head.safetensors"):
+        expected = load_file(saved / name)
+        torch.testing.assert_close(load_file(tmp_path / name), expected, atol=2e-5, rtol=0)
+        assert any(
+            (x - expected[key]).abs().max() > 1e-3 for key, x in load_file(saved / "checkpoint-5" / name).items()
+        )
+    assert not list(tmp_path.glob("_migrated*"))
 
 
 @pytest.mark.slow

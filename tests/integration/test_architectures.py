@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils.quantization_config import QuantizationMethod
 
 from hf_rlhf_ext import load_model
-from hf_rlhf_ext.rl.setup import model_and_tokenizer
+from hf_rlhf_ext.rl.setup import load_policy_model
 from tests.plain import plain_logprobs
 from tests.tiny import byte_tokenizer, tiny_config, tiny_model
 from tests.tiny_ppo import assert_same_weights, logged, make_trainer, weights
@@ -114,7 +114,7 @@ def test_on_several_processes_a_multimodal_model_trains_only_what_text_reaches(t
         with monkeypatch.context() as patch:
             args = make_trainer(tmp_path).args
             patch.setattr(type(args), "world_size", 2)
-            model, _ = model_and_tokenizer(load_model(tmp_path / "base", use_peft=lora), byte_tokenizer(), None, args)
+            model, _ = load_policy_model(load_model(tmp_path / "base", use_peft=lora), byte_tokenizer(), None, args)
         model(torch.arange(5)[None]).logits.sum().backward()
         assert all((weight.grad is not None) == weight.requires_grad for weight in model.parameters())
         make_trainer(tmp_path, model, max_steps=2).train()

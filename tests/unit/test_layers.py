@@ -7,7 +7,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 ORDER = [
-    *("cli.pages", "records", "terminal", "background", "statistics", "rollout", "data", "models", "rewards"),
+    *("cli.pages", "records", "terminal", "errors", "background", "statistics", "rollout", "data", "models", "rewards"),
     *("collators", "runtime", "generation", "reports", "rl", "trainers", "compat", "scripting", "cli"),
 ]
 PUBLIC = (

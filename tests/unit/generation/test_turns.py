@@ -21,7 +21,7 @@ from hf_rlhf_ext.generation.tool_format import ToolFormat
 from hf_rlhf_ext.generation.tools import Toolbox
 from hf_rlhf_ext.generation.turns import TurnSampler
 from hf_rlhf_ext.rewards import Span
-from hf_rlhf_ext.rewards.protocol import decode, turns_of
+from hf_rlhf_ext.rewards.alignment import decode, turns_of
 from hf_rlhf_ext.rl.prompts import PromptEncoder
 from hf_rlhf_ext.rollout import Episodes, Prompts
 from tests.plain import landed

@@ -8,8 +8,10 @@ import torch
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from hf_rlhf_ext.rewards import Span, from_trlx, protocol
-from hf_rlhf_ext.rewards.protocol import RewardError, Run, decode, token_ends
+from hf_rlhf_ext.errors import RewardError
+from hf_rlhf_ext.rewards import Span, alignment, from_trlx
+from hf_rlhf_ext.rewards.alignment import decode, token_ends
+from hf_rlhf_ext.rewards.protocol import Run
 from hf_rlhf_ext.rl.scoring import RewardManager
 
 EOS = 50256
@@ -104,7 +106,7 @@ def test_aligning_odd_tokens_takes_work_in_proportion_to_their_number(
 ):
     tokenizer = {"gpt2": lambda: gpt2_tokenizer, "fallback": byte_fallback_tokenizer}.get(kind, straddling_tokenizer)()
     decoded = []
-    monkeypatch.setattr(protocol, "decode", lambda tokenizer, ids: decoded.append(len(ids)) or decode(tokenizer, ids))
+    monkeypatch.setattr(alignment, "decode", lambda tokenizer, ids: decoded.append(len(ids)) or decode(tokenizer, ids))
     for count in (100, 1000):
         ids = start + repeated * count
         decoded.clear()

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from hf_rlhf_ext.rewards import Span, reach
-from hf_rlhf_ext.rewards.protocol import FinalSpan
+from hf_rlhf_ext.rewards.alignment import FinalSpan
 from hf_rlhf_ext.rl import advantages, credit
 from tests.scripted import scripted
 
