@@ -2,91 +2,91 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
-from itertools import zip_longest
 from pathlib import Path
 from statistics import fmean
 from string import Template
+from typing import NamedTuple
 
-from ..rewards.protocol import prompt_text
-from ..rollout import METRICS, Episode, Evaluation
-from .charts import COLOURS, line_chart
+from ..rollout import METRICS, Evaluation
+from .charts import COLOURS, Curve, line_chart
+from .samples import samples_section
 
 History = Sequence[Mapping[str, float]]
-_LOGS = 4
-"""A warning rests on the mean of this many."""
+"""A `TrainerState`'s `log_history`."""
 
-SAMPLES, LATEST = 32, "The latest rollout"
-_CHARTED = (
+SAMPLES = 32
+"""A report shows this many episodes under each heading."""
+LATEST = "The latest rollout"
+"""The heading of the samples from training."""
+
+_LOGS_AVERAGED = 4
+"""A warning rests on the mean of this many logs."""
+_ALWAYS_CHARTED = (
     *("kl", "entropy", "clip_fraction", "value_loss", "explained_variance", "grad_norm", "completions/mean_length"),
     *("completions/clipped_ratio", "frac_reward_zero_std", "tools/failure_frequency", "episodes_per_second"),
 )
-_GOOD, _BAD = "30,130,230", "235,110,20"  # blue and orange: told apart with any common colour blindness
-_KEY = f'<span style="background:rgba({_GOOD},.4)">above zero</span> or '
-_KEY += f'<span style="background:rgba({_BAD},.4)">below</span>'
 
 
-def warnings_of(history: History) -> dict[str, str]:
-    """By the metric that shows each."""
-    found = {}
-    if (share := _recent(history, "frac_reward_zero_std")) > 0.7:
-        found["frac_reward_zero_std"] = (
-            f"In {share:.0%} of the groups all completions earn the same, so those groups teach next to nothing. The "
-            "prompts are too easy or too hard: choose others, give partial credit, or raise num_generations."
-        )
-    if (share := _recent(history, "completions/clipped_ratio")) > 0.5:
-        found["completions/clipped_ratio"] = (
-            f"{share:.0%} of the completions are cut off. If they are meant to end, raise max_completion_length, or "
-            "set missing_eos_penalty."
-        )
-    entropy = _values(history, "entropy")
-    if len(entropy) >= 2 * _LOGS and (now := fmean(entropy[-_LOGS:])) < (first := fmean(entropy[:_LOGS])) / 5:
-        found["entropy"] = (
-            f"Entropy has fallen from {first:.2f} to {now:.2f}, so the policy has stopped trying new things. Unless it "
-            "has solved the task, lower learning_rate, or raise kl_coef or entropy_coef."
-        )
-    evaluated = [index for index, entry in enumerate(history) if "eval_reward" in entry]
-    if len(evaluated) >= 3 and len(trained := _values(history[evaluated[0] : evaluated[-1]], "reward")) >= _LOGS:
-        held_out = history[evaluated[-1]]["eval_reward"] - history[evaluated[0]]["eval_reward"]
-        gain = fmean(trained[-_LOGS // 2 :]) - fmean(trained[: _LOGS // 2])
-        if gain > fmean(_values(history, "reward_std") or [0]) / 2 and held_out < gain / 5:
-            found["eval_reward"] = (
-                f"The reward has risen by {gain:.2f} in training, but moved by {held_out:+.2f} on the held-out "
-                "prompts. The policy may be learning the training prompts by heart: give it more of them."
-            )
-    return found
+class Change(NamedTuple):
+    """A metric on the evaluation prompts, before and after training."""
+
+    name: str
+    before: float
+    after: float
 
 
-def _values(history: History, name: str) -> list[float]:
-    return [entry[name] for entry in history if name in entry]
-
-
-def _recent(history: History, name: str) -> float:
-    values = _values(history, name)
-    return fmean(values[-_LOGS:]) if len(values) >= _LOGS else 0.0
-
-
-def page_of(name: str, history: History, samples: Mapping[str, Evaluation]) -> str:
-    history = [entry for entry in history if "episodes" in entry]
+def run_page(name: str, history: History, samples: Mapping[str, Evaluation]) -> str:
+    """The HTML of one run: its warnings, its metrics before and after, its curves and its samples."""
+    history = _rl_logs(history)
     last = history[-1] if history else {"episodes": 0, "step": 0}
-    unit = "token" if any("num_tokens" in entry for entry in history) else "completion"  # GRPOTrainer's is TRL's
-    body = [f"<p>{last['episodes']:,} episodes in {last['step']:,} steps. KL is in nats a {unit}.</p>"]
+    # `GRPOTrainer` logs TRL's metrics, among which KL is a mean over tokens.
+    kl_unit = "token" if any("num_tokens" in entry for entry in history) else "completion"
+    body = [f"<p>{last['episodes']:,} episodes in {last['step']:,} steps. KL is in nats a {kl_unit}.</p>"]
     body += [f'<p class="warning">{escape(text)}</p>' for text in warnings_of(history).values()]
-    body += [_figures(samples["Before"], samples["After"])] if samples.keys() >= {"Before", "After"} else []
-    body += [_charts("While training", [[history]], "episodes"), _samples(samples)]
+    if "Before" in samples and "After" in samples:
+        body.append(_changes_section(samples["Before"], samples["After"]))
+    body.append(_charts_section("While training", [[history]], "episodes"))
+    body.append(samples_section({heading: each.episodes[:SAMPLES] for heading, each in samples.items()}))
     return _page(f"PPO: {name}", body)
 
 
 def comparison_page(runs: Sequence[tuple[str, list[History]]], settings: Mapping[str, list[str]]) -> str:
-    """Each of `runs` has a name and a history for each seed, and `settings` a value for each of `runs`."""
-    names = (f'<th style="color:{COLOURS[i % len(COLOURS)]}">{escape(name)}</th>' for i, (name, _) in enumerate(runs))
-    rows = ("".join(f"<td>{escape(cell)}</td>" for cell in (name, *values)) for name, values in settings.items())
-    table = (
-        f"<table><tr><th>Where they differ</th>{''.join(names)}</tr>{''.join(f'<tr>{x}</tr>' for x in rows)}</table>"
+    """The HTML of several runs, with their curves laid over each other.
+
+    Args:
+        runs: Each has a name, and a history for each of its seeds.
+        settings: Those in which the runs differ, each with a value for each of `runs`.
+    """
+    headings = "".join(
+        f'<th style="color:{COLOURS[index % len(COLOURS)]}">{escape(name)}</th>' for index, (name, _) in enumerate(runs)
     )
-    series = [[[entry for entry in history if "episodes" in entry] for history in own] for _, own in runs]
-    note = "<p>Runs that differ only in their seed make one band, around the mean of those that went that far.</p>"
-    charts = _charts("By episodes", series, "episodes"), _charts("By time", series, "seconds")
-    return _page("Runs compared", [note, table, *charts])
+    rows = ""
+    for name, values in settings.items():
+        rows += "<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in (name, *values)) + "</tr>"
+    series = [[_rl_logs(history) for history in histories] for _, histories in runs]
+    body = [
+        "<p>Runs that differ only in their seed make one band, around the mean of those that went that far.</p>",
+        f"<table><tr><th>Where they differ</th>{headings}</tr>{rows}</table>",
+        _charts_section("By episodes", series, "episodes"),
+        _charts_section("By time", series, "seconds"),
+    ]
+    return _page("Runs compared", body)
+
+
+def changes(before: Evaluation, after: Evaluation) -> list[Change]:
+    """The metrics that both evaluations have: the user's own first, then the trainer's, then the detailed ones."""
+    found = [Change(name, before.metrics[name], now) for name, now in after.metrics.items() if name in before.metrics]
+
+    def rank(change: Change) -> int:
+        if "/" in change.name:
+            return 2
+        return 1 if change.name in METRICS else 0
+
+    return sorted(found, key=rank)
+
+
+def _rl_logs(history: History) -> History:
+    return [entry for entry in history if "episodes" in entry]
 
 
 def _page(title: str, body: Iterable[str]) -> str:
@@ -94,113 +94,128 @@ def _page(title: str, body: Iterable[str]) -> str:
     return template.substitute(title=escape(title), body="\n".join(body))
 
 
-def _charts(heading: str, series: Sequence[Sequence[History]], unit: str) -> str:
-    names = _chart_names([entry for histories in series for history in histories for entry in history])
-    charts = (line_chart(name, [[_curve(x, name, unit) for x in own] for own in series], unit) for name in names)
-    return f'<h2>{heading}</h2><div class="charts">{"".join(charts)}</div>'
-
-
-def compared(before: Evaluation, after: Evaluation) -> list[tuple[str, float, float]]:
-    rows = [(name, before.metrics[name], now) for name, now in after.metrics.items() if name in before.metrics]
-    return sorted(rows, key=lambda row: (row[0] in METRICS or "/" in row[0], "/" in row[0]))  # the run's own first
-
-
-def _figures(before: Evaluation, after: Evaluation) -> str:
+def _changes_section(before: Evaluation, after: Evaluation) -> str:
     cells = (
-        f"<div><small>{escape(name)}</small>{was:.2f} → <b>{now:.2f}</b></div>"
-        for name, was, now in compared(before, after)
+        f"<div><small>{escape(change.name)}</small>{change.before:.2f} → <b>{change.after:.2f}</b></div>"
+        for change in changes(before, after)
     )
     return f'<h2>On the evaluation prompts, before and after</h2><div class="figures">{"".join(cells)}</div>'
 
 
-def _chart_names(history: History) -> list[str]:
+# Charts
+
+
+def _charts_section(heading: str, series: Sequence[Sequence[History]], unit: str) -> str:
+    """A chart for each metric. `series` has, for each line, the histories of its seeds."""
+    all_logs = [entry for histories in series for history in histories for entry in history]
+    charts = (
+        line_chart(name, [[_curve(history, name, unit) for history in histories] for histories in series], unit)
+        for name in _charted_metrics(all_logs)
+    )
+    return f'<h2>{heading}</h2><div class="charts">{"".join(charts)}</div>'
+
+
+def _charted_metrics(history: History) -> list[str]:
     """What the run's own rewards logged comes first."""
     logged = list(dict.fromkeys(name for entry in history if "loss" in entry for name in entry))
-    each_function = [name for name in logged if name.startswith("rewards/")]
-    own = [
-        name
-        for name in logged
-        if name not in (*METRICS, *each_function) and not name.startswith(("train_", "num_input"))
+    by_function = [name for name in logged if name.startswith("rewards/")]
+    from_rewards = [
+        name for name in logged if name not in (*METRICS, *by_function) and not name.startswith(("train_", "num_input"))
     ]
-    evaluated = [f"eval_{name}" for name in (*own, "reward")]
-    return [*own, "reward", *(each_function if len(each_function) > 1 else []), *evaluated, *_CHARTED]
+    evaluated = [f"eval_{name}" for name in (*from_rewards, "reward")]
+    if len(by_function) == 1:  # Its chart would repeat that of the reward.
+        by_function = []
+    return [*from_rewards, "reward", *by_function, *evaluated, *_ALWAYS_CHARTED]
 
 
-def _curve(history: History, name: str, unit: str) -> list[tuple[float, float]]:
-    """Seconds follow from the logged rate, so they leave out the time in which a run was stopped."""
-    curve, seconds, step = [], 0.0, 0.0
+def _curve(history: History, name: str, unit: str) -> Curve:
+    """A metric by "episodes" or "seconds". Seconds follow from the logged rate, so they leave out any pause."""
+    curve = []
+    seconds = 0.0
+    last_timed_step = 0.0
     for entry in history:
         if entry.get("episodes_per_second"):
-            episodes = (entry["step"] - step) * history[-1]["episodes"] / history[-1]["step"]
-            seconds, step = seconds + episodes / entry["episodes_per_second"], entry["step"]
-        curve += [(entry["episodes"] if unit == "episodes" else seconds, entry[name])] if name in entry else []
+            episodes = (entry["step"] - last_timed_step) * history[-1]["episodes"] / history[-1]["step"]
+            seconds += episodes / entry["episodes_per_second"]
+            last_timed_step = entry["step"]
+        if name in entry:
+            curve.append((entry["episodes"] if unit == "episodes" else seconds, entry[name]))
     return curve
 
 
-def _samples(samples: Mapping[str, Evaluation]) -> str:
-    """A tab for all rewards together, and one for each function."""
-    columns = {name: each.episodes[:SAMPLES] for name, each in samples.items()}
-    functions = dict.fromkeys(name for own in columns.values() for one in own for name in one.by_function)
-    tabs = []
-    for function in (None, *functions):
-        tinted = "advantage" if function is None else "credit"
-        key = f"A token's background is its {tinted}, and the bar below it is its reward: {_KEY}."
-        tabs.append(
-            f'<details name="samples"{" open" * (function is None)}>'
-            f"<summary>{escape(function or 'All rewards')}</summary>"
-            f"<p>{key} Point at a token for the numbers.</p>{_table(columns, function)}</details>"
+# Warnings
+
+
+def warnings_of(history: History) -> dict[str, str]:
+    """Advice on what has gone wrong in a run, each under the name of the metric that shows it."""
+    found = {
+        "frac_reward_zero_std": _equal_rewards_warning(history),
+        "completions/clipped_ratio": _truncation_warning(history),
+        "entropy": _entropy_warning(history),
+        "eval_reward": _overfitting_warning(history),
+    }
+    return {metric: warning for metric, warning in found.items() if warning is not None}
+
+
+def _equal_rewards_warning(history: History) -> str | None:
+    fraction = _recent_mean(history, "frac_reward_zero_std")
+    if fraction > 0.7:
+        return (
+            f"In {fraction:.0%} of the groups all completions earn the same, so their advantages are near zero. The "
+            "prompts are too easy or too hard: choose others, give partial credit, or raise num_generations."
         )
-    return f"<h2>Samples</h2>{''.join(tabs[::-1])}" if columns else ""
+    return None
 
 
-def _table(columns: Mapping[str, Sequence[Episode]], function: str | None) -> str:
-    views = {name: [_view(one, function) for one in own] for name, own in columns.items()}
-    shown = [one for own in views.values() for one in own]
-    scales = [_largest(getattr(one, kind) for one in shown) for kind in ("rewards", "advantages")]
-    cells = []
-    for own in views.values():
-        # Where each prompt has one completion and there is no critic, there is nothing to compare it with.
-        tinted = "credit" if function else "advantage" if any(any(one.advantages) for one in own) else None
-        cells.append([f"<td>{_episode(one, tinted, *scales)}</td>" for one in own])
-    rows = (f"<tr>{''.join(row)}</tr>" for row in zip_longest(*cells, fillvalue="<td></td>"))
-    head = "".join(f"<th>{escape(name)}</th>" for name in columns)
-    return f'<table class="samples"><tr>{head}</tr>{"".join(rows)}</table>'
+def _truncation_warning(history: History) -> str | None:
+    fraction = _recent_mean(history, "completions/clipped_ratio")
+    if fraction > 0.5:
+        return (
+            f"{fraction:.0%} of the completions are cut off. If they are meant to end, raise max_completion_length, or "
+            "set missing_eos_penalty."
+        )
+    return None
 
 
-def _view(episode: Episode, function: str | None) -> Episode:
-    """With one function's scores and credit in place of all rewards and the advantages."""
-    if function is None:
-        return episode
-    own = episode.by_function.get(function) or dict.fromkeys(["scores", "credit"], [0.0] * len(episode.tokens))
-    return episode._replace(rewards=own["scores"], advantages=own["credit"])
+def _entropy_warning(history: History) -> str | None:
+    entropy = _values(history, "entropy")
+    if len(entropy) < 2 * _LOGS_AVERAGED:
+        return None
+    first = fmean(entropy[:_LOGS_AVERAGED])
+    latest = fmean(entropy[-_LOGS_AVERAGED:])
+    if latest < first / 5:
+        return (
+            f"Entropy has fallen from {first:.2f} to {latest:.2f}, so the policy has stopped exploring. Unless it "
+            "has solved the task, lower learning_rate, or raise kl_coef or entropy_coef."
+        )
+    return None
 
 
-def _largest(rows: Iterable[Sequence[float]]) -> float:
-    return max((abs(value) for row in rows for value in row), default=0) or 1
+def _overfitting_warning(history: History) -> str | None:
+    """Between the first evaluation and the last, the training reward rose clearly, and the held-out one did not."""
+    evaluations = [index for index, entry in enumerate(history) if "eval_reward" in entry]
+    if len(evaluations) < 3:
+        return None
+    training = _values(history[evaluations[0] : evaluations[-1]], "reward")
+    if len(training) < _LOGS_AVERAGED:
+        return None
+    half = _LOGS_AVERAGED // 2
+    training_gain = fmean(training[-half:]) - fmean(training[:half])
+    held_out_gain = history[evaluations[-1]]["eval_reward"] - history[evaluations[0]]["eval_reward"]
+    spread = fmean(_values(history, "reward_std") or [0])
+    if training_gain > spread / 2 and held_out_gain < training_gain / 5:
+        return (
+            f"The reward has risen by {training_gain:.2f} in training, but moved by {held_out_gain:+.2f} on the "
+            "held-out prompts. The policy may be learning the training prompts by heart: give it more of them."
+        )
+    return None
 
 
-def _episode(episode: Episode, tinted: str | None, reward_scale: float, advantage_scale: float) -> str:
-    marks = [f'<span class="prompt">{escape(prompt_text(episode.prompt))}</span>']
-    extra = dict(episode.extra)
-    sampled = extra.pop("env_mask", None)
-    least = max(map(abs, episode.rewards), default=0) / 10
-    few_rewards = sum(abs(reward) > least for reward in episode.rewards) <= 8
-    for index, (token, reward, advantage) in enumerate(
-        zip(episode.tokens, episode.rewards, episode.advantages, strict=True)
-    ):
-        shown = token.replace("\n", "↵") or ("∎" if index == len(episode.tokens) - 1 else "")
-        if sampled and not sampled[index]:
-            marks.append(f'<span class="environment">{escape(shown)}</span>')
-            continue
-        style = f"background:{_colour(0.6 * advantage / advantage_scale)};border-color:{_colour(reward / reward_scale)}"
-        title = f"reward {reward:+.2f}" + (f", {tinted} {advantage:+.2f}" if tinted else "")
-        token = f'<span class="token" style="{style}" title="{title}">{escape(shown)}</span>'
-        marks.append(token if reward or advantage else escape(shown))
-        if abs(reward) > least and few_rewards:
-            marks.append(f"<sup>{reward:+.1f}</sup>")
-    marks += [f"<br><small>{escape(f'{name}: {value}')}</small>" for name, value in extra.items()]
-    return "".join(marks)
+def _values(history: History, name: str) -> list[float]:
+    return [entry[name] for entry in history if name in entry]
 
 
-def _colour(strength: float) -> str:
-    return f"rgba({_GOOD if strength > 0 else _BAD},{abs(strength):.2f})"
+def _recent_mean(history: History, name: str) -> float:
+    """0 until there are enough logs."""
+    values = _values(history, name)
+    return fmean(values[-_LOGS_AVERAGED:]) if len(values) >= _LOGS_AVERAGED else 0.0
