@@ -6,35 +6,19 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from itertools import groupby
 
 import numpy as np
 from datasets import Dataset
 
-import hf_rlhf_ext
-
 from ..data.detection import KINDS
 from ..data.errors import counted
 from ..data.loading import SourceReport, load_and_report
-from ..data.messages import calls_as_text, reasoning_of, trained_turns
 from ..data.sources import Source
-from ..records import Row
 from ..terminal import UNSAFE, printable, without_secrets
+from .row_views import Piece, TextView, TokenView
 
-Piece = tuple[str, bool]
-"""Some text, and whether it is trained on."""
-
-_COLLATORS = {
-    "sft": "SFT",
-    "preference": "DPO",
-    "prompt": "Prompt",
-    "value": "Value",
-    "stepwise": "Step",
-    "spans": "Span",
-}
-_ANSWERS = ("text", "completion", "chosen", "rejected")
-_TEXTS = ("prompt", "messages", "segments", "completions", *_ANSWERS)
-_SHOWN_CHARACTERS = 600
+_CHARACTERS_SHOWN = 600
+_ROWS_SHOWN = 3
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -42,12 +26,21 @@ def main(argv: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     try:
-        source = Source(None, None, args.split, dict(args.columns) or None, 1.0, args.encoding, args.delimiter)
-        rows, reports = load_and_report(args.sources, args.kind, source, args.as_chat, 42, args.on_error)
-        for line in _json_lines(rows, args.rows) if args.json else _report(rows, reports, args):
+        defaults = Source(
+            path=None,
+            split=args.split,
+            columns=dict(args.columns) or None,
+            encoding=args.encoding,
+            delimiter=args.delimiter,
+        )
+        rows, reports = load_and_report(
+            args.sources, args.kind, defaults, as_chat=args.as_chat, seed=42, on_error=args.on_error
+        )
+        for line in _json_lines(rows, args.rows) if args.json else _report_lines(rows, reports, args):
             print(line)
         sys.stdout.flush()
-    except BrokenPipeError:  # `| head` has seen enough
+    except BrokenPipeError:
+        # `| head` has seen enough. Python flushes once more as it exits, and must not fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (ValueError, OSError) as error:
         sys.exit(f"error: {printable(without_secrets(str(error)))}")
@@ -59,22 +52,22 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("sources", nargs="+", metavar="SOURCE", help="a file, folder, glob, URL or Hub id, with ::RATIO if wanted")
-    add("--kind", required=True, choices=KINDS)
-    add("--model", "--model_name_or_path", help="whose tokenizer gives token lengths, cuts and exact targets")
-    add("--max_length", "--max-length", type=int, default=1024, help="in tokens (default: 1024)")
+    add("--kind", required=True, choices=KINDS, help="the kind of row to read the sources as")
+    add("--model", "--model_name_or_path", help="a model whose tokenizer gives token lengths, cuts and exact targets")
+    add("--max_length", "--max-length", type=int, default=1024, help="tokens in a row (default: 1024)")
     add("--rows", type=_count, help="how many rows to print (default: 3, or all with --json)")
     add("--sample", type=_count, default=2000, help="how many rows to measure; 0 is all (default: 2000)")
-    add("--columns", nargs="+", type=_mapping, default=[], metavar="OURS=THEIRS")
-    add("--split", default="train")
-    add("--encoding", help="of text files, where the guess fails")
-    add("--delimiter", help="of tables, where the guess fails")
+    add("--columns", nargs="+", type=_column_mapping, default=[], metavar="OURS=THEIRS", help="columns to rename")
+    add("--split", default="train", help="the split of a Hub dataset or a folder (default: train)")
+    add("--encoding", help="the encoding of text files, if it is guessed wrongly")
+    add("--delimiter", help="the delimiter of tables, if it is guessed wrongly")
     add("--as_chat", "--as-chat", action=argparse.BooleanOptionalAction, help="force messages, or raw text")
-    add("--on_error", "--on-error", choices=("raise", "skip"), default="raise")
+    add("--on_error", "--on-error", choices=("raise", "skip"), default="raise", help="what a bad row does")
     add("--json", action="store_true", help="print the rows as JSON Lines, and nothing else")
     return parser
 
 
-def _mapping(text: str) -> tuple[str, str]:
+def _column_mapping(text: str) -> tuple[str, str]:
     ours, equals, theirs = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not like prompt=their_column")
@@ -88,123 +81,57 @@ def _count(text: str) -> int:
 
 
 def _json_lines(rows: Dataset, limit: int | None) -> Iterator[str]:
-    for row in rows if limit is None else rows.take(min(limit, len(rows))):
+    if limit is not None:
+        rows = rows.take(min(limit, len(rows)))
+    for row in rows:
         present = {key: value for key, value in row.items() if value is not None}
-        yield UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(present, ensure_ascii=False, default=str))
+        line = json.dumps(present, ensure_ascii=False, default=str)
+        yield UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", line)  # escaped so that the line stays JSON
 
 
-def _report(rows: Dataset, reports: list[SourceReport], args: argparse.Namespace) -> Iterator[str]:
+def _report_lines(rows: Dataset, reports: list[SourceReport], args: argparse.Namespace) -> Iterator[str]:
+    """How each source was read, how long the rows are, and a few of the rows."""
     for report in reports:
-        formats = ", ".join(f"{name} ({counted(count, 'record')})" for name, count in report.formats.items())
-        yield printable(f"{without_secrets(report.name)}: {formats} -> {counted(report.rows)}")
-        yield from (printable(f"  {count:,} dropped: {reason}") for reason, count in report.dropped.items())
-        yield from (printable(f"  {note}") for note in report.notes)
-        if report.skipped:
-            yield printable(f"  {report.skipped:,} skipped; the first: {report.first_fault}")
+        yield from map(printable, _source_lines(report))
     yield printable(f"{counted(len(rows), args.kind + ' row')}, with the columns {', '.join(rows.column_names)}")
 
-    sample = rows
+    measured = rows
     if 0 < args.sample < len(rows):
-        sample = rows.select(np.sort(np.random.default_rng(0).choice(len(rows), args.sample, replace=False)))
-        yield f"Measured on a random {counted(len(sample))}; --sample 0 measures all."
-    view = _TokenView(args) if args.model else _TextView()
-    yield from view.measures(sample)
-    count = min(3 if args.rows is None else args.rows, len(rows))
-    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        measured = rows.select(np.sort(np.random.default_rng(0).choice(len(rows), args.sample, replace=False)))
+        yield f"Measured on a random {counted(len(measured))}; --sample 0 measures all."
+    view = TokenView(args.model, args.kind, args.max_length) if args.model else TextView()
+    yield from view.measure(measured)
+
+    count = min(_ROWS_SHOWN if args.rows is None else args.rows, len(rows))
+    in_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     if count and args.kind != "prompt":
-        yield f"\nTargets are {_highlighted([('shown like this', True)], colour)}."
+        yield f"\nTargets are {_highlighted([Piece('shown like this', is_target=True)], in_colour=in_colour)}."
     for index in np.linspace(0, len(rows) - 1, count).astype(int).tolist():  # spread out, to reach every source
         yield f"\n--- row {index} ---"
-        for title, pieces in view.parts(rows[index]):
-            yield f"{printable(title)}: {_highlighted(pieces, colour)}"
+        for title, pieces in view.sections(rows[index]):
+            yield f"{printable(title)}: {_highlighted(pieces, in_colour=in_colour)}"
 
 
-class _TextView:
-    def measures(self, rows: Dataset) -> Iterator[str]:
-        texts = ({name: value for name, value in row.items() if name in _TEXTS} for row in rows)
-        lengths = [sum(len(text) for _, pieces in self.parts(row) for text, _ in pieces) for row in texts]
-        yield f"Characters: {_spread(lengths)}. Add --model for token lengths and what would be cut."
-
-    def parts(self, row: Row) -> Iterator[tuple[str, list[Piece]]]:
-        for name, value in row.items():
-            if name == "segments" and value:
-                yield name, [(segment["text"], bool(segment["mask"])) for segment in value]
-            elif name in ("messages", "prompt", *_ANSWERS) and isinstance(value, list):
-                for message in calls_as_text(value):
-                    target = name != "prompt" and bool(trained_turns([message]))
-                    if reasoning := reasoning_of(message):
-                        yield f"{name}, reasoning", [(reasoning, target)]
-                    yield f"{name}, {message['role']}", [(message["content"], target)]
-            elif name == "completions" and value:
-                yield from ((f"step {number}", [(step, False)]) for number, step in enumerate(value, 1))
-            elif name == "labels" and isinstance(value, list):
-                yield name, [(", ".join(map(str, value)), True)]
-            elif value is not None:
-                yield name, [(str(value), name in (*_ANSWERS, "label", "labels"))]
+def _source_lines(report: SourceReport) -> Iterator[str]:
+    formats = ", ".join(f"{name} ({counted(count, 'record')})" for name, count in report.formats.items())
+    yield f"{without_secrets(report.name)}: {formats} -> {counted(report.rows)}"
+    yield from (f"  {count:,} dropped: {reason}" for reason, count in report.dropped.items())
+    yield from (f"  {note}" for note in report.notes)
+    if report.skipped:
+        yield f"  {report.skipped:,} skipped; the first: {report.first_fault}"
 
 
-class _TokenView:
-    def __init__(self, args: argparse.Namespace) -> None:
-        from transformers import AutoTokenizer
-
-        self.kind, self.tokenizer = args.kind, AutoTokenizer.from_pretrained(args.model)
-        self.collator = getattr(hf_rlhf_ext, f"{_COLLATORS[args.kind]}Collator")(self.tokenizer, args.max_length)
-
-    def measures(self, rows: Dataset) -> Iterator[str]:
-        limit, self.collator.max_length = self.collator.max_length, None
-        whole = self.collator.prepare(rows)
-        yield f"Tokens: {_spread([max(map(len, self._sequences(row))) for row in whole])}"
-        self.collator.max_length = limit
-        self.collator.counts.clear()
-        try:
-            kept = self.collator.prepare(rows)
-        except ValueError:  # no row is left, which the counts say
-            kept = []
-        yield f"At max_length={limit}: {counted(len(kept))} of {len(rows):,} kept"
-        yield from [f"  {count:,} {what}" for what, count in self.collator.counts.items()] or ["  nothing is cut"]
-        if self.kind == "sft" and len(kept):
-            labels = np.concatenate([row["labels"] for row in kept])
-            yield f"Targets: {(labels >= 0).sum():,} of {len(labels):,} tokens"
-
-    def parts(self, row: Row) -> Iterator[tuple[str, list[Piece]]]:
-        try:
-            batch = self.collator([row])
-        except ValueError as error:
-            yield "left out", [(str(error), False)]
-            return
-        for index, ids in enumerate(batch["input_ids"].tolist()):
-            marks = [False] * len(ids)
-            if self.kind == "preference":
-                marks = batch["completion_mask"][index].bool().tolist()
-            elif self.kind in ("sft", "stepwise", "spans"):
-                marks = (batch["labels"][index] >= (self.kind == "spans")).tolist()
-            real = batch["attention_mask"][index].tolist()
-            tokens = [(token, mark) for token, mark, keep in zip(ids, marks, real, strict=True) if keep]
-            runs = [([token for token, _ in run], mark) for mark, run in groupby(tokens, key=lambda pair: pair[1])]
-            title = ("chosen", "rejected")[index] if self.kind == "preference" else "tokens"
-            yield title, [(self.tokenizer.decode(run), mark) for run, mark in runs]
-        if self.kind in ("value", "stepwise"):
-            labels = batch["labels"] if self.kind == "value" else batch["labels"][batch["labels"] >= 0]
-            yield "labels", [(", ".join(f"{label:g}" for label in labels.tolist()), True)]
-
-    def _sequences(self, row: Row) -> list[list[int]]:
-        if self.kind != "preference":
-            return [row["input_ids"]]
-        own = row["rejected_prompt_ids"] or row["prompt_ids"]
-        return [row["prompt_ids"] + row["chosen_ids"], own + row["rejected_ids"]]
-
-
-def _spread(lengths: list[int]) -> str:
-    least, median, high, most = np.percentile(lengths, [0, 50, 95, 100]).round().astype(int)
-    return f"least {least:,}, median {median:,}, 95th percentile {high:,}, most {most:,}"
-
-
-def _highlighted(pieces: list[Piece], colour: bool) -> str:
-    start, end = ("\x1b[1;32m", "\x1b[0m") if colour else ("[[", "]]")
-    return "".join(start + _shortened(text) + end if target else _shortened(text) for text, target in pieces)
+def _highlighted(pieces: list[Piece], *, in_colour: bool) -> str:
+    """The pieces joined, with the targets in green, or else in double brackets."""
+    target_form = "\x1b[1;32m{}\x1b[0m" if in_colour else "[[{}]]"
+    return "".join(
+        target_form.format(_shortened(text)) if is_target else _shortened(text) for text, is_target in pieces
+    )
 
 
 def _shortened(text: str) -> str:
-    half = _SHOWN_CHARACTERS // 2
+    half = _CHARACTERS_SHOWN // 2
     hidden = len(text) - 2 * half
-    return printable(f"{text[:half]} ... {hidden:,} more characters ... {text[-half:]}" if hidden > 40 else text)
+    if hidden > 40:  # Fewer would take less room than the note about them.
+        text = f"{text[:half]} ... {hidden:,} more characters ... {text[-half:]}"
+    return printable(text)
