@@ -12,33 +12,17 @@ from hf_rlhf_ext.scripting import RecipeArguments, parse_arguments, run, train_a
 
 DEFAULTS = {"eval_strategy": "epoch", "save_strategy": "epoch", "save_total_limit": 2, "prediction_loss_only": True}
 BUILT_IN_SAMPLE = Path(__file__).parent / "samples" / "sft_kitchen.jsonl"  # model-written
-
-
-@dataclass
-class Arguments(RecipeArguments):
-    train_size: float = field(default=1000, metadata={"help": "Rows to train on; up to 1, a share of all rows."})
-    eval_size: float | None = field(default=None, metadata={"help": "Rows to evaluate on each epoch: up to 200."})
-    test_size: float | None = field(default=None, metadata={"help": "Rows to test on at the end: up to 200."})
-    max_length: int = field(default=256, metadata={"help": "Tokens in a row; longer rows are cut and counted."})
-    padding_free: bool = field(default=False, metadata={"help": "Lay each batch out as one row."})
-    packing: bool = field(default=False, metadata={"help": "Fill rows of max_length, padding-free."})
-    skip_unused_logits: bool = field(default=False, metadata={"help": "Run the LM head only before targets."})
-    on_error: str = field(default="raise", metadata={"choices": ["raise", "skip"], "help": "What a bad row does."})
+MOST_HELD_OUT = 200
 
 
 def main(argv: list[str] | None = None) -> None:
-    script, args = parse_arguments(Arguments, TrainingArguments, argv, name="sft", defaults=DEFAULTS)
-    if script.train_size <= 0:
-        raise ValueError(f"--train_size is {script.train_size:g}; it must be above 0.")
-    if script.skip_unused_logits and args.label_smoothing_factor:
+    script, config = parse_arguments(Arguments, TrainingArguments, argv, name="sft", defaults=DEFAULTS)
+    if script.skip_unused_logits and config.label_smoothing_factor:
         raise ValueError("--skip_unused_logits does not work with --label_smoothing_factor, which reads all logits.")
-    rows = load_rows(script.dataset or BUILT_IN_SAMPLE, kind="sft", seed=args.seed, on_error=script.on_error)
-    held_out = 200 if script.train_size > 1 else min(200, math.ceil(len(rows) / 10))
-    given = script.train_size, script.eval_size, script.test_size
-    sizes = [held_out if size is None else int(size) if size > 1 else float(size) for size in given]
-    parts = split_rows(rows, *sizes, seed=args.seed)
+    rows = load_rows(script.dataset or BUILT_IN_SAMPLE, kind="sft", seed=config.seed, on_error=script.on_error)
+    parts = split_rows(rows, *script.split_sizes(len(rows)), seed=config.seed)
 
-    model, tokenizer = script.load_for(args)
+    model, tokenizer = script.load_for(config)
     collator = SFTCollator(
         tokenizer,
         script.max_length,
@@ -46,24 +30,65 @@ def main(argv: list[str] | None = None) -> None:
         skip_unused_logits=script.skip_unused_logits,
         model=model,
     )
-    train, evaluation, test = (collator.prepare(part) for part in parts.values())
-    used = {"train": len(train), "eval": len(evaluation), "test": len(test)}
+    train_rows, eval_rows, test_rows = (collator.prepare(part) for part in parts.values())
+    row_counts = {"train": len(train_rows), "eval": len(eval_rows), "test": len(test_rows)}
     if script.packing:
-        train = collator.prepare(pack_dataset(train, script.max_length))
-    if not evaluation:
-        args.eval_strategy = "no"
-    trainer = Trainer(model, args, collator, train, evaluation or None, processing_class=tokenizer)
+        train_rows = collator.prepare(pack_dataset(train_rows, script.max_length))
+    if not eval_rows:
+        config.eval_strategy = "no"
+    trainer = Trainer(model, config, collator, train_rows, eval_rows or None, processing_class=tokenizer)
 
     results: dict[str, float] = {}
-    if test and not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):  # they shard in train
-        results["test_loss_before"] = trainer.predict(test).metrics["test_loss"]
+    # DeepSpeed and FSDP cannot train a model that they have first set up for evaluation.
+    if test_rows and not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):
+        results["test_loss_before"] = trainer.predict(test_rows).metrics["test_loss"]
     train_and_save(trainer, script)
-    if test:
-        loss = trainer.predict(test).metrics["test_loss"]
-        results |= {"test_loss": loss, "test_perplexity": math.exp(min(loss, 700))}
+    if test_rows:
+        loss = trainer.predict(test_rows).metrics["test_loss"]
+        perplexity = math.exp(min(loss, 700))  # A larger power would overflow.
+        results |= {"test_loss": loss, "test_perplexity": perplexity}
         before = f" (before training: {results['test_loss_before']:.3f})" if "test_loss_before" in results else ""
-        trainer.accelerator.print(f"Test loss {loss:.3f}{before}, perplexity {results['test_perplexity']:.1f}")
-    write_summary(script, args, rows=used, counts=collator.counts, **results)
+        trainer.accelerator.print(f"Test loss {loss:.3f}{before}, perplexity {perplexity:.1f}")
+    write_summary(script, config, rows=row_counts, counts=collator.counts, **results)
+
+
+@dataclass
+class Arguments(RecipeArguments):
+    train_size: float = field(default=1000, metadata={"help": "Rows to train on; or, up to 1, a fraction of all rows."})
+    eval_size: float | None = field(
+        default=None, metadata={"help": "Rows to evaluate on after each epoch. By default, up to 200."}
+    )
+    test_size: float | None = field(
+        default=None, metadata={"help": "Rows to test on at the end. By default, up to 200."}
+    )
+    max_length: int = field(default=256, metadata={"help": "Tokens in a row; longer rows are cut and counted."})
+    padding_free: bool = field(default=False, metadata={"help": "Lay each batch out as one row, with no padding."})
+    packing: bool = field(default=False, metadata={"help": "Pack short rows together, up to max_length tokens."})
+    skip_unused_logits: bool = field(
+        default=False, metadata={"help": "Run the LM head only on the positions that predict a target."}
+    )
+    on_error: str = field(
+        default="raise",
+        metadata={"choices": ["raise", "skip"], "help": "Whether a bad row stops the run or is skipped."},
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.train_size <= 0:
+            raise ValueError(f"--train_size is {self.train_size:g}; it must be above 0.")
+
+    def split_sizes(self, total: int) -> list[int | float]:
+        """The sizes of the train, eval and test parts, for `split_rows`: an int is a count, and a float a fraction."""
+        default = MOST_HELD_OUT
+        if self.train_size <= 1:  # The parts would shrink in proportion, and most of a small file would be held out.
+            default = min(MOST_HELD_OUT, math.ceil(total / 10))
+        sizes: list[int | float] = []
+        for size in (self.train_size, self.eval_size, self.test_size):
+            if size is None:
+                sizes.append(default)
+            else:
+                sizes.append(int(size) if size > 1 else float(size))
+        return sizes
 
 
 if __name__ == "__main__":
