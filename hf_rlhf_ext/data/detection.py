@@ -23,10 +23,10 @@ from .columns import (
 )
 from .errors import AmbiguityError, DataError, RowError
 from .examples import Example, Format
+from .files import TableRow
 from .instructions import has_options, passages_of, read_multiple_choice, with_options
 from .messages import as_system_text
 from .step_labels import StepLabelReader
-from .streams import TableRow
 from .truth import TruthFinder
 from .vendors import fields_inside_messages, find_contents_column, find_tools_column
 

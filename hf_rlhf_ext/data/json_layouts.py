@@ -19,7 +19,7 @@ from typing import Any
 from ..terminal import get_logger
 from .columns import MESSAGE_COLUMNS, ColumnMapping, column_key
 from .errors import DataError, RowError, counted
-from .streams import SPLIT_WORDS, File, Record
+from .files import SPLIT_WORDS, File, Record
 from .vendors import is_message
 
 logger = get_logger(__name__)

@@ -20,10 +20,10 @@ from .columns import KNOWN, Overrides, as_number, column_key, own_names
 from .detection import KINDS, Detector, gathered
 from .errors import MAX_REPEATED, AmbiguityError, DataError, Dropped, RowError, counted
 from .examples import NUMERIC_COLUMNS, Example, as_conversational, other_columns, rows_of
+from .files import Record
 from .instructions import Forest
 from .sources import Source, open_source, parse_sources, split_slice
 from .storage import RowStore
-from .streams import Record
 from .unread import UnreadColumnFinder
 from .vendors import unnest_request
 

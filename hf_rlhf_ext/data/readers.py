@@ -27,8 +27,8 @@ from .errors import (
     counted,
     wrong_type,
 )
+from .files import File, Record, TableRow, numbered_lines, unreadable_from
 from .json_layouts import find_records
-from .streams import File, Record, TableRow, fatal, numbered_lines
 from .vendors import is_message
 
 logger = get_logger(__name__)
@@ -129,7 +129,9 @@ class _Document:
                 if self._peek() == ",":
                     self.position += 1
                 elif self._peek() != "]":
-                    raise fatal(self.file, self.line, "not valid JSON (expected a comma or the closing bracket)")
+                    raise unreadable_from(
+                        self.file, self.line, "not valid JSON (expected a comma or the closing bracket)"
+                    )
             self.position += 1
 
     def _peek(self) -> str:
@@ -149,13 +151,15 @@ class _Document:
                 # Only a fault at the window's edge, or an open string, can be mended by reading on.
                 open_ended = len(self.text) - error.pos < 16 or error.msg.startswith("Unterminated")
                 if open_ended and len(self.text) - self.position > MAX_LINE:
-                    raise fatal(self.file, self.line, TOO_LONG) from None
+                    raise unreadable_from(self.file, self.line, TOO_LONG) from None
                 if not (open_ended and self._read_more()):
-                    raise fatal(self.file, line, f"not valid JSON ({error.msg.removesuffix(' at')})") from None
+                    raise unreadable_from(
+                        self.file, line, f"not valid JSON ({error.msg.removesuffix(' at')})"
+                    ) from None
             except RecursionError:
-                raise fatal(self.file, self.line, TOO_DEEP) from None
+                raise unreadable_from(self.file, self.line, TOO_DEEP) from None
             except ValueError as error:
-                raise fatal(self.file, self.line, error) from None
+                raise unreadable_from(self.file, self.line, error) from None
             else:
                 too_long = end - self.position > MAX_LINE
                 self._advance(end)
@@ -219,7 +223,7 @@ def _rows(file: File, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
 
     def checked(number: int, line: str | RowError) -> str:
         if isinstance(line, RowError):
-            raise fatal(file, number, line)
+            raise unreadable_from(file, number, line)
         return line
 
     with file.text() as stream:
@@ -231,7 +235,9 @@ def _rows(file: File, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
                     yield line, cells
                 line = reader.line_num + 1
         except csv.Error as error:
-            raise fatal(file, line, f"a quote is not closed, or one inside a cell is not doubled ({error})") from None
+            raise unreadable_from(
+                file, line, f"a quote is not closed, or one inside a cell is not doubled ({error})"
+            ) from None
 
 
 def _next_row(reader: Iterator[list[str]]) -> list[str] | None:
@@ -304,7 +310,7 @@ def _is_spaced(cells: list[str], delimiter: str) -> bool:
 
 def _names(file: File, line: int, header: list[str], layout: _Layout) -> list[str]:
     if any(header[MAX_COLUMNS:]):
-        raise fatal(file, line, TOO_WIDE)
+        raise unreadable_from(file, line, TOO_WIDE)
     names = [name.strip() for name in header[:MAX_COLUMNS]]
     while not names[-1]:
         names.pop()

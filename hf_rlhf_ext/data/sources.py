@@ -28,8 +28,8 @@ from huggingface_hub.errors import HfHubHTTPError
 from ..terminal import get_logger
 from .columns import Overrides, column_key
 from .errors import MAX_LINE, TOO_LONG, DataError, RowError, counted
+from .files import SPLIT_WORDS, File, Record, numbered_lines
 from .readers import is_json_object, read_json, read_table
-from .streams import SPLIT_WORDS, File, Record, numbered_lines
 from .vendors import TOOL_COLUMNS
 
 logger = get_logger(__name__)
