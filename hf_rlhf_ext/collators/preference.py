@@ -8,11 +8,11 @@ import datasets
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from ..data.columns import as_number
 from ..data.encoding import IGNORE, labels_of
 from ..data.errors import DataError, Dropped, RowError
 from ..data.examples import PAIR_NUMBERS, Side, shared_length, split_pair
 from ..data.messages import joined, trained_turns
+from ..data.values import as_number
 from ..records import Content, Row, Rows, TextWithSpans, Tokens
 from .base import IDS, Collator
 

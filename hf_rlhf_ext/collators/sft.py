@@ -11,10 +11,10 @@ from datasets import Dataset
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from ..data.columns import as_segments, as_text
 from ..data.encoding import IGNORE, labels_of
 from ..data.errors import DataError, Dropped, RowError
 from ..data.messages import as_content, as_messages, as_turns, joined
+from ..data.values import as_segments, as_text
 from ..models.loading import has_loaded_weights
 from ..models.sharding import gather_weights
 from ..records import Content, Message, Model, Row, Rows, TextWithSpans, Tokens

@@ -10,17 +10,8 @@ from string import ascii_uppercase
 from ..records import Row
 from ..terminal import get_logger
 from . import instructions, preferences, steps
-from .columns import (
-    ANSWER_MARKS,
-    IDENTIFIER,
-    VERDICTS,
-    ColumnMapping,
-    Overrides,
-    as_list,
-    column_key,
-    is_index,
-    is_null,
-)
+from .column_names import ANSWER_MARKS, IDENTIFIER_COLUMN, VERDICT_FIELDS, column_key, is_index
+from .columns import ColumnMapping, Overrides
 from .errors import AmbiguityError, DataError, RowError
 from .examples import Example, Format
 from .files import TableRow
@@ -28,6 +19,7 @@ from .instructions import has_options, passages_of, read_multiple_choice, with_o
 from .messages import as_system_text
 from .step_labels import StepLabelReader
 from .truth import TruthFinder
+from .values import as_list, is_null
 from .vendors import fields_inside_messages, find_contents_column, find_tools_column
 
 logger = get_logger(__name__)
@@ -98,7 +90,7 @@ def gathered(fields: Row) -> Iterator[Example]:
 def _comparison_formats() -> Iterator[Format]:
     """Two answers with a verdict, or with a score each."""
     readers: list[tuple[str, tuple[str, ...], partial]] = []
-    for names in VERDICTS:
+    for names in VERDICT_FIELDS:
         readers.append(("two answers and a verdict", names, partial(preferences.read_verdict, *names)))
     for first, second, _ in ANSWER_MARKS:
         answers = f"response_{first}", f"response_{second}"
@@ -269,7 +261,9 @@ class Detector:
             if format.accepts(fields):
                 if format is self.main or not self._is_broken(fields, format):
                     if naming.ambiguous:
-                        naming.check(format.fields - {"question"} if "prompt" in fields else format.fields, record)
+                        naming.check_unambiguous(
+                            format.fields - {"question"} if "prompt" in fields else format.fields, record
+                        )
                     return format
                 break
         needs = (self.main.missing(fields) or self.main.needs)[0].split("|")
@@ -305,7 +299,7 @@ class Detector:
         texts = [
             name
             for name in self.columns
-            if not is_index(name) and not IDENTIFIER.fullmatch(column_key(name))
+            if not is_index(name) and not IDENTIFIER_COLUMN.fullmatch(column_key(name))
             if any(isinstance(record.get(name), str) and not _NUMERIC.fullmatch(record[name]) for record in sample)
         ]
         nested = any(isinstance(value, list | dict) for record in sample for value in record.values())

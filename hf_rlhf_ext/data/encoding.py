@@ -17,10 +17,10 @@ from transformers import PreTrainedTokenizerBase
 
 from ..records import Content, Message, TextWithSpans, Tokens, check_version
 from ..terminal import get_logger
-from .columns import as_object
 from .errors import DataError
 from .messages import as_tools, as_turns, plain_chat, plain_prompt, reasoning_of, tools_as_text, trained_turns
 from .templates import ChatTemplate
+from .values import as_object
 
 logger = get_logger(__name__)
 

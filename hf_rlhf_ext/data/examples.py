@@ -9,7 +9,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..records import Content, Message, Row
-from .columns import KNOWN, SPARE, ColumnMapping, as_number, as_object, column_key, is_index
+from .column_names import FIRST_MATCH_FIELDS, KNOWN_COLUMNS, column_key, is_index
+from .columns import ColumnMapping
 from .errors import Dropped, RowError
 from .messages import (
     GAP,
@@ -26,6 +27,7 @@ from .messages import (
     turn,
 )
 from .truth import check_trained_answer, choose_truth, is_marked_bad
+from .values import as_number, as_object
 
 PAIR_NUMBERS = {"weight": 1.0, "margin": 0.0, "sft_weight": 1.0}
 """The columns with a number for each pair, and the value that changes nothing."""
@@ -227,11 +229,11 @@ def other_columns(record: Row, fields: Row, naming: ColumnMapping, format: Forma
     if kind != "prompt":
         return {}
     used_up = {naming.fields.get(field) for field in _NOT_FOR_REWARDS | format.fields - {"choices"}}
-    named = {name: theirs for name, theirs in naming.fields.items() if name not in SPARE}
+    named = {name: theirs for name, theirs in naming.fields.items() if name not in FIRST_MATCH_FIELDS}
     ours = {theirs: name for name, theirs in named.items() if name in naming.given or name == column_key(theirs)}
     kept = {ours.get(name, name.strip()): record[name] for name in record if name not in used_up and not is_index(name)}
     for theirs in filter(None, map(naming.fields.get, ("ground_truth", "response"))):
-        name = column_key(theirs) if column_key(theirs) in KNOWN else theirs.strip()
+        name = column_key(theirs) if column_key(theirs) in KNOWN_COLUMNS else theirs.strip()
         if theirs in record and name not in (*_NOT_FOR_REWARDS, "completion"):  # a reward may know it by this name
             kept.setdefault(name, record[theirs])
     if "pass_rate" in fields:

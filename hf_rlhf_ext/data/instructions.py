@@ -11,11 +11,11 @@ from string import ascii_uppercase as LETTERS
 from typing import Any
 
 from ..records import Content, Message, Row
-from .columns import as_list, as_number, as_object, as_segments, as_text, unpacked
 from .errors import MAX_TURNS, TOO_MANY_TURNS, AmbiguityError, Dropped, RowError
 from .examples import Example, Side, is_rendered
 from .messages import GAP, as_content, as_messages, as_role, as_turns, split_last_answer, turn
 from .truth import Candidate, disagreement
+from .values import as_list, as_number, as_object, as_segments, as_text, parse_cell
 
 _NO_INPUT = re.compile(r"\s*<no[ _]?input>\s*", re.IGNORECASE)  # left in by the prompt that generated Alpaca
 _LABELS = (r"\({}\)", r"(?<![A-Za-z]){} ?\)", r"(?<![A-Za-z]){} ?[.．:：、]")
@@ -106,7 +106,7 @@ def question_of(fields: Row) -> Content:
 def passages_of(context: Any) -> list[str]:
     """One text, or a list that a table may spell out. A passage may be a list of sentences, or a title and a text."""
     with suppress(RowError):
-        spelled = unpacked(context, "context")
+        spelled = parse_cell(context, "context")
         context = (
             spelled if isinstance(spelled, list) and all(isinstance(x, str | list | dict) for x in spelled) else context
         )
@@ -132,7 +132,7 @@ def with_opening(prompt: Content, fields: Row) -> Content:
 
 
 def _conversation(fields: Row) -> list[Message]:
-    items = unpacked(fields["messages"], "messages")
+    items = parse_cell(fields["messages"], "messages")
     if items == []:
         raise Dropped("the conversation is empty")
     if isinstance(items, list) and all(isinstance(item, str) for item in items):  # LIMA: the two speak in turn
@@ -141,7 +141,7 @@ def _conversation(fields: Row) -> list[Message]:
 
 
 def _history(value: object) -> list[Message]:
-    pairs = unpacked(value, "history")
+    pairs = parse_cell(value, "history")
     if isinstance(pairs, list) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
         roles = ("user", "assistant")
         return [turn(role, as_text(text, "history")) for pair in pairs for role, text in zip(roles, pair, strict=True)]
@@ -216,7 +216,7 @@ def _right_letters(fields: Row, options: dict[str, Any]) -> str | None:
 def _options(value: object) -> dict[str, Any]:
     """Each option under its own label, or else its letter. Empty for a value that holds no options."""
     with suppress(RowError):
-        value = unpacked(value, "choices")
+        value = parse_cell(value, "choices")
     if isinstance(value, list) and all(isinstance(item, dict) and {"label", "text"} <= item.keys() for item in value):
         value = {item["label"]: item["text"] for item in value}
     elif isinstance(value, dict) and all(isinstance(value.get(key), list) for key in ("label", "text")):

@@ -17,7 +17,8 @@ from collections.abc import Collection
 from typing import Any
 
 from ..terminal import get_logger
-from .columns import MESSAGE_COLUMNS, ColumnMapping, column_key
+from .column_names import MESSAGE_COLUMNS, column_key
+from .columns import ColumnMapping
 from .errors import DataError, RowError, counted
 from .files import SPLIT_WORDS, File, Record
 from .vendors import is_message

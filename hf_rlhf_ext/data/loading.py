@@ -16,7 +16,8 @@ from datasets import Dataset, DatasetDict
 
 from ..records import Row
 from ..terminal import get_logger
-from .columns import KNOWN, Overrides, as_number, column_key, own_names
+from .column_names import KNOWN_COLUMNS, column_key
+from .columns import Overrides, resolve_overrides
 from .detection import KINDS, Detector, gathered
 from .errors import MAX_REPEATED, AmbiguityError, DataError, Dropped, RowError, counted
 from .examples import NUMERIC_COLUMNS, Example, as_conversational, other_columns, rows_of
@@ -25,6 +26,7 @@ from .instructions import Forest
 from .sources import Source, open_source, parse_sources, split_slice
 from .storage import RowStore
 from .unread import UnreadColumnFinder
+from .values import as_number
 from .vendors import unnest_request
 
 logger = get_logger(__name__)
@@ -80,8 +82,8 @@ def load_and_report(
         raise DataError(f"on_error={on_error!r} is neither 'raise' nor 'skip'.")
     opened = []
     for source in parse_sources(sources, default):  # all first, so that a wrong path costs no long read
-        names = own_names(source.columns, kind)
-        opened.append((source, names, *open_source(source, KNOWN | set(map(column_key, names.values())))))
+        names = resolve_overrides(source.columns, kind)
+        opened.append((source, names, *open_source(source, KNOWN_COLUMNS | set(map(column_key, names.values())))))
 
     store = RowStore(NUMERIC_COLUMNS if kind != "prompt" else ())
     converter = Converter(store, kind, as_chat, skip_errors=on_error == "skip")

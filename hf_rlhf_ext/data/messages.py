@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import Any
 
 from ..records import Content, Message, TextWithSpans
-from .columns import unpacked
 from .errors import RowError, wrong_type
 from .tool_results import order_results
+from .values import parse_cell
 from .vendors import ROLE_KEYS, first_value, is_message, system_parts, to_openai_messages, to_openai_tools
 
 _ROLES = {
@@ -65,7 +65,7 @@ def as_content(value: object, field: str) -> Content:
 
 
 def as_messages(value: object, field: str) -> list[Message]:
-    items = unpacked(value, field)
+    items = parse_cell(value, field)
     if not isinstance(items, list | tuple) or not items:
         raise wrong_type(field, items, "a list of messages")
     items = items[0] if len(items) == 1 and isinstance(items[0], list) and items[0] else items  # a batch of one chat
@@ -133,13 +133,13 @@ def _message(item: Message, field: str) -> Message:
     thought = reasoning_of(item)
     if role == "assistant" and isinstance(content, list):
         thought = thought or "".join(_parts(content, "reasoning", "thinking"))
-        calls = calls or [unpacked(call, field) for call in _parts(content, "tool_call")]
+        calls = calls or [parse_cell(call, field) for call in _parts(content, "tool_call")]
         content = [part for part in content if not _parts([part], "reasoning", "thinking", "tool_call")]
     if content is None and not calls:
         raise RowError(f"has a message from {role} with no content", field)
     message = turn(role, _text(content, role, field))
     if calls:
-        calls = unpacked(calls, field)
+        calls = parse_cell(calls, field)
         message["tool_calls"] = [_call(call, field) for call in (calls if isinstance(calls, list) else [calls])]
     if len(item) > 2:
         message |= {key: item[key] for key in _KEPT_KEYS if item.get(key) is not None}

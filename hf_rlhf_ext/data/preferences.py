@@ -6,11 +6,11 @@ from itertools import product
 from typing import Any
 
 from ..records import Content, Message, Row
-from .columns import as_list, as_number, as_object
 from .errors import Dropped, RowError
 from .examples import CUE, Example, Side, is_rendered, is_transcript, split_pair
 from .instructions import question_of, with_opening
 from .messages import as_content, as_messages, as_turns, split_last_answer
+from .values import as_list, as_number, as_object
 from .verdicts import score_answers
 
 _SIDES = ("chosen", "rejected")

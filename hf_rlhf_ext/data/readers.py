@@ -14,7 +14,7 @@ from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
 from ..terminal import get_logger
-from .columns import column_key, is_too_deep
+from .column_names import column_key
 from .errors import (
     MAX_COLUMNS,
     MAX_LINE,
@@ -29,6 +29,7 @@ from .errors import (
 )
 from .files import File, Record, TableRow, numbered_lines, unreadable_from
 from .json_layouts import find_records
+from .values import is_too_deep
 from .vendors import is_message
 
 logger = get_logger(__name__)

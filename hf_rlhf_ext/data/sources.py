@@ -26,7 +26,8 @@ from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError
 
 from ..terminal import get_logger
-from .columns import Overrides, column_key
+from .column_names import column_key
+from .columns import Overrides
 from .errors import MAX_LINE, TOO_LONG, DataError, RowError, counted
 from .files import SPLIT_WORDS, File, Record, numbered_lines
 from .readers import is_json_object, read_json, read_table

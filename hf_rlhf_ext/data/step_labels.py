@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ..records import Row
-from .columns import ColumnMapping, Overrides, as_list, as_number, column_key, is_null, unpacked
+from .column_names import column_key
+from .columns import ColumnMapping, Overrides, list_columns
 from .errors import AmbiguityError, RowError
+from .values import as_list, as_number, is_null, parse_cell
 
 NO_MISTAKE = -1
 """The index of the first wrong step, in a solution that has none."""
@@ -36,7 +38,7 @@ class StepLabelReader:
     """
 
     def __init__(self, sample: Sequence[Row], overrides: Overrides) -> None:
-        columns = list(dict.fromkeys(name for record in sample for name in record))
+        columns = list_columns(sample)
         mapping = ColumnMapping(columns, overrides)
         self.overrides: dict[str, str] = {}
         self._mistake_column = None if "labels" in mapping.given else _find_mistake_column(sample, mapping, columns)
@@ -144,7 +146,7 @@ def _infer_first_step(sample: Sequence[Row], mistake_column: str, steps_column: 
 def _earliest(value: object) -> object:
     """Return the first of a list of wrong steps, None for an empty list, and any other value as it is."""
     with suppress(RowError):
-        steps = unpacked(value, "label")
+        steps = parse_cell(value, "label")
         if isinstance(steps, list) and all(type(step) is int for step in steps):
             return min(steps, default=None)
     return value

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..records import Row
-from .columns import as_list, as_number, as_object, as_spans, as_step_labels, as_text, is_null
 from .errors import AmbiguityError, Dropped, RowError
 from .examples import Example
 from .instructions import question_of
+from .values import as_list, as_number, as_object, as_spans, as_step_labels, as_text, is_null
 
 _STEP_MARK = re.compile(r"(?<!\w)ки(?=[ \t]*(?:\n|$))")
 _FIRST_STEP = re.compile(r"Step 1\b")

@@ -6,8 +6,10 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from ..records import Row
-from .columns import TRUTH_COLUMNS, ColumnMapping, as_object, column_key, is_null
+from .column_names import TRUTH_COLUMNS, column_key
+from .columns import ColumnMapping
 from .errors import AmbiguityError
+from .values import as_object, is_null
 
 # These names say outright that their column is the right answer.
 _DECLARED = ("ground_truth", "gold_answer")

@@ -5,30 +5,22 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from ..records import Row
-from .columns import (
-    CONTEXT,
-    IDENTIFIER,
-    MESSAGE_COLUMNS,
-    OPTION,
-    ColumnMapping,
-    Overrides,
-    column_key,
-    is_index,
-    unpacked,
-)
+from .column_names import CONTEXT_COLUMNS, IDENTIFIER_COLUMN, MESSAGE_COLUMNS, OPTION_COLUMN, column_key, is_index
+from .columns import ColumnMapping, Overrides
 from .errors import RowError
 from .examples import Example, Format
 from .instructions import has_options
 from .messages import GAP
+from .values import parse_cell
 from .vendors import TOOL_COLUMNS
 
 # The names under which files keep a filled-in prompt template beside the parts that fill it.
 _TEMPLATE_NAMES = "prompt|question|instruction|query|problem|input|text"
 _TASK_NAMES = (
-    *CONTEXT,
+    *CONTEXT_COLUMNS,
     *MESSAGE_COLUMNS,
     *TOOL_COLUMNS,
-    OPTION.pattern,
+    OPTION_COLUMN.pattern,
     _TEMPLATE_NAMES,
     "system(_?(prompt|message|instruction))?|history|content|review",
     "(choice|option|ending|image|audio|video|instruction|input|fact|rule|constraint|number|num)s?",
@@ -99,7 +91,9 @@ class UnreadColumnFinder:
             if any(self._matters(key, text, examples[0], is_spare=is_spare) for text in texts):
                 unread.append(column)
             elif (
-                texts and is_spare and not (is_index(column) or IDENTIFIER.fullmatch(key) or self._is_for_rewards(key))
+                texts
+                and is_spare
+                and not (is_index(column) or IDENTIFIER_COLUMN.fullmatch(key) or self._is_for_rewards(key))
             ):
                 self._spare_values.setdefault(column, set()).add("\n".join(texts))
         return unread
@@ -145,7 +139,7 @@ def _is_filled_template(key: str, text: str, prompt: str) -> bool:
 def _missing_texts(value: object, read_text: str, *, every_key: bool) -> list[str]:
     if isinstance(value, str) and value.strip() not in read_text:
         with suppress(RowError):  # a table's cell may spell out a list
-            value = unpacked(value, "")
+            value = parse_cell(value, "")
     return [text for text in _texts(value, every_key=every_key) if text not in read_text]
 
 

@@ -11,8 +11,9 @@ from contextlib import suppress
 from typing import Any
 
 from ..records import Message, Row
-from .columns import as_list, as_object, column_key, unpacked
+from .column_names import column_key
 from .errors import RowError
+from .values import as_list, as_object, parse_cell
 
 ROLE_KEYS = ("role", "from", "author", "speaker")
 """The keys under which a message may name its speaker."""
@@ -161,7 +162,7 @@ def _as_json_text(value: object) -> str:
 
 def to_openai_tools(value: object) -> list[dict[str, Any]]:
     """Return the tool schemas of any vendor, each as `{"type": "function", "function": {...}}`."""
-    value = unpacked(value, "tools")
+    value = parse_cell(value, "tools")
     if not value:
         return []
     if isinstance(value, dict):
@@ -260,7 +261,7 @@ def system_parts(value: object) -> object:
     """Return the content of a `system` column, which may be text, a list of parts, or a whole message."""
     if isinstance(value, str) and _SPELLED_PARTS.match(value):
         with suppress(RowError):
-            value = unpacked(value, "system")
+            value = parse_cell(value, "system")
     if isinstance(value, dict):
         return first_value(value, "parts", "content") or value
     return value
@@ -269,7 +270,7 @@ def system_parts(value: object) -> object:
 def fields_inside_messages(messages: object) -> Row:
     """Return the fields that a vendor keeps inside its messages: Bedrock's pair of answers, and tool schemas."""
     if isinstance(messages, str) and "preferenceLabel" in messages:
-        messages = unpacked(messages, "messages")
+        messages = parse_cell(messages, "messages")
     if not (isinstance(messages, list) and messages):
         return {}
 

@@ -2,8 +2,8 @@
 
 import re
 
-from .columns import as_number
 from .errors import AmbiguityError, RowError
+from .values import as_number
 
 Scores = tuple[float, float]
 """A score for each of the two answers. The higher score wins."""
