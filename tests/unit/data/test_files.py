@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from hf_rlhf_ext import load_rows
-from hf_rlhf_ext.data import readers
+from hf_rlhf_ext.data import json_reader
 from hf_rlhf_ext.data.errors import MAX_LINE
 from tests.rows import assistant, user, write_jsonl
 
@@ -176,7 +176,7 @@ def test_parquet_gives_the_same_rows(tmp_path):
 
 @pytest.mark.parametrize("window", [1, 7, 50])
 def test_an_array_reads_the_same_wherever_its_chunks_end(tmp_path, monkeypatch, window):
-    monkeypatch.setattr(readers, "_WINDOW", window)
+    monkeypatch.setattr(json_reader, "_WINDOW", window)
     (tmp_path / "a.json").write_text(json.dumps([row | {"n": 1.5e3, "ok": True} for row in ROWS * 5], indent=1))
     assert list(load_rows(tmp_path / "a.json", "sft")) == ROWS * 5
 
