@@ -18,7 +18,8 @@ from transformers import PreTrainedTokenizerBase
 from ..records import Content, Message, TextWithSpans, Tokens, check_version
 from ..terminal import get_logger
 from .errors import DataError
-from .messages import as_tools, as_turns, plain_chat, plain_prompt, reasoning_of, tools_as_text, trained_turns
+from .messages import as_tools, as_turns, reasoning_of, tools_as_text, trained_turns
+from .plain_chat import plain_chat, plain_prompt
 from .templates import ChatTemplate
 from .values import as_object
 

@@ -18,14 +18,13 @@ from .messages import (
     as_role,
     as_tools,
     as_turns,
-    plain_chat,
-    plain_prompt,
     reasoning_of,
     split_last_answer,
     tools_as_text,
     trained_turns,
     turn,
 )
+from .plain_chat import plain_chat, plain_prompt
 from .truth import check_trained_answer, choose_truth, is_marked_bad
 from .values import as_number, as_object
 

@@ -12,6 +12,7 @@ from typing import Any
 from ..records import Message
 
 ToolCall = dict[str, Any]
+"""A call, as `{"id": ..., "type": "function", "function": {"name": ..., "arguments": ...}}`. It may have no id."""
 
 
 def results_after(messages: list[Message], index: int) -> list[Message]:
@@ -25,7 +26,7 @@ def match_results(calls: list[ToolCall], results: list[Message]) -> list[int | N
     matches: list[int | None] = [None] * len(results)
     unanswered = list(range(len(calls)))
 
-    def match_by(call_keys: list[Any], result_keys: list[Any]) -> None:
+    def match_by(call_keys: list[str | None], result_keys: list[str | None]) -> None:
         for position, key in enumerate(result_keys):
             if matches[position] is None and key not in (None, ""):
                 call = next((index for index in unanswered if call_keys[index] == key), None)

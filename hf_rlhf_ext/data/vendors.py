@@ -15,6 +15,9 @@ from .column_names import column_key
 from .errors import RowError
 from .values import as_list, as_object, parse_cell
 
+Tool = dict[str, Any]
+"""A tool's schema, as `{"type": "function", "function": {"name": ..., "parameters": ...}}`."""
+
 ROLE_KEYS = ("role", "from", "author", "speaker")
 """The keys under which a message may name its speaker."""
 
@@ -160,7 +163,7 @@ def _as_json_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def to_openai_tools(value: object) -> list[dict[str, Any]]:
+def to_openai_tools(value: object) -> list[Tool]:
     """Return the tool schemas of any vendor, each as `{"type": "function", "function": {...}}`."""
     value = parse_cell(value, "tools")
     if not value:
@@ -185,13 +188,13 @@ def to_openai_tools(value: object) -> list[dict[str, Any]]:
     return tools
 
 
-def _is_named_schemas(tool: dict[str, Any]) -> bool:
+def _is_named_schemas(tool: Tool) -> bool:
     """Return whether `tool` is an object from the names of tools to their schemas."""
     are_schemas = all(isinstance(schema, dict) and "description" in schema for schema in tool.values())
     return bool(tool) and are_schemas and "function" not in tool
 
 
-def _function_schema(tool: dict[str, Any]) -> dict[str, Any]:
+def _function_schema(tool: Tool) -> dict[str, Any]:
     """Return a bare tool schema with its parameters under `parameters`, which is where chat templates look."""
     schema = {}
     for key, value in tool.items():
