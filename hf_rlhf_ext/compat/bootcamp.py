@@ -9,7 +9,8 @@ from transformers import PreTrainedTokenizerBase
 
 from ..data.encoding import Encoder, Padder
 from ..data.errors import DataError
-from ..data.loading import Ranges, balanced_indices, load_rows
+from ..data.loading import load_rows
+from ..data.splitting import Ranges, balanced_indices
 from ..records import Row
 
 __all__ = [

@@ -8,9 +8,11 @@ from ..records import Row
 from .column_names import CONTEXT_COLUMNS, IDENTIFIER_COLUMN, MESSAGE_COLUMNS, OPTION_COLUMN, column_key, is_index
 from .columns import ColumnMapping, Overrides
 from .errors import RowError
-from .examples import Example, Format
-from .instructions import has_options
+from .examples import Example
+from .fields import MappedRecord
+from .formats import Format
 from .messages import GAP
+from .multiple_choice import has_options
 from .values import parse_cell
 from .vendors import TOOL_COLUMNS
 
@@ -62,56 +64,52 @@ class UnreadColumnFinder:
         self._thorough_records = thorough_records
         self._seen_column_sets: set[tuple[str, ...]] = set()
         self._prompts: set[str] = set()
-        self._spare_values: dict[str, set[str]] = {}
+        self._unmapped_values: dict[str, set[str]] = {}
 
-    def in_record(
-        self, index: int, record: Row, fields: Row, mapping: ColumnMapping, format: Format, examples: list[Example]
-    ) -> list[str]:
+    def in_record(self, index: int, record: MappedRecord, format: Format, examples: list[Example]) -> list[str]:
         """Return the unread columns of the file's record at `index`, which was read as `examples`."""
-        filled = tuple(name for name, value in record.items() if isinstance(value, str | list | dict) and value)
+        filled = tuple(name for name, value in record.columns.items() if isinstance(value, str | list | dict) and value)
         if not examples or (index >= self._thorough_records and filled in self._seen_column_sets):
             return []
         self._seen_column_sets.add(filled)
 
         prompt_texts = list(_texts([examples[0].prompt, examples[0].text]))
-        parts = [[x.prompt, x.text, x.answer, x.rejected, x.steps, x.segments] for x in examples]
+        parts = [[each.prompt, each.text, each.answer, each.rejected, each.steps, each.segments] for each in examples]
         read_text = "\n".join(_texts(parts))
         self._prompts.add("\n".join(prompt_texts))
         last_prompt = prompt_texts[-1] if prompt_texts else ""
 
-        skipped = _rewritten_columns(fields, mapping, format)
+        rewritten = _rewritten_columns(record.fields, record.mapping, format)
         unread = []
         for column in filled:
             key = column_key(column)
-            if column in skipped or self._overrides.get(key, column) is None:
+            if column in rewritten or self._overrides.get(key, column) is None:
                 continue
-            is_spare = column not in mapping.fields.values()
-            texts = _missing_texts(record[column], read_text, every_key=is_spare)
+            is_unmapped = column not in record.mapping.fields.values()
+            texts = _missing_texts(record.columns[column], read_text, every_key=is_unmapped)
             texts = [text for text in texts if not _is_filled_template(key, text, last_prompt)]
-            if any(self._matters(key, text, examples[0], is_spare=is_spare) for text in texts):
+            is_identifier = is_index(column) or IDENTIFIER_COLUMN.fullmatch(key)
+            if any(self._matters(key, text, examples[0], is_unmapped=is_unmapped) for text in texts):
                 unread.append(column)
-            elif (
-                texts
-                and is_spare
-                and not (is_index(column) or IDENTIFIER_COLUMN.fullmatch(key) or self._is_for_rewards(key))
-            ):
-                self._spare_values.setdefault(column, set()).add("\n".join(texts))
+            elif texts and is_unmapped and not is_identifier and not self._is_for_rewards(key):
+                self._unmapped_values.setdefault(column, set()).add("\n".join(texts))
         return unread
 
     def in_file(self) -> list[str]:
         """Return the columns that tell the rows apart, if all rows have one prompt: the task must be in them."""
         if len(self._prompts) != 1 or self._prompts == {""}:
             return []
-        return [column for column, values in self._spare_values.items() if len(values) > 1]
+        return [column for column, values in self._unmapped_values.items() if len(values) > 1]
 
-    def _matters(self, key: str, text: str, example: Example, *, is_spare: bool) -> bool:
+    def _matters(self, key: str, text: str, example: Example, *, is_unmapped: bool) -> bool:
+        """Return whether an unread `text`, from the column `key`, may be a part of the example."""
         if _TASK_COLUMN.fullmatch(key):
             return True
         if self._kind != "prompt" and example.text is not None and _ANSWER_COLUMN.fullmatch(key):
             return True
         if self._kind == "sft" and _WORKING_COLUMN.fullmatch(key):
             return True
-        return is_spare and not self._is_for_rewards(key) and bool(_PROSE.match(text))
+        return is_unmapped and not self._is_for_rewards(key) and bool(_PROSE.match(text))
 
     def _is_for_rewards(self, key: str) -> bool:
         return self._kind == "prompt" and bool(_REWARD_COLUMN.search(key))
