@@ -10,10 +10,12 @@ import datasets
 import pyarrow as pa
 from transformers import PreTrainedTokenizerBase
 
-from ..data.encoding import Encoder, Padder, Window, choose_window, pad_id_of
+from ..data.encoding import Encoder
 from ..data.errors import DataError, Dropped, RowError, count_and_warn, counted
 from ..data.messages import as_content
+from ..data.padding import Padder, pad_id_of
 from ..data.storage import RowStore, write_tables
+from ..data.truncation import Window, choose_window
 from ..records import Content, Row, Rows, TextWithSpans, Tokens
 from ..terminal import get_logger
 

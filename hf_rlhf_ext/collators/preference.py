@@ -8,10 +8,11 @@ import datasets
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from ..data.encoding import IGNORE, labels_of
+from ..data.encoding import make_labels
 from ..data.errors import DataError, Dropped, RowError
 from ..data.examples import PAIR_NUMBERS, Side, shared_length, split_pair
 from ..data.messages import joined, trained_turns
+from ..data.padding import IGNORE
 from ..data.values import as_number
 from ..records import Content, Row, Rows, TextWithSpans, Tokens
 from .base import IDS, Collator
@@ -99,7 +100,7 @@ class DPOCollator(Collator):
         for index, (name, (_, answer)) in enumerate(zip(_SIDES, (first, second), strict=True)):
             if isinstance(answer, list) and len(trained_turns(answer)) < len(answer):
                 ids, ranges = tokens[index]
-                labels = windows[index].of(labels_of(ids, [(0, ranges[0][1]), *ranges[1:]]))
+                labels = windows[index].of(make_labels(ids, [(0, ranges[0][1]), *ranges[1:]]))
                 own[f"{name}_mask"] = [int(label != IGNORE) for label in labels[starts[index] :]]
         return {"prompt_ids": prompts[0]} | answers | own
 

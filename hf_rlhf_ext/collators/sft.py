@@ -11,9 +11,10 @@ from datasets import Dataset
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from ..data.encoding import IGNORE, labels_of
+from ..data.encoding import make_labels
 from ..data.errors import DataError, Dropped, RowError
 from ..data.messages import as_content, as_messages, as_turns, joined
+from ..data.padding import IGNORE
 from ..data.values import as_segments, as_text
 from ..models.loading import has_loaded_weights
 from ..models.sharding import gather_weights
@@ -96,7 +97,7 @@ class SFTCollator(Collator):
         return _marked_from(self._encoder.chat(messages, row, start=len(messages)), 0)
 
     def _kept(self, row: Row, tokens: list[Tokens], counts: Counter[str]) -> Row:
-        ids, labels = (tokens[0].ids, labels_of(*tokens[0])) if tokens else self._given(row)
+        ids, labels = (tokens[0].ids, make_labels(*tokens[0])) if tokens else self._given(row)
         packed = {} if tokens else _positions(row)
         if packed:  # nothing predicts the first token of each of the rows that were packed
             labels = [

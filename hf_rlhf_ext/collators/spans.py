@@ -4,9 +4,10 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from ..data.encoding import IGNORE, fit_spans
 from ..data.errors import Dropped, RowError
 from ..data.messages import as_content, as_turns
+from ..data.padding import IGNORE
+from ..data.truncation import fit_spans
 from ..data.values import as_spans
 from ..records import Row, Rows, TextWithSpans, Tokens
 from .value import StepCollator

@@ -8,9 +8,10 @@ import datasets
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from ..data.encoding import IGNORE, Window, fit_steps, fit_whole
 from ..data.errors import DataError, Dropped, RowError, count_and_warn
 from ..data.messages import as_content
+from ..data.padding import IGNORE
+from ..data.truncation import Window, fit_steps, fit_whole
 from ..data.values import as_list, as_number, as_step_labels, as_text
 from ..records import Row, Rows, TextWithSpans, Tokens
 from .base import IDS, Collator

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from ..data.encoding import Encoder, Padder
+from ..data.encoding import Encoder
 from ..data.errors import DataError
 from ..data.loading import load_rows
+from ..data.padding import Padder
 from ..data.splitting import Ranges, balanced_indices
 from ..records import Row
 

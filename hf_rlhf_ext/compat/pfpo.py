@@ -12,8 +12,10 @@ from transformers import BatchEncoding, PreTrainedTokenizerBase
 
 from ..collators import preference
 from ..collators.base import count_and_warn
-from ..data.encoding import IGNORE, Encoder, Padder, choose_window, labels_of, pad_id_of, token_range
+from ..data.encoding import Encoder, make_labels, token_range
 from ..data.errors import DataError
+from ..data.padding import IGNORE, Padder, pad_id_of
+from ..data.truncation import choose_window
 from ..records import Row, TextWithSpans
 
 __all__ = [
@@ -50,7 +52,7 @@ class _Collator:
             window = choose_window(len(row), prompt, needed, self.max_seq_length, self._encoder.bos_count(row))
             window.count(len(row), counts)
             ids.append(window.of(row))
-            targets.append(window.of(labels_of(row, ranges)))
+            targets.append(window.of(make_labels(row, ranges)))
             ends.append([end for _, high in ranges[1:] if (end := window.position(high - 1)) is not None])
         count_and_warn(type(self).__name__, self.counts, counts)
         batch = BatchEncoding(self._padder.inputs(ids))

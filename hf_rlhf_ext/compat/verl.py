@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from ..data.encoding import Encoder, Padder, pad_id_of
+from ..data.encoding import Encoder
 from ..data.errors import DataError, RowError, counted
 from ..data.messages import as_content, as_turns
+from ..data.padding import Padder, pad_id_of
 from ..data.sources import Source, open_source
 from ..data.storage import RowStore
 from ..data.vendors import find_tools_column
