@@ -64,7 +64,7 @@ class _Collator:
 
 
 class _WholeTextPairs(preference.DPOCollator):
-    def _texts(self, row: Row) -> list[TextWithSpans]:
+    def _render(self, row: Row) -> list[TextWithSpans]:
         return [_after_prompt(row, side, f"{side}_prompt") for side in ("chosen", "reject")]
 
 
