@@ -195,5 +195,6 @@ def _split_sides(row: Row) -> tuple[Side, Side]:
 
 
 def _prompt_ids(prepared: Row, side: str) -> list[int]:
-    shared = prepared.get("prompt_ids", [])
-    return prepared.get("rejected_prompt_ids", shared) if side == "rejected" else shared
+    if side == "rejected" and "rejected_prompt_ids" in prepared:
+        return prepared["rejected_prompt_ids"]
+    return prepared.get("prompt_ids", [])
