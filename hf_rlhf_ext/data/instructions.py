@@ -146,7 +146,8 @@ def add_system_and_history(prompt: Content, fields: Row) -> Content:
     """Put the record's `system` and `history` before `prompt`. Without them, a text prompt stays text."""
     earlier = _parse_history(fields["history"]) if fields.get("history") else []
     messages = earlier + as_turns(prompt, "user")
-    if fields.get("system") and messages[0]["role"] != "system":
+    has_system_message = bool(messages) and messages[0]["role"] == "system"
+    if fields.get("system") and not has_system_message:
         return [turn("system", as_text(fields["system"], "system")), *messages]
     return messages if earlier else prompt
 

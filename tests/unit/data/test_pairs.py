@@ -3,7 +3,7 @@
 import pytest
 
 from hf_rlhf_ext import load_rows, split_rows
-from tests.rows import assistant, user, write_in_form, write_jsonl
+from tests.rows import assistant, system, user, write_in_form, write_jsonl
 
 
 def sides(rows):
@@ -116,6 +116,11 @@ def test_one_equal_pair_does_not_cost_a_record_its_other_pairs(load, caplog):
 def test_lists_that_start_alike_are_not_taken_for_whole_answers(load):
     with pytest.raises(ValueError, match="turns or the steps of one answer"):
         load("preference", {"prompt": "Q", "chosen": ["Step 1", "a"], "rejected": ["Step 1", "x"]})
+
+
+def test_a_side_with_no_prompt_gets_the_system_message_too(load):
+    (row,) = load("preference", {"system": "S", "chosen": [user("Q"), assistant("a")], "rejected": [assistant("x")]})
+    assert (row["prompt"], row["rejected_prompt"]) == ([system("S"), user("Q")], [system("S")])
 
 
 def test_the_pairs_of_one_prompt_stay_in_one_split(tmp_path):
