@@ -83,7 +83,8 @@ def _contents(value: object) -> list[object]:
         return [value.tolist()]
     kind = type(value)
     if _is_users_class(kind) or kind.__module__.startswith("hf_rlhf_ext.") or kind in (Namespace, SimpleNamespace):
-        return [kind, getattr(value, "__dict__", None)]
+        # A class that says how it is pickled thereby says which of its state matters, and which is one process's.
+        return [kind, value.__reduce__() if "__reduce__" in vars(kind) else getattr(value, "__dict__", None)]
     return [kind]  # A library's client, lock or process differs in each run.
 
 

@@ -2,6 +2,8 @@
 
 import json
 import random
+import subprocess
+import sys
 from collections import Counter
 from statistics import fmean
 
@@ -185,3 +187,12 @@ def test_an_unscored_sample_is_not_a_wrong_one_and_a_run_with_no_score_fails(cou
     assert metrics["pass@1"] == metrics["majority_accuracy"] == 1
     with pytest.raises(ValueError, match="No completion was scored"):
         run(counter, tmp_path / "none", *flags, f"{__name__}:never_scored")
+
+
+def test_the_default_reward_has_the_same_fingerprint_in_the_process_that_would_resume(counter, tmp_path):
+    run(counter, tmp_path, "--num_generations", "2")
+    code = "from hf_rlhf_ext.scripting import fingerprints, load_rewards"
+    code += "; print(fingerprints.fingerprint(load_rewards(['MathAnswer'])[0]))"
+    elsewhere = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.strip()
+    saved = json.loads((tmp_path / "sample_settings.json").read_text())["fingerprints"]
+    assert saved == {"reward 1, MathAnswer": elsewhere}
