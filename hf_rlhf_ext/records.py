@@ -1,5 +1,6 @@
 """The typed records that cross folder lines, and the check of a saved one's version."""
 
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, Union
@@ -28,6 +29,9 @@ Reach = str | float | None
 
 REACHES = ("all", "part", "span", "total")
 
+# `str.splitlines` also breaks at a form feed and at Unicode's separators, where compilers and linters do not.
+_LINE = re.compile(r"([^\r\n]*)(?:\r\n|\r|\n|\Z)")
+
 
 class TextWithSpans(NamedTuple):
     """The text that a model reads, with the character ranges that it is trained or scored on."""
@@ -46,11 +50,36 @@ class Tokens(NamedTuple):
 
 
 class Span(NamedTuple):
-    """A score for the characters `text[start:end]` of a completion. It lands on the token that holds the last one."""
+    """A score for the characters `text[start:end]` of a completion. It lands on the token that holds the last one.
+
+    The empty span at the text's end, `Span(len(text), len(text), score)`, scores the *ending*: the EOS, or the last
+    token of a truncated completion.
+    """
 
     start: int
     end: int
     score: float
+
+    @classmethod
+    def of_line(cls, text: str, number: int, score: float) -> "Span":
+        """A score for one line of `text`, as a linter or a traceback numbers it: the first line is 1.
+
+        The span leaves out the line break, unless the line has nothing else. A line past the end of the text, which
+        is where linters report an unexpected end of file, is the ending.
+
+        Example:
+            >>> Span.of_line("x = 1\\ny = (", 2, -1.0)
+            Span(start=6, end=11, score=-1.0)
+        """
+        if number < 1:
+            raise ValueError(f"Lines are counted from 1, so there is no line {number}.")
+        lines = list(_LINE.finditer(text))
+        if number > len(lines):
+            return cls(len(text), len(text), score)
+        line = lines[number - 1]
+        if line[1]:
+            return cls(line.start(), line.end(1), score)
+        return cls(line.start(), line.end(), score)
 
 
 def as_reach(value: Any) -> Reach:

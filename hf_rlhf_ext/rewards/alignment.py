@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from ..records import Span
-from .protocol import as_python
+from .protocol import as_python, has_spans_and_whole
 
 _LARGEST_SCORE = 1e18
 """A score's square must fit in a float32, for the variance."""
+_FORMS = "a float, a float for each token, Spans, a pair (Spans, float), or None"
 _INVALID_BYTES = "\N{REPLACEMENT CHARACTER}"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _LONGEST_CHARACTER = 4
@@ -26,12 +27,20 @@ class FinalSpan(Span):
     """A span that runs to the completion's last token. So it includes the EOS, which has no characters."""
 
 
+class WholeSpan(FinalSpan):
+    """A score for the whole completion, among other spans. No short reach keeps it from any token."""
+
+
 class TokenScore(NamedTuple):
     """A score that is assigned to the token `last`, and was earned by the tokens from `first` to `last`, inclusive."""
 
     first: int
     last: int
     score: float
+
+
+class WholeScore(TokenScore):
+    """The score of a `WholeSpan`."""
 
 
 class Turn(NamedTuple):
@@ -128,7 +137,8 @@ def to_token_rewards(
     """Assign one completion's reward to its tokens.
 
     Args:
-        reward: What a function returned for the completion: a number, a number for each token, or spans.
+        reward: What a function returned for the completion: a number, a number for each token, spans, or a pair of
+            spans and a number.
         ids: The completion's token ids.
         text: `decode(tokenizer, ids)`.
         turns: The model's turns, if an environment wrote some of the tokens. No score is assigned outside them.
@@ -141,6 +151,9 @@ def to_token_rewards(
     """
     reward = [reward] if isinstance(reward, Span) else as_python(reward)
     last_sampled = turns[-1].tokens[-1] if turns else len(ids) - 1
+    if has_spans_and_whole(reward):
+        spans, whole = reward
+        reward = [*spans, WholeSpan(0, len(text), _as_score(whole))]
 
     if isinstance(reward, str | bytes | Mapping) or not isinstance(reward, Sequence):
         return [TokenScore(0, last_sampled, _as_score(reward))], None
@@ -152,10 +165,17 @@ def to_token_rewards(
             has_offsets = isinstance(span.start, Integral) and isinstance(span.end, Integral)
             if not has_offsets or not 0 <= span.start <= span.end <= len(text):
                 raise ValueError(f"{span} is not inside the text, which has {len(text)} characters")
-            last = last_sampled if isinstance(span, FinalSpan) else _last_token(span, ends, turns)
+            if isinstance(span, WholeSpan):
+                scores.append(WholeScore(0, last_sampled, _as_score(span.score)))
+                continue
+            is_ending = span.start == len(text)
+            last = last_sampled if is_ending or isinstance(span, FinalSpan) else _last_token(span, ends, turns)
             first = _first_token(span, ids, ends, tokenizer, turns)
             scores.append(TokenScore(min(first, last), last, _as_score(span.score)))
         return scores, [Span(int(span.start), int(span.end), float(span.score)) for span in reward]
+
+    if any(isinstance(part, Span) for part in reward):
+        raise ValueError("the list mixes Spans with other values; to score the whole too, return (spans, score)")
 
     numbers = [_as_score(score) for score in reward]
     if len(numbers) != len(ids):
@@ -205,7 +225,7 @@ def _last_token(span: Span, ends: list[int], turns: Sequence[Turn]) -> int:
 
 def _as_score(score: object) -> float:
     if isinstance(score, str | bytes) or not hasattr(score, "__float__"):
-        raise ValueError(f"{score!r} is not a number; expected a float, a float for each token, Spans or None")
+        raise ValueError(f"{score!r} is not a number; expected {_FORMS}")
     try:
         number = float(score)
     except OverflowError:

@@ -13,8 +13,9 @@ from transformers import PreTrainedTokenizerBase
 from ..errors import RewardError
 from ..records import Content, Message, Reach, Row, Rows, Span, as_reach
 
-Reward = float | Sequence[float] | Sequence[Span] | None
-"""A function's result for one completion: one score, a score for each token, scored spans, or None for no score."""
+Reward = float | Sequence[float] | Sequence[Span] | tuple[Sequence[Span], float] | None
+"""A function's result for one completion: one score, a score for each token, scored spans, a pair of spans and a score
+for the whole completion, or None for no score."""
 
 RewardFunction = Callable[..., Any]
 """Is called by keyword, with a list for each argument, and returns or awaits a `Reward` for each completion."""
@@ -215,10 +216,21 @@ def check_arguments(function: RewardFunction, columns: Collection[str]) -> None:
             )
 
 
-def total_score(reward: Reward) -> float | None:
+def has_spans_and_whole(reward: object) -> bool:
+    """Whether one completion's result is the pair `(spans, score for the whole completion)`."""
+    if not isinstance(reward, tuple | list) or len(reward) != 2:
+        return False
+    spans = reward[0]
+    return isinstance(spans, tuple | list) and all(isinstance(span, Span) for span in spans)
+
+
+def total_score(reward: Any) -> float | None:
     """The sum of one completion's scores, in whichever form a function returned them."""
     if isinstance(reward, Span):  # a lone span is a tuple, and so a sequence too
         return float(reward.score)
+    if has_spans_and_whole(reward):
+        spans, whole = reward
+        return float(sum(span.score for span in spans) + whole)
     if isinstance(reward, Sequence):
         return float(sum(part.score if isinstance(part, Span) else part for part in reward))
     return reward

@@ -13,7 +13,6 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from ..records import Span
-from .alignment import FinalSpan
 
 _WORDS_BEFORE_AN_ENDING = 8
 """A postscript, a divider or a closing phrase earns nothing until there is an answer for it to follow."""
@@ -48,7 +47,7 @@ def _reward(matches: Iterable[re.Match[str]], wanted: int = 1) -> list[Span]:
 
 def _reward_stopping(check: RuleCheck) -> list[Span]:
     """1 for the EOS, if the rule is kept at that point. More text could break such a rule again."""
-    return [FinalSpan(len(check.text), len(check.text), 1.0)] if check.finished and check.kept else []
+    return [Span(len(check.text), len(check.text), 1.0)] if check.finished and check.kept else []
 
 
 def _find_after_an_answer(check: RuleCheck, pattern: str) -> list[re.Match[str]]:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..records import Span
-from .alignment import FinalSpan
+from .alignment import WholeSpan
 
 BEST_SCORE = 10
 """A judge scores a completion from 0 to this, or a passage from minus this to this. The reward is a tenth."""
@@ -68,7 +68,7 @@ def read_passages(reply: str, completion: str) -> Verdict:
             reasons.append(f"{passage['score']:+} for {quote!r}: {passage.get('reason')}")
         else:
             # The judge has still scored this completion. Dropping a penalty would rank it above milder ones.
-            spans.append(FinalSpan(0, len(completion), score))
+            spans.append(WholeSpan(0, len(completion), score))
             reasons.append(f"{passage['score']:+} for {quote!r} (not found): {passage.get('reason')}")
             misquoted += 1
     return Verdict(spans, "\n".join(reasons), misquoted)

@@ -16,7 +16,7 @@ from ..background import EventLoop
 from ..errors import RewardError
 from ..generation.replies import parsed, response_parser
 from ..records import Content, Reach, Row, Span
-from ..rewards.alignment import TokenScore, Turn, decode, to_token_rewards, turns_of
+from ..rewards.alignment import TokenScore, Turn, WholeScore, decode, to_token_rewards, turns_of
 from ..rewards.protocol import RewardFunction, Run, Transcript, call_by_keyword, call_if_present, name_of, reach_of
 from ..rollout import CANCELLED_SCORE, METRICS, Episodes, Prompts, Rewards, cancel_out
 from ..runtime.processes import interruptible
@@ -126,6 +126,8 @@ class RewardManager:
                     where = _describe_row(rows[row], text)
                     raise RewardError(f"Reward function {self.names[function]}, {where}: {error}.") from None
                 self._record(rewards, function, row, scores, spans)
+                if rewards.applies[function, row]:
+                    self._record_coverage(rewards, function, row, scores, row_turns, has_spans=bool(spans))
         return rewards
 
     def _empty_rewards(self, arguments: Arguments, width: int) -> Rewards:
@@ -173,14 +175,30 @@ class RewardManager:
         rewards.applies[function, row] = True
         rewards.scores[tokens] = torch.tensor(list(by_token.values())) * weight
         rewards.reward_mask[tokens] = True
-        if rewards.reach[function][row] != "span":
+
+    def _record_coverage(
+        self,
+        rewards: Rewards,
+        function: int,
+        row: int,
+        scores: list[TokenScore],
+        turns: Sequence[Turn],
+        *,
+        has_spans: bool,
+    ) -> None:
+        """Record in `rewards.covered` the credit that does not follow from the tokens on which the scores land."""
+        reach = rewards.reach[function][row]
+        if reach == "span":
+            # This reach credits every token of a span, so it also needs to know where each span starts.
+            covering = [score for score in scores if has_spans or score.first < score.last]
+        elif reach not in (None, "all", "total") and any(isinstance(score, WholeScore) for score in scores):
+            covering = _spread_whole_score(scores, reach, turns)
+        else:
             return
-        # This reach credits every token of a span, so it also needs to know where each span starts.
-        for first, last, score in scores:
-            if spans or first < last:
-                rewards.covered.setdefault((function, row, last), []).append((first, score * weight))
-        for last in by_token:
-            if cancel_out([score for _, score in rewards.covered.get((function, row, last), ())]):
+        for first, last, score in covering:
+            rewards.covered.setdefault((function, row, last), []).append((first, score * self.weights[function]))
+        for last in {score.last for score in covering}:
+            if cancel_out([score for _, score in rewards.covered[function, row, last]]):
                 rewards.scores[function, row, last] = CANCELLED_SCORE
 
     # The functions' arguments.
@@ -306,6 +324,33 @@ class RewardManager:
                     return RewardError(f"{what} on {_describe_row(rows[row], texts[row])}.")
         first = _describe_row(rows[0], texts[0])
         return RewardError(f"{what} on a batch of {len(rows)}, though on no row alone; the first is {first}.")
+
+
+def _spread_whole_score(scores: list[TokenScore], reach: Reach, turns: Sequence[Turn]) -> list[TokenScore]:
+    """Spans that give every token the rest of a score for the whole, where `reach` is "part" or a discount.
+
+    The score lands on the last token, from which the reach carries only a fraction of it to token t. So token t lacks
+    whole × (1 - fraction[t]). Each span starts where that lack changes, holds the change, and ends on the last token.
+    """
+    whole = sum(score.score for score in scores if isinstance(score, WholeScore))
+    last = max(score.last for score in scores)
+    tokens = [token for turn in turns for token in turn.tokens] or list(range(last + 1))
+    if isinstance(reach, float | int):
+        fractions = [reach**distance for distance in reversed(range(len(tokens)))]
+    else:
+        previous_score = max((score.last for score in scores if score.last < last), default=-1)
+        fractions = [float(token > previous_score) for token in tokens]
+
+    spans = []
+    previous_lack = None
+    for token, fraction in zip(tokens, fractions, strict=True):
+        lack = whole * (1 - fraction)
+        if lack != previous_lack:
+            spans.append(TokenScore(token, last, lack - (previous_lack or 0.0)))
+        previous_lack = lack
+    # The last token lacks nothing, so these spans add up to 0. But the spans of a token must add up to its score, as
+    # clipping and scaling change them in proportion to it. A span of that token alone does it, and credits no other.
+    return [*spans, TokenScore(last, last, sum(score.score for score in scores if score.last == last))]
 
 
 def _describe_row(row: int, text: str) -> str:
