@@ -4,6 +4,8 @@ from ..records import Span
 from .adapters import Router, from_trlx, from_verl
 from .dense import Dense
 from .instructions import InstructionRules
+from .json_fields import JsonFields
+from .json_schema import JsonSchema
 from .judge import Judge
 from .math_answer import MathAnswer
 from .protocol import reach
@@ -15,6 +17,8 @@ from .teacher import Teacher
 __all__ = [
     "Dense",
     "InstructionRules",
+    "JsonFields",
+    "JsonSchema",
     "Judge",
     "MathAnswer",
     "Router",

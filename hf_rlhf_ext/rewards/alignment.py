@@ -160,7 +160,7 @@ def to_token_rewards(
 
     if all(isinstance(part, Span) for part in reward):
         ends = token_ends(tokenizer, ids, text) if reward else []
-        scores = []
+        scores: list[TokenScore] = []
         for span in reward:
             has_offsets = isinstance(span.start, Integral) and isinstance(span.end, Integral)
             if not has_offsets or not 0 <= span.start <= span.end <= len(text):
