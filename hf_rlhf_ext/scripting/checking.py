@@ -2,30 +2,37 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 from statistics import fmean
 
 import torch
+from torch import Tensor
 
 from ..errors import RewardError
 from ..generation.stopping import eos_ids_of
 from ..rewards.protocol import prompt_text
+from ..rl.credit import assign_credit
 from ..rl.reporting import readable
 from ..rl.trainer import PPOTrainer
 from ..rollout import Episode, Episodes, Prompts, Rewards, Rollout, RolloutSource
+from ..statistics import last_tokens
 from ..terminal import printable
 
 _COMPLETIONS = 32
 _COMPLETIONS_SHOWN = 3
 _CHARACTERS_SHOWN = 500
 _GROUPS_TRIED_WITH_CHEAP_ANSWERS = 8
+_UNCREDITED_TOKENS_SHOWN = 8
 _NEGLIGIBLE = 1e-6
+_LEAST_CREDIT = 0.01
+"""A discount has stopped reaching a token where it leaves less than this fraction of a score."""
 
 
 def check_rewards(trainer: PPOTrainer) -> None:
-    """Sample about 32 completions, and print their scores, their credit, and the cheap answers that beat them.
+    """Sample about 32 completions, and print their scores and credit, and the cheap answers that beat them.
 
     Args:
         trainer: A `PPOTrainer` or `GRPOTrainer`. It is not trained.
@@ -56,6 +63,7 @@ def _report_lines(trainer: PPOTrainer) -> Iterator[str]:
         groups = len(completions) // trainer.args.num_generations
         without_signal = (rollout.advantages.abs().view(groups, -1).amax(1) < _NEGLIGIBLE).sum()
         yield f"{without_signal} of {groups} groups would teach nothing, as all of their advantages are 0."
+    yield from _dense_credit_advice(trainer, episodes, rewards, completions)
     if "environments" not in episodes.columns:  # An environment scores only what was really played.
         yield from _compare_cheap_answers(trainer, prompts, episodes, rewards)
 
@@ -99,6 +107,62 @@ def _score_summaries(trainer: PPOTrainer, rewards: Rewards) -> Iterator[str]:
             summary += f", None for {len(totals) - len(scored)}"
         reaches = dict.fromkeys("all" if reach is None else str(reach) for reach in rewards.reach[index])
         yield f"  {name}: {summary}; reach {' or '.join(reaches)}; {manager.seconds[name]:.2f} s"
+
+
+def _dense_credit_advice(
+    trainer: PPOTrainer, episodes: Episodes, rewards: Rewards, completions: list[Episode]
+) -> Iterator[str]:
+    """Whether dense credit can help: it needs several scores a completion, and it must leave no token untrained."""
+    if not rewards.scored.any():
+        return
+    yield "\nCan dense credit help?"
+    for function, name in enumerate(rewards.names):
+        rows = rewards.applies[function].nonzero()[:, 0].tolist()
+        if rows:
+            yield f"  {name}: {_describe_separate_scores(rewards, function, rows)}"
+
+    mask = episodes.loss_mask & rewards.scored[:, None]
+    uncredited = mask & ~_reached_tokens(rewards, mask, trainer.args.gamma)
+    if not uncredited.any():
+        yield "  Every token is within the reach of a score."
+        return
+    count = int(uncredited.sum())
+    total = int(mask.sum())
+    texts = Counter(completions[row].tokens[position] for row, position in uncredited.nonzero().tolist())
+    del texts[""]  # an EOS, or a part of a character
+    commonest = ", ".join(f"{text!r} {times} times" for text, times in texts.most_common(_UNCREDITED_TOKENS_SHOWN))
+    yield f"  {count:,} of {total:,} tokens ({count / total:.0%}) get no credit at all: no score reaches them."
+    if commonest:
+        yield f"  The commonest are {commonest}."
+    if endings := int((uncredited & last_tokens(mask)).sum()):
+        yield f"  They include the ending of {endings} of {int(rewards.scored.sum())} completions."
+    yield "  No reward tells good from bad among those tokens. Return (spans, score) to score the whole completion too."
+
+
+def _describe_separate_scores(rewards: Rewards, function: int, rows: list[int]) -> str:
+    """How many scores a function gave each of the completions in `rows`, and what follows for dense credit."""
+    name = rewards.names[function]
+    # The reach "total" has already added a completion's scores up, but its spans are still on record.
+    counts = [len(rewards.spans[row].get(name, ())) or int(rewards.reward_mask[function, row].sum()) for row in rows]
+    reaches = {rewards.reach[function][row] for row in rows}
+    has_spans = any(name in rewards.spans[row] for row in rows)
+    if reaches == {"total"} and max(counts) == 1 and not has_spans:
+        return "one score a completion, as its reach is total."
+    if max(counts) <= 1:
+        return "one score a completion at most, so dense credit has little to tell apart."
+    summary = f"{fmean(counts):.3g} separate scores a completion, from {min(counts)} to {max(counts)}"
+    if reaches <= {None, "all", "total"}:
+        return f"{summary}. Its reach does little or nothing to keep them apart; a shorter one might help."
+    return f"{summary}. Its reach keeps them apart, so compare a run with the reach total."
+
+
+def _reached_tokens(rewards: Rewards, mask: Tensor, gamma: float) -> Tensor:
+    """(batch, T): the tokens that any score reaches. A score of 0 counts, and so do scores that cancel each other."""
+    credit = assign_credit(rewards.reward_mask.float(), replace(rewards, covered={}), mask, gamma)
+    reached = (credit >= _LEAST_CREDIT).any(0)
+    for (_function, row, last), spans in rewards.covered.items():
+        reached[row, min(first for first, _score in spans) : last] = True
+    return reached
 
 
 def _compare_cheap_answers(trainer: PPOTrainer, prompts: Prompts, real: Episodes, rewards: Rewards) -> Iterator[str]:
