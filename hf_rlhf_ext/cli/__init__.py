@@ -12,6 +12,7 @@ _RECIPES = {
     "grpo": "GRPO on your prompts, with the flags of `trl grpo`",
     "ppo_imdb": "PPO: reviews that start negative and end positive",
     "instructions": "RL with dense credit on IFEval's kinds of rule",
+    "extract": "GRPO: descriptions into JSON, with a score for each field",
     "rl_math": "PPO or GRPO with a checked answer",
     "sft": "supervised fine-tuning on any mix of files",
     "dpo": "DPO on preference pairs",
