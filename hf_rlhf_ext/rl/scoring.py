@@ -13,7 +13,7 @@ import torch
 from transformers import TrainerState
 
 from ..background import EventLoop
-from ..errors import RewardError
+from ..errors import RewardError, ServerError
 from ..generation.replies import parsed, response_parser
 from ..records import Content, Reach, Row, Span
 from ..rewards.alignment import TokenScore, Turn, WholeScore, decode, to_token_rewards, turns_of
@@ -279,6 +279,8 @@ class RewardManager:
             result = call_by_keyword(self.functions[function], copies | self._logging_arguments(name, rewards))
             self.seconds[name] = time.perf_counter() - start
             return self.loop.start(result) if inspect.isawaitable(result) else result
+        except ServerError:  # no row is to blame, and nor is the function
+            raise
         except (Exception, SystemExit) as error:
             raise self._blame(self.functions[function], error, arguments, rows) from error
 
@@ -290,6 +292,8 @@ class RewardManager:
             result: Any = call.result() if isinstance(call, Future) else call
             if inspect.isgenerator(result):
                 result = list(result)
+        except ServerError:
+            raise
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             raise self._blame(self.functions[function], error, arguments, rows) from error
         self.seconds[name] += time.perf_counter() - start
