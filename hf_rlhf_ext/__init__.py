@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from .rl.config import PPOConfig as PPOConfig
     from .rl.grpo import GRPOTrainer as GRPOTrainer
     from .rl.grpo_config import GRPOConfig as GRPOConfig
+    from .rl.rloo import RLOOTrainer as RLOOTrainer
+    from .rl.rloo_config import RLOOConfig as RLOOConfig
     from .rl.trainer import PPOTrainer as PPOTrainer
     from .trainers.dpo import DPOTrainer as DPOTrainer
     from .trainers.dpo_config import DPOConfig as DPOConfig
@@ -33,6 +35,8 @@ _MODULES = {
     "PPOConfig": "rl.config",
     "PPOTrainer": "rl.trainer",
     "PromptCollator": "collators.base",
+    "RLOOConfig": "rl.rloo_config",
+    "RLOOTrainer": "rl.rloo",
     "SFTCollator": "collators.sft",
     "SpanCollator": "collators.spans",
     "StepCollator": "collators.value",

@@ -363,6 +363,8 @@ class Rollout(Episodes):
     """(batch, T): the critic's targets."""
     ref_logprobs: Tensor | None = field(default=None, kw_only=True)
     """(batch, T): the reference's log-probs, if the loss has a KL term."""
+    importance_weights: Tensor | None = field(default=None, kw_only=True)
+    """(batch, T): vLLM's importance weights, for a loss that reads them. Otherwise they are part of `advantages`."""
     is_blank: bool = field(default=False, kw_only=True)
     """True for a micro-batch that only makes up the count that the engines expect."""
     source: RolloutSource = field(init=False, repr=False)
@@ -373,7 +375,7 @@ class Rollout(Episodes):
         episodes = source.episodes
         advantages = episodes.by_token(advantages, "compute_advantages").detach()
         returns = episodes.by_token(returns, "compute_advantages").detach()
-        tensors: dict[str, Any] = episodes.tensors() | {"loss_mask": loss_mask, "sampler_logprobs": None}
+        tensors: dict[str, Any] = episodes.tensors() | {"loss_mask": loss_mask}
         rollout = cls(**tensors, advantages=advantages.where(loss_mask, 0), returns=returns)
         rollout.source = source
         return rollout

@@ -18,6 +18,8 @@ from .precision import has_native_bfloat16
 
 TokenLoss = Callable[[Tensor, slice], Tensor]
 """Takes the log-probs of a slice of the tokens, and that slice; returns a loss for each of them."""
+EntropyCoef = float | Tensor
+"""The weight of the entropy bonus: one for all tokens, or (tokens, 1)."""
 
 _LOGITS_IN_A_CHUNK = {"cpu": 2**24, "other": 2**28}
 _CPU_BLOCK = 2048
@@ -72,8 +74,22 @@ def token_logprobs(hidden: Tensor, head: Head, targets: Tensor, temperature: flo
         return logprobs
 
 
+def token_entropy(hidden: Tensor, head: Head, temperature: float) -> Tensor:
+    """The entropy (tokens) of the distribution that each of `hidden` (tokens, hidden) gives, with no gradient."""
+    with torch.no_grad():
+        entropy = hidden.new_empty(len(hidden), dtype=torch.float32)
+        weight = working_weight(head.weight)
+        for rows in _chunks(hidden, weight):
+            entropy[rows] = torch.special.entr(logits_of(hidden[rows], head, temperature, weight).softmax(1)).sum(1)
+        return entropy
+
+
+def has_bonus(entropy_coef: EntropyCoef) -> bool:
+    return isinstance(entropy_coef, Tensor) or entropy_coef != 0
+
+
 def summed_token_loss(
-    hidden: Tensor, head: Head, targets: Tensor, temperature: float, loss: TokenLoss, entropy_coef: float = 0.0
+    hidden: Tensor, head: Head, targets: Tensor, temperature: float, loss: TokenLoss, entropy_coef: EntropyCoef = 0.0
 ) -> tuple[Tensor, Tensor]:
     """The sum over the tokens of `loss` less the entropy bonus, with a gradient, and their log-probs, without.
 
@@ -85,7 +101,7 @@ def summed_token_loss(
 
 
 def summed_sequence_loss(
-    hidden: Tensor, head: Head, targets: Tensor, temperature: float, loss: TokenLoss, entropy_coef: float = 0.0
+    hidden: Tensor, head: Head, targets: Tensor, temperature: float, loss: TokenLoss, entropy_coef: EntropyCoef = 0.0
 ) -> tuple[Tensor, Tensor]:
     """The same for any `loss`, at the price of one more pass: a chunk cuts through rows, so `loss` cannot run on one.
 
@@ -134,7 +150,7 @@ class _SummedTokenLoss(torch.autograd.Function):
         targets: Tensor,
         temperature: float,
         loss: TokenLoss,
-        entropy_coef: float,
+        entropy_coef: EntropyCoef,
     ) -> tuple[Tensor, Tensor]:
         """`weight` and `bias` are the parameters that get the gradients. `head` has the copies that are multiplied."""
 
@@ -159,11 +175,12 @@ class _SummedTokenLoss(torch.autograd.Function):
                     (slope,) = torch.autograd.grad(chunk_loss, leaf)
                 total += chunk_loss.detach()
 
+                coef = entropy_coef[rows] if isinstance(entropy_coef, Tensor) else entropy_coef
                 entropy = _add_chunk_gradients(
-                    gradients, rows, hidden[rows], head, targets[rows], temperature, softmax, slope, entropy_coef
+                    gradients, rows, hidden[rows], head, targets[rows], temperature, softmax, slope, coef
                 )
                 if entropy is not None:
-                    total -= entropy_coef * entropy.sum()
+                    total -= (coef * entropy).sum()
                 del softmax  # frees this chunk's logits before the next chunk's are made
         ctx.gradients = gradients
         ctx.mark_non_differentiable(logprobs)
@@ -186,7 +203,7 @@ def _add_chunk_gradients(
     temperature: float,
     softmax: "_Softmax",
     slope: Tensor,
-    entropy_coef: float,
+    entropy_coef: EntropyCoef,
 ) -> Tensor | None:
     """Add one chunk's part to `gradients`. Uses up `softmax`. Returns the tokens' entropy if there is a bonus for it.
 
@@ -202,7 +219,8 @@ def _add_chunk_gradients(
     onehot = torch.ones_like(factor)
     scales = softmax.scales
     entropy = None
-    if entropy_coef:  # the bonus's gradient is no multiple of probs - onehot, so the slope must go into the blocks
+    if has_bonus(entropy_coef):
+        # The bonus's gradient is no multiple of probs - onehot, so the slope must go into the blocks.
         entropy = _mix_in_entropy(softmax, -slope[:, None], entropy_coef)
         factor = onehot / (temperature / head.scale)
         onehot = -slope[:, None]
@@ -227,7 +245,7 @@ def _add_chunk_gradients(
     return entropy
 
 
-def _mix_in_entropy(softmax: "_Softmax", factor: Tensor, entropy_coef: float) -> Tensor:
+def _mix_in_entropy(softmax: "_Softmax", factor: Tensor, entropy_coef: EntropyCoef) -> Tensor:
     """Turn each block into `factor` × probs - `entropy_coef` × d entropy / d logits. Returns the entropy."""
     probs = [block.values.mul_(scale) for block, scale in zip(softmax.blocks, softmax.scales, strict=True)]
     entropy = torch.stack([torch.special.entr(block).sum(1, keepdim=True) for block in probs]).sum(0)

@@ -29,7 +29,17 @@ from .layers import (
     use_training_kernels,
 )
 from .linear import faster_linear_layers
-from .lm_head import Head, LogitTransform, logits_of, summed_sequence_loss, summed_token_loss, token_logprobs
+from .lm_head import (
+    EntropyCoef,
+    Head,
+    LogitTransform,
+    has_bonus,
+    logits_of,
+    summed_sequence_loss,
+    summed_token_loss,
+    token_entropy,
+    token_logprobs,
+)
 from .packing import Packing, longest_packed_row
 from .value_head import ValueHead
 
@@ -135,8 +145,21 @@ class Predictor:
         batches = episodes.batches(self.batch_size)
         return episodes.unflatten(torch.cat([self.target_logprobs(self.forward(x), x.targets) for x in batches]))
 
+    @torch.no_grad()
+    def entropy(self, output: Prediction, batch: Episodes) -> Tensor:
+        """(batch, T): the entropy at each trained token, from what `forward` gave. It costs a pass of the LM head."""
+        if not self.fast_paths.chunked_head:
+            return batch.unflatten(entropy_of(self.distribution(output)))
+        return batch.unflatten(token_entropy(output.hidden, self.lm_head(output), self.temperature))
+
     def loss(
-        self, output: Prediction, batch: Episodes, loss: RowLoss, entropy_coef: float = 0.0, *, by_token: bool = False
+        self,
+        output: Prediction,
+        batch: Episodes,
+        loss: RowLoss,
+        entropy_coef: EntropyCoef = 0.0,
+        *,
+        by_token: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """The sum over the trained tokens of `loss` minus the entropy bonus.
 
@@ -158,7 +181,7 @@ class Predictor:
         if not self.fast_paths.chunked_head:
             distribution = self.distribution(output)
             logprobs = distribution.gather(1, targets[:, None])[:, 0]
-            bonus = entropy_coef * entropy_of(distribution).sum() if entropy_coef else 0
+            bonus = (entropy_coef * entropy_of(distribution)[:, None]).sum() if has_bonus(entropy_coef) else 0
             return flat_loss(logprobs).sum() - bonus, batch.unflatten(logprobs.detach())
 
         summed_loss = summed_token_loss if by_token else summed_sequence_loss

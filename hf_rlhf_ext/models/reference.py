@@ -1,12 +1,14 @@
 """The reference model of the KL penalty: the policy as it was before training."""
 
+import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from accelerate.utils import broadcast
 from torch import Tensor
 
+from ..records import Model
 from ..rollout import Episodes
 from .layers import autocast_weights, swapped_parameters, swapped_weights
 from .policy import Policy
@@ -31,46 +33,75 @@ class Reference:
         self.policy = policy
         self.ref_policy = ref_policy
         self.weights: dict[str, Tensor] = {}
+        self.moved_weights: dict[str, Tensor] | None = None
+        """Under `sync_ref_model`, the reference's weights since its first move. `weights` stay the first ones."""
+        self._as_model: Model | None = None
         self.stays_on_device = ref_policy is None
         self._in_16_bits = set(autocast_weights(policy.model)) if dtype else set()
         for name, parameter in policy.model.named_parameters():
             if not parameter.requires_grad:
                 continue
-            copy = torch.empty_like(parameter, device=device, dtype=dtype if name in self._in_16_bits else None)
+            first = torch.empty_like(parameter, device=device, dtype=dtype if name in self._in_16_bits else None)
             if not parameter.is_meta:
-                copy.copy_(parameter.detach())
+                first.copy_(parameter.detach())
             # Every engine takes the policy from the first process, since the others may not have loaded it.
-            copy = broadcast(copy)
-            self.weights[name] = copy if self.stays_on_device else copy.cpu()
+            first = broadcast(first)
+            self.weights[name] = first if self.stays_on_device else first.cpu()
 
     def move_to_host(self) -> None:
         """Free the device's memory, for a run that needs the reference only now and then. Each use then uploads it."""
         self.stays_on_device = False
         self.weights = {name: weight.cpu() for name, weight in self.weights.items()}
 
+    @torch.no_grad()
+    def move_towards_policy(self, alpha: float) -> None:
+        """reference = (1 - alpha) × reference + alpha × policy (Gorbatovski et al., 2024). Gather the weights first."""
+        if self.moved_weights is None:
+            # In float32, since 16 bits would round a small move away.
+            self.moved_weights = {name: weight.to(torch.float32, copy=True) for name, weight in self.weights.items()}
+            self.move_to_host()
+        for name, weight in self.moved_weights.items():
+            weight.lerp_(self.policy.model.get_parameter(name).to(weight), alpha)
+        self._as_model = None
+
+    @torch.no_grad()
+    def as_model(self) -> Model:
+        """The reference as a frozen model of its own. It takes a whole model's memory, so it is made only on demand."""
+        if self.policy.sharded:
+            raise ValueError("Under ZeRO-3 or FSDP the reference is no model of its own. Pass ref_model= to have one.")
+        if self._as_model is None:
+            self._as_model = copy.deepcopy(self.policy.model).requires_grad_(False).eval()
+            for name, weight in (self.moved_weights or self.weights).items():
+                self._as_model.get_parameter(name).copy_(weight)
+        return self._as_model
+
     def logprobs(self, episodes: Episodes) -> Tensor:
         """(batch, T): the log-probs of the trained tokens."""
         if self.ref_policy is not None:
             return self.ref_policy.frozen_logprobs(episodes)
-        with self.reference_weights():
+        with self._swapped_in(self.moved_weights or self.weights):
             return self.policy.logprobs(episodes)
 
-    @contextmanager
-    def reference_weights(self) -> Iterator[None]:
+    def reference_weights(self) -> AbstractContextManager[None]:
         """Inside, the policy's model has its first weights."""
+        return self._swapped_in(self.weights)
+
+    @contextmanager
+    def _swapped_in(self, weights: dict[str, Tensor]) -> Iterator[None]:
         model = self.policy.model
         device = self.policy.device
         may_be_16_bits = autocast_weights(model) if torch.is_autocast_enabled(device.type) else {}
         of_another_dtype = {}
         of_the_same_dtype = []
-        for name, weight in self.weights.items():
+        for name, weight in weights.items():
             parameter = model.get_parameter(name)
             if name in self._in_16_bits and name in may_be_16_bits:
-                weight = of_another_dtype[name] = weight.to(device)
+                weight = of_another_dtype[name] = weight.to(device, self.weights[name].dtype)
             else:
                 weight = weight.to(parameter)
                 of_the_same_dtype.append((parameter, weight))
-            if self.stays_on_device:  # an engine may have moved or cast the model since the copy was made
+            # An engine may have moved or cast the model since the copy was made.
+            if self.stays_on_device and weights is self.weights:
                 self.weights[name] = weight
         with swapped_weights(of_the_same_dtype), swapped_parameters(model, of_another_dtype):
             yield

@@ -8,7 +8,7 @@ from typing import Any, cast
 from transformers import TrainingArguments
 
 from ..records import as_reach
-from ..runtime.devices import fill_in_device, take_one_gpu
+from ..runtime.devices import device_setting, fill_in_device, take_one_gpu
 from ..runtime.processes import check_launch, will_shard
 from ..runtime.secrets import protect_secrets
 from ..terminal import get_logger
@@ -39,7 +39,6 @@ _INHERITED_RANGES = {
 _UNSUPPORTED = {
     "auto_find_batch_size": "the minibatch's size is part of the algorithm",
     "neftune_noise_alpha": "noise would make the update's log-probs differ from the sampled ones",
-    "use_liger_kernel": "PPO has its own fused loss",
     "torch_compile": "the model is steered by hooks that change with each call",
     "label_smoothing_factor": "PPO has no labels",
     "ddp_find_unused_parameters": "the critic's output is not the model's, so DDP would take it for unused",
@@ -71,8 +70,9 @@ _NO_EFFECT = {
 _CRITIC_SETTINGS = ("lam", "cliprange_value", "vf_coef", "critic_learning_rate", "detach_critic")
 _READ_AT_EACH_USE = {
     *("total_episodes", "num_generations_eval", "refill_groups", "log_completions", "num_completions_to_print"),
+    "log_unique_prompts",
     *LossSettings.__annotations__,
-    *("epsilon", "entropy_coef", "vf_coef"),
+    *("epsilon", "entropy_coef", "top_entropy_quantile", "vf_coef", "normalize_advantages", "reward_clip_range"),
     *("gamma", "lam", "whiten_advantages", "cliprange_reward", "center_rewards", "mask_truncated_completions"),
 }
 """A callback may change these during a run. Any other setting of ours is fixed once the trainer is made."""
@@ -205,6 +205,9 @@ class PPOConfig(TrainingArguments):
         None, "Adapt kl_coef so that a completion's KL approaches this many nats. None keeps kl_coef fixed."
     )
     kl_horizon: int = count(10_000, "The number of episodes over which an adapted kl_coef changes by a fifth at most.")
+    sync_ref_model: bool = setting(False, "Move the reference towards the policy at intervals, as in TR-DPO.")
+    ref_model_sync_steps: int = count(512, "Steps between two moves of the reference.")
+    ref_model_mixup_alpha: float = zero_to_one(0.6, "Each move takes the reference this far towards the policy.")
 
     # The update.
     advantage_estimator: str = setting(
@@ -230,7 +233,23 @@ class PPOConfig(TrainingArguments):
     )
     cliprange: float = positive(0.2, "PPO's epsilon: the probability ratio is clipped to 1 plus and minus this.")
     epsilon_high: float | None = positive(None, "The upper clip of the probability ratio. By default, cliprange.")
+    delta: float | None = positive(None, "The most that a ratio counts for where the advantage is negative.")
+    sapo_temperature_pos: float = positive(1.0, "How sharply sapo's gate closes where the advantage is positive.")
+    sapo_temperature_neg: float = positive(1.05, "How sharply sapo's gate closes where the advantage is negative.")
+    vespo_k_pos: float = not_negative(2.0, "The exponent of vespo's weight where the advantage is positive.")
+    vespo_k_neg: float = not_negative(3.0, "The exponent of vespo's weight where the advantage is negative.")
+    vespo_lambda_pos: float = not_negative(3.0, "The decay of vespo's weight where the advantage is positive.")
+    vespo_lambda_neg: float = not_negative(2.0, "The decay of vespo's weight where the advantage is negative.")
+    off_policy_mask_threshold: float | None = not_negative(
+        None, "Drop a completion's negative advantages once its mean log-prob has fallen by more than this."
+    )
+    top_entropy_quantile: float = zero_to_one(1.0, "Train only this fraction of tokens, those of highest entropy.")
     entropy_coef: float = not_negative(0.0, "The weight of the entropy bonus, which is a token's mean entropy.")
+    use_adaptive_entropy: bool = setting(False, "Steer entropy_coef so that the entropy stays above entropy_target.")
+    entropy_target: float = not_negative(0.2, "In nats a token. The adaptive bonus applies only at or below it.")
+    entropy_coef_delta: float = not_negative(0.005, "The adaptive entropy_coef changes by this in each step.")
+    entropy_coef_min: float = not_negative(0.0, "The lowest adaptive entropy_coef.")
+    entropy_coef_max: float = not_negative(1.0, "The highest adaptive entropy_coef.")
     cliprange_value: float = positive(0.2, "The value loss is clipped once a value has moved by this much.")
     vf_coef: float = not_negative(0.1, "The weight of the value loss.")
     critic_learning_rate: float = not_negative(3e-3, "The value head's learning rate. It follows the same schedule.")
@@ -245,9 +264,9 @@ class PPOConfig(TrainingArguments):
     )
     learning_rate: float = not_negative(1e-5, "The policy's learning rate.")
     logging_steps: float = setting(10, "Steps between logs. Below 1, a fraction of all steps.")
-    use_cpu: bool | None = setting(None, "Train on the CPU. By default, true where there is no accelerator.")
-    bf16: bool | None = setting(None, "Mixed precision in bfloat16. By default, true on a GPU that has it.")
-    fp16: bool | None = setting(None, "Mixed precision in float16. By default, true on a GPU with no bfloat16.")
+    use_cpu: bool | None = device_setting("use_cpu")
+    bf16: bool | None = device_setting("bf16")
+    fp16: bool | None = device_setting("fp16")
     ddp_find_unused_parameters: bool | None = setting(False, "Not supported: every trained weight is used.")
 
     def __post_init__(self) -> None:
@@ -273,6 +292,10 @@ class PPOConfig(TrainingArguments):
     def minibatch_size(self) -> int:
         """The episodes in one optimiser step, over all processes."""
         return self.per_device_train_batch_size * self.gradient_accumulation_steps * self.world_size
+
+    @property
+    def has_entropy_bonus(self) -> bool:
+        return bool(self.entropy_coef or self.use_adaptive_entropy)
 
     def update_rules(self) -> UpdateRules:
         """What a subclass's trainer does differently."""
@@ -333,6 +356,8 @@ class PPOConfig(TrainingArguments):
                     "kl_target needs a kl_coef above 0, and a kl_horizon above a fifth of num_rollouts. "
                     "For a fixed kl_coef, set kl_target to None."
                 )
+        if self.sync_ref_model and not (self.kl_coef or self.update_rules().kl_loss_coef):
+            raise ValueError("sync_ref_model is set, but no KL term reads the reference. Set beta or kl_coef above 0.")
         for name, reason in _UNSUPPORTED.items():
             if getattr(self, name):
                 raise ValueError(f"{name} does not work with PPO: {reason}.")

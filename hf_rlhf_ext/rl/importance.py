@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from ..errors import ServerError
@@ -17,7 +18,7 @@ _LEAST_WEIGHT = 0.01
 _MOST_WEIGHTLESS = 0.95
 
 
-def importance_correction(episodes: Episodes, args: PPOConfig) -> Tensor | float:
+def importance_correction(episodes: Episodes, args: PPOConfig) -> Tensor:
     """(batch, T), to multiply the advantages by. It adds its metrics to `episodes`. All processes call it together."""
     assert episodes.sampler_logprobs is not None
     mask = episodes.loss_mask
@@ -32,7 +33,7 @@ def importance_correction(episodes: Episodes, args: PPOConfig) -> Tensor | float
             "run's weights. Start it again."
         )
     if not args.vllm_importance_sampling_correction:
-        return 1.0
+        return torch.ones_like(log_ratio)
 
     mode = args.vllm_importance_sampling_mode
     weights = importance_weights(

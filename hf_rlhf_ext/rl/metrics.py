@@ -15,7 +15,7 @@ from ..rollout import Rollout
 from ..runtime.processes import all_reduce_sum, means
 from ..statistics import group_std, masked_sum, moments, no_reduce
 from .config import PPOConfig
-from .losses import LOSS_TYPES, is_clipped, kl_estimate, kl_losses, probability_ratio
+from .losses import LOSS_TYPES, is_clipped, kl_estimate, kl_losses, probability_ratio, ratio_level, vespo_weights
 from .schedule import Schedule
 
 PolicyLoss = Callable[[Tensor, Rollout], Tensor]
@@ -76,7 +76,7 @@ class Metrics:
         clip_range = LOSS_TYPES[self.args.loss_type].clip_range
         if clip_range is None:
             return torch.zeros_like(batch.loss_mask), torch.zeros_like(batch.loss_mask)
-        ratio = probability_ratio(logprobs, batch, self.args.importance_sampling_level)
+        ratio = probability_ratio(logprobs, batch, ratio_level(self.args))
         return is_clipped(ratio, batch.advantages, *clip_range(self.args))
 
 
@@ -116,8 +116,6 @@ class TRLMetrics(Metrics):
         if "episodes_per_second" in logs:
             episodes_per_step = self.args.num_rollouts / Schedule.from_config(self.args).steps_per_rollout
             logs["step_time"] = episodes_per_step / logs["episodes_per_second"]
-        if self.args.entropy_coef:
-            logs["entropy_coef"] = self.args.entropy_coef
         return logs
 
     def _table(self, rollout: Rollout, by_token: dict[str, Tensor], *, is_split: bool) -> dict[str, list[Any]]:
@@ -153,6 +151,8 @@ class TRLMetrics(Metrics):
         below, above = (masked_sum(tokens, batch.loss_mask) for tokens in self._clipped_tokens(logprobs, batch))
         if self.args.loss_type == "cispo":
             return {"cispo_clip_ratio": above.sum()}
+        if self.args.loss_type == "vespo":
+            return {"vespo/phi_seq_mean": vespo_weights(logprobs, batch, self.args).sum()}
         lengths = batch.loss_mask.sum(1).clamp(min=1)
         tokens = batch.loss_mask.sum()
         return {

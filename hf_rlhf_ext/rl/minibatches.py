@@ -66,12 +66,13 @@ class Minibatches:
     def may_skip_rows(self) -> bool:
         """Whether a row whose advantages are all 0 adds nothing to the gradient of the built-in loss."""
         args = self.args
-        has_other_terms = args.advantage_estimator == "gae" or args.entropy_coef or self.rules.kl_loss_coef
+        has_other_terms = args.advantage_estimator == "gae" or args.has_entropy_bonus or self.rules.kl_loss_coef
         return not (has_other_terms or self._averages_within_micro_batches())
 
     def _averages_within_micro_batches(self) -> bool:
         return bool(
             LOSS_TYPES[self.args.loss_type].token_weights is equal_micro_batches
             or self.has_aux_loss
-            or (self.rules.entropy_by_micro_batch and self.args.entropy_coef)
+            or (self.rules.entropy_by_micro_batch and self.args.has_entropy_bonus)
+            or self.args.top_entropy_quantile < 1
         )

@@ -23,6 +23,8 @@ from .shared_rows import same_on_all_processes
 
 logger = get_logger(__name__)
 
+_MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
+
 
 class _Encoded(NamedTuple):
     ids: list[int]
@@ -99,6 +101,7 @@ class PromptEncoder:
                 raise ValueError(
                     f'{name}, row {index}: "prompt" is {prompt!r:.60}; expected text or a list of messages.'
                 )
+            _check_is_text(row, f"{name}, row {index}")
             row = {**row, "chat_template_kwargs": self.options_of(row)}
             try:
                 texts.append(self.encoder.prompt(as_content(prompt, "prompt"), row))
@@ -173,3 +176,14 @@ def check_has_prompts(dataset: Rows, name: str) -> None:
     if not isinstance(dataset[0], Mapping) or "prompt" not in dataset[0]:
         seen = f"the columns {', '.join(dataset[0])}" if isinstance(dataset[0], Mapping) else "rows that are not dicts"
         raise ValueError(f'{name} has {seen}, and needs a "prompt" column. load_rows(source, kind="prompt") makes one.')
+
+
+def _check_is_text(row: Row, where: str) -> None:
+    """TRL shows such a column to the model. Training without it would reward answers to a question never asked."""
+    for column in _MEDIA_COLUMNS:
+        value = row.get(column)
+        if value is not None and not (isinstance(value, list) and not value):
+            raise ValueError(
+                f"{where} has the column {column!r}, but the model is given text only. To train without that column, "
+                "remove it. If only a reward reads it, rename it."
+            )

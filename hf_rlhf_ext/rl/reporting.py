@@ -158,7 +158,10 @@ class ReportCallback(TrainerCallback):
         (folder / f"step_{step:06}.jsonl").write_text("".join(f"{line}\n" for line in lines))
         tqdm.write(as_lines(episodes, getattr(args, "num_completions_to_print", None) or 4))
         for tracker in map(import_module, {"wandb", "trackio"}.intersection(args.report_to)):
-            tracker.log({"completions": tracker.Table(dataframe=_table(step, map(json.loads, lines)))})
+            table = _table(step, map(json.loads, lines))
+            if getattr(args, "log_unique_prompts", False):
+                table = table.drop_duplicates("prompt")
+            tracker.log({"completions": tracker.Table(dataframe=table)})
 
 
 def _table(step: int, rows: Iterable[Row]) -> pd.DataFrame:

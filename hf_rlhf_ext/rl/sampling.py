@@ -9,6 +9,7 @@ To add a sampler:
 4. If it takes memory on the policy's device, count that in `rl/workload.py`, as is done for vLLM.
 """
 
+import copy
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
@@ -149,7 +150,7 @@ def changes_distribution(args: PPOConfig) -> bool:
 
 
 def build_generation_config(model: Model, tokenizer: PreTrainedTokenizerBase, args: PPOConfig) -> GenerationConfig:
-    """The run's sampling settings, to save with the model."""
+    """The run's sampling settings."""
     settings = sampling_settings(args)
     eos_ids, stop_strings = _eos_ids_and_stop_strings(model, tokenizer, args)
     optional = {name: settings[name] for name in ("min_p", *_PROCESSORS) if settings.get(name) is not None}
@@ -168,6 +169,15 @@ def build_generation_config(model: Model, tokenizer: PreTrainedTokenizerBase, ar
         use_cache=True,
         **optional,
     )
+
+
+def without_length_limit(config: GenerationConfig, model: Model) -> GenerationConfig:
+    """The sampling settings to save. A run's limit on length only bounds its cost, so the model keeps its own."""
+    saved = copy.deepcopy(config)
+    own = getattr(causal_lm(model), "generation_config", None)
+    saved.max_new_tokens = getattr(own, "max_new_tokens", None)
+    saved.max_length = getattr(own, "max_length", None)
+    return saved
 
 
 def _eos_ids_and_stop_strings(

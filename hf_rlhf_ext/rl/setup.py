@@ -425,6 +425,8 @@ def _load_saved_head(head: value_head.ValueHead, model: Model) -> None:
 def build_reference(policy: Policy, ref_model: Model | None, args: PPOConfig) -> Reference:
     ref_policy = None
     if ref_model is not None:
+        if args.sync_ref_model:
+            raise ValueError("sync_ref_model moves a copy of the policy, so it does not go with a ref_model.")
         ref_policy = Policy(ref_model, args.temperature, policy.max_new_tokens, batch_size=policy.batch_size)
     return Reference(policy, args.device, ref_policy, mixed_precision(args))
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
+from torch import Tensor
 from transformers.trainer import TRAINER_STATE_NAME
 
 from ..models.critic import Critic
@@ -22,6 +23,7 @@ from ..runtime.resuming import check_unchanged
 from ..terminal import get_logger
 from .advantages import AdvantageEstimator
 from .config import PPOConfig
+from .entropy import EntropyBonus, EntropyState
 from .metrics import Logs
 from .shaping import RunningStd
 from .source import PromptSource
@@ -29,10 +31,12 @@ from .source import PromptSource
 logger = get_logger(__name__)
 
 _STATE_FILE = "ppo_state.json"
-_FORMAT = 3
+_REFERENCE_FILE = "moved_reference.safetensors"
+_FORMAT = 4
 _SAME_NAMES = ("input_ids", "attention_mask", "group", "finished", "loss_mask", "logprobs", "values", "entropy")
 _ROLLOUT_FIELDS = {
     **{name: name for name in (*_SAME_NAMES, "advantages", "returns", "ref_logprobs")},
+    **{name: name for name in ("sampler_logprobs", "importance_weights")},
     "trunk": "frozen_hidden_states",
 }
 """The keys of a rollout's file, each with its field of `Rollout`."""
@@ -76,6 +80,8 @@ class SavedState:
     draws: int = 0
     stream: dict[str, Any] | None = None
     """These two are the `PromptSource`'s state."""
+    entropy_bonus: EntropyState | None = None
+    """None unless the bonus is adaptive."""
 
 
 class RLCheckpoint:
@@ -86,6 +92,7 @@ class RLCheckpoint:
         args: PPOConfig,
         source: PromptSource,
         estimator: AdvantageEstimator,
+        entropy_bonus: EntropyBonus,
         critic: Critic,
         reference: Reference,
         logs: Logs,
@@ -93,6 +100,7 @@ class RLCheckpoint:
         self.args = args
         self.source = source
         self.estimator = estimator
+        self.entropy_bonus = entropy_bonus
         self.critic = critic
         self.reference = reference
         self.logs = logs
@@ -109,6 +117,8 @@ class RLCheckpoint:
         if self.args.should_save:
             state = self._before_step.get(step) or self._current_state()
             (folder / _STATE_FILE).write_text(json.dumps({"format_version": _FORMAT, **asdict(state)}, indent=1))
+            if self.reference.moved_weights is not None:
+                _save_tensors(self.reference.moved_weights, folder / _REFERENCE_FILE)
         if rollout is not None and not self.source.schedule.starts_rollout(step):
             _save_rollout(rollout, self._rollout_path(folder))
 
@@ -127,6 +137,11 @@ class RLCheckpoint:
         # A steered coefficient goes on from where it was, unless the user has given it a new start.
         if self.args.kl_target is not None and state.first_kl_coef in (None, self.args.kl_coef):
             self.estimator.kl_coef = state.kl_coef
+        if self.args.use_adaptive_entropy and state.entropy_bonus is not None:
+            self.entropy_bonus.state = state.entropy_bonus
+        if (folder / _REFERENCE_FILE).is_file():
+            self.reference.moved_weights = _load_tensors(folder / _REFERENCE_FILE, self.args.device)[0]
+            self.reference.move_to_host()
         path = self._rollout_path(folder)
         return _load_rollout(path, self.args.device) if path.is_file() else None
 
@@ -152,6 +167,7 @@ class RLCheckpoint:
             running_std=self.estimator.running_std,
             metrics=self.logs.latest,
             first_kl_coef=self.args.kl_coef,
+            entropy_bonus=self.entropy_bonus.state if self.args.use_adaptive_entropy else None,
             **self.source.state_dict(),
         )
 
@@ -165,7 +181,10 @@ class RLCheckpoint:
         step = json.loads((folder / TRAINER_STATE_NAME).read_text())["global_step"]
         saved = migrated_state(saved, version, step, self.source.schedule.steps_per_rollout)
         check_unchanged(saved.pop("fixed", {}), fixed, folder)
-        return SavedState(running_std=RunningStd(**saved.pop("running_std")), **saved)
+        saved["running_std"] = RunningStd(**saved["running_std"])
+        if saved.get("entropy_bonus"):
+            saved["entropy_bonus"] = EntropyState(**saved["entropy_bonus"])
+        return SavedState(**saved)
 
     def _rollout_path(self, folder: Path) -> Path:
         return folder / f"rollout_{self.args.process_index}.safetensors"
@@ -173,14 +192,23 @@ class RLCheckpoint:
 
 def _save_rollout(rollout: Rollout, path: Path) -> None:
     tensors = rollout.tensors()
-    saved = {key: tensors[name].cpu().contiguous() for key, name in _ROLLOUT_FIELDS.items() if name in tensors}
-    save_file(saved, path, metadata={"format_version": str(_FORMAT)})
+    _save_tensors({key: tensors[name] for key, name in _ROLLOUT_FIELDS.items() if name in tensors}, path)
 
 
 def _load_rollout(path: Path, device: torch.device) -> Rollout:
+    tensors = migrated_rollout(*_load_tensors(path, device))
+    fields: dict[str, Any] = {_ROLLOUT_FIELDS[key]: tensor for key, tensor in tensors.items()}
+    return Rollout(**fields)
+
+
+def _save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    on_host = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    save_file(on_host, path, metadata={"format_version": str(_FORMAT)})
+
+
+def _load_tensors(path: Path, device: torch.device) -> tuple[dict[str, Tensor], int]:
+    """The file's tensors, and its format."""
     with safe_open(path, "pt") as file:
         version = int(file.metadata()["format_version"])
         check_version(version, _FORMAT, path)
-        tensors = migrated_rollout({key: file.get_tensor(key).to(device) for key in file.offset_keys()}, version)
-    fields: dict[str, Any] = {_ROLLOUT_FIELDS[key]: tensor for key, tensor in tensors.items()}
-    return Rollout(**fields)
+        return {key: file.get_tensor(key).to(device) for key in file.offset_keys()}, version

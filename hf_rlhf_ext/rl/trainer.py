@@ -10,10 +10,12 @@ The rest of the class is what `Trainer` needs in order to evaluate, log, save an
 """
 
 import copy
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -28,12 +30,14 @@ from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from ..models.critic import HeadCritic, SeparateHead
 from ..models.layers import causal_lm, dropout_restored, swapped_attributes, switch_dropout_off
+from ..models.lm_head import EntropyCoef
 from ..models.predictor import Prediction
 from ..models.sharding import gather_weights, is_sharded
 from ..records import Model, Rows
 from ..rollout import Episodes, Evaluation, Prompts, Rewards, Rollout, RolloutSource
 from ..runtime.devices import without_cudnn_attention
 from ..runtime.footprint import Workload
+from ..runtime.given_config import GivenConfig
 from ..runtime.mixin import SafeTrainerMixin
 from ..runtime.processes import all_reduce_sum, failing_together
 from ..runtime.resuming import description_of_model, description_of_trained
@@ -43,14 +47,15 @@ from ..terminal import printable
 from . import setup
 from .advantages import AdvantageEstimator
 from .config import PPOConfig, built_in_settings
+from .entropy import EntropyBonus, highest_entropy
 from .importance import importance_correction
-from .losses import LOSS_TYPES, StepSize, kl_losses, micro_batch_weight, token_losses
+from .losses import LOSS_TYPES, StepSize, is_token_by_token, kl_losses, micro_batch_weight, token_losses
 from .metrics import Logs, Metrics, TRLMetrics
 from .minibatches import Minibatches
 from .prompts import PromptEncoder, check_has_prompts
 from .refill import refilled
 from .reporting import ReportCallback, in_dataset_order, readable, users_metrics
-from .sampling import build_generation_config, build_sampler, check_sampling
+from .sampling import build_generation_config, build_sampler, check_sampling, without_length_limit
 from .schedule import Schedule
 from .setup import EnvironmentFactory, Optimizers, RewardSource, RolloutFunction
 from .source import PromptSource, open_stream
@@ -59,8 +64,8 @@ from .streams import as_rows
 from .unscored import UnscoredRunCheck
 from .workload import longest_prompt, other_model_bytes, rl_workload
 
-_ROLLOUTS_BETWEEN_KLS = 16
-"""With no KL penalty, the reference runs only this often, for the logs."""
+_LEAST_ROLLOUTS_BETWEEN_KLS = 8
+"""With no KL term, the reference runs only for the logs, and no more often than this."""
 
 
 class PPOTrainer(SafeTrainerMixin, Trainer):
@@ -112,9 +117,11 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         rollout_func: RolloutFunction | None = None,
     ) -> None:
         # 1. Check all that needs no model, so that a mistake shows before anything is downloaded.
-        args = PPOConfig() if args is None else copy.copy(args)
+        args = PPOConfig() if args is None else args
         if not isinstance(args, PPOConfig):
             raise TypeError(f"args is a {type(args).__name__}; expected hf_rlhf_ext.PPOConfig.")
+        self._given_args = GivenConfig(args)
+        args = self._own_copy(args)
         environments = setup.build_environments(tools, environment_factory, text_environment, args)
         setup.check_arguments_fit(args, environments, rollout_func, optimizers, peft_config)
         check_sampling(args)
@@ -190,6 +197,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
             setup.add_value_head_param_group(self.optimizer, self.lr_scheduler, self.critic.head, args)
         self.reward_manager = setup.build_reward_manager(functions, tokenizer, environments, args)
         self.estimator = AdvantageEstimator(args)
+        self.entropy_bonus = EntropyBonus(args)
         self.rollout = None
         self._aux_loss_coef = setup.aux_loss_coef(model, args)
         self._minibatches = Minibatches(args, self._schedule, has_aux_loss=self._aux_loss_coef > 0)
@@ -200,11 +208,18 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         self._metrics = TRLMetrics(args) if self._rules.trl_metrics else Metrics(args)
         self._logs = Logs()
         self._report = ReportCallback(self.reward_manager, model.config.name_or_path)
-        self._checkpoint = RLCheckpoint(args, self._source, self.estimator, self.critic, self.reference, self._logs)
+        self._checkpoint = RLCheckpoint(
+            args, self._source, self.estimator, self.entropy_bonus, self.critic, self.reference, self._logs
+        )
         self._generation_config = build_generation_config(model, tokenizer, args)
+        self._saved_generation_config = without_length_limit(self._generation_config, model)
         self._built_on = built_in_settings(args)
-        for callback in (_CriticCallback(self), UnscoredRunCheck(lambda: self._report.rollout), self._report):
+        for callback in (_StepCallback(self), UnscoredRunCheck(lambda: self._report.rollout), self._report):
             self.add_callback(callback)
+
+    def _own_copy(self, args: PPOConfig) -> PPOConfig:
+        """The trainer fills in settings such as `max_steps`, which must not pass to the config's next trainer."""
+        return copy.copy(args)
 
     # The algorithm.
 
@@ -216,9 +231,11 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
             return [], None
         step = self.state.global_step
         self._logs.start_step(self.args.num_rollouts / self._schedule.steps_per_rollout)
+        self._given_args.pass_changes_to(self.args)
         self._check_settings()
         self._check_models()
         self._checkpoint.begin_step(step)
+        self.entropy_bonus.begin_step()
         if self._schedule.starts_rollout(step):
             self.rollout = self._report.rollout = None  # frees the old rollout's memory first
             self.rollout = self._next_rollout()
@@ -233,7 +250,8 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         )
         self._minibatch = minibatch
         self._logs.add_sums(tokens=minibatch.trained_tokens)
-        return [{"rollout": batch, "step": minibatch.size} for batch in minibatch.micro_batches], minibatch.size.tokens
+        inputs: list[dict[str, Any]] = [_MicroBatch(rollout=x, step=minibatch.size) for x in minibatch.micro_batches]
+        return inputs, minibatch.size.tokens
 
     def _next_rollout(self) -> Rollout:
         """The rollout to train on."""
@@ -259,7 +277,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         metrics = self._metrics.for_rollout(rollout, self.state)
         metrics["kl_coef"] = self.estimator.kl_coef
         if not self._needs_kl():
-            metrics["kl"] = self._logs.latest.get("kl", 0.0)
+            del metrics["kl"]  # it was not measured
         if self.args.advantage_estimator == "gae":
             mask = rollout.loss_mask
             metrics["explained_variance"] = explained_variance(
@@ -281,10 +299,14 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
             self.estimator.update_reward_scale(rewards)
 
         advantages, returns = self.compute_advantages(episodes, rewards, kl)
-        if episodes.sampler_logprobs is not None:  # vLLM's distribution is not quite the policy's
-            advantages = advantages * importance_correction(episodes, self.args)
         source = RolloutSource(prompts=prompts, episodes=episodes, rewards=rewards, kl=kl)
         rollout = Rollout.from_source(source, self.estimator.loss_mask(episodes, rewards), advantages, returns)
+        if episodes.sampler_logprobs is not None:  # vLLM's distribution is not quite the policy's
+            weights = importance_correction(episodes, self.args)
+            if LOSS_TYPES[self.args.loss_type].reads_importance_weights:
+                rollout.importance_weights = weights
+            else:
+                rollout.advantages = rollout.advantages * weights
         if self._rules.kl_loss_coef:
             rollout.ref_logprobs = rollout.logprobs - kl
         return rollout
@@ -336,16 +358,15 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         self.policy.detach_critic = args.detach_critic or only_critic_learns
         switch_dropout_off(self.policy.model)  # `Trainer` has just switched it on
         weights = LOSS_TYPES[args.loss_type].token_weights(batch.loss_mask, step)
+        with self.accelerator.autocast():
+            output = self._forward(model, batch)
+            batch, entropy_coef = self._apply_entropy_settings(output, batch, step)
 
         def weighted_losses(logprobs: Tensor) -> Tensor:
             return weights * batch.by_token(self.policy_loss(logprobs, batch), "policy_loss")
 
-        entropy_coef = args.entropy_coef
-        if entropy_coef and self._rules.entropy_by_micro_batch:
-            entropy_coef *= float(micro_batch_weight(batch.loss_mask, step))
-        is_by_token = not self._overrides("policy_loss") and args.importance_sampling_level == "token"
+        is_by_token = not self._overrides("policy_loss") and is_token_by_token(args)
         with self.accelerator.autocast():
-            output = self._forward(model, batch)
             loss, logprobs = self.policy.loss(output, batch, weighted_losses, entropy_coef, by_token=is_by_token)
             value_loss = self.critic.loss(output, batch)
         update_metrics = self._metrics.for_update(logprobs, weighted_losses(logprobs), batch)
@@ -369,6 +390,25 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
             batch = batch.without_truncated()
         return self.policy.forward(batch, model, with_aux_loss=True)
 
+    def _apply_entropy_settings(
+        self, output: Prediction, batch: Rollout, step: StepSize
+    ) -> tuple[Rollout, EntropyCoef]:
+        """The batch, with no advantage on tokens that `top_entropy_quantile` leaves out, and the bonus's weight."""
+        args = self.args
+        kept = batch.loss_mask
+        if args.top_entropy_quantile < 1 or args.use_adaptive_entropy:
+            entropy = self.policy.entropy(output, batch)
+            kept = highest_entropy(entropy, batch.loss_mask, args.top_entropy_quantile)
+            self.entropy_bonus.observe(entropy, kept)
+            batch = replace(batch, advantages=batch.advantages.where(kept, 0))
+
+        coef = self.entropy_bonus.applied_coef
+        if coef and self._rules.entropy_by_micro_batch:
+            coef *= float(micro_batch_weight(kept, step))
+        if coef and args.top_entropy_quantile < 1:
+            return batch, coef * kept[batch.loss_mask][:, None]
+        return batch, coef
+
     def _advantages_without_kl(self, rollout: Rollout) -> Tensor:
         if not self.estimator.kl_coef:
             return rollout.advantages
@@ -379,8 +419,13 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         return bool(self.args.kl_coef or self._rules.kl_loss_coef or self._overrides("compute_advantages"))
 
     def _needs_kl(self) -> bool:
-        rollouts = self.state.global_step // self._schedule.steps_per_rollout
-        return self._always_needs_kl() or rollouts % _ROLLOUTS_BETWEEN_KLS == 0
+        """Whether the rollout that begins now needs the reference: for its update, or for a log among its steps."""
+        if self._always_needs_kl():
+            return True
+        steps = self._schedule.steps_per_rollout
+        between_logs = max(self.state.logging_steps, 1)
+        between_kls = between_logs * math.ceil(_LEAST_ROLLOUTS_BETWEEN_KLS * steps / between_logs)
+        return (self.state.global_step + steps) // between_kls > self.state.global_step // between_kls
 
     def _overrides(self, method: str) -> bool:
         """Whether the user has replaced one of our methods, in a subclass or on this object."""
@@ -390,6 +435,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """Train from the first prompt, or from a checkpoint: its folder, or True for the last in `output_dir`."""
+        self._given_args.pass_changes_to(self.args)
         self._check_settings()
         self._steps_taken = 0
         self.rollout = self._report.rollout = None
@@ -398,7 +444,12 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         if self.args.should_log and self.args.log_level not in ("error", "critical"):
             print(printable(setup.describe_run(self.args, self.reward_manager)), file=sys.stderr, flush=True)
 
-        with dropout_restored(self.policy.model), self._with_sampling_settings(), without_cudnn_attention():
+        with (
+            dropout_restored(self.policy.model),
+            swapped_attributes(causal_lm(self.policy.model), generation_config=self._generation_config),
+            swapped_attributes(self.args, use_liger_kernel=False),  # the chunked LM head does that job
+            without_cudnn_attention(),
+        ):
             output = super().train(resume_from_checkpoint, *args, **kwargs)
         if self.args.load_best_model_at_end and self.state.best_model_checkpoint and not is_sharded(self.accelerator):
             self.critic.load(Path(self.state.best_model_checkpoint))
@@ -420,7 +471,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
             self._source.encoder.check(as_rows(rows), name)
         rows = self._source.known_rows(self.train_dataset)
         setup.check_rewards_fit(self.reward_manager.functions, rows, self._environments, self._has_rollout_func)
-        if self.args.max_steps == self._derived_steps:
+        if self.args.max_steps <= 0 or self.args.max_steps == self._derived_steps:
             self.args.max_steps = self._derived_steps = self._source.total_steps(len(rows))
 
     def _follow_reward_by_default(self) -> None:
@@ -542,6 +593,8 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:  # a log of training, and not of an evaluation or of the run's end
             logs |= self._metrics.for_log(self._logs.flush(), self.state)
+            if self.args.has_entropy_bonus:
+                logs["entropy_coef"] = self.entropy_bonus.coef
         super().log(logs | {"episodes": self._source.draws * self.args.num_rollouts}, start_time)
 
     # Saving and resuming.
@@ -554,12 +607,12 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         with self._gather_weights():
             if self.args.should_save:
                 self.critic.save(folder, is_checkpoint=is_checkpoint)
-                self._generation_config.save_pretrained(folder)
+                self._saved_generation_config.save_pretrained(folder)
         if is_checkpoint:
             self._checkpoint.save(folder, self.state.global_step, self.rollout)
             if self.args.should_save:
                 self._report.save(self.args, self.state, folder)
-        with self._with_sampling_settings():
+        with swapped_attributes(causal_lm(self.policy.model), generation_config=self._saved_generation_config):
             super().save_model(output_dir, _internal_call)
 
     def _fixed_on_resume(self) -> dict[str, Any]:
@@ -571,14 +624,13 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
             return without_value_head(checkpoint, self.args)
         return super()._migrated(checkpoint)
 
+    def _syncs_reference(self) -> bool:
+        return False  # `RLCheckpoint` saves the reference, which is no model of its own
+
     def _restore(self, folder: Path) -> None:
         self.rollout = self._checkpoint.restore(folder, self._fixed_on_resume())
 
     # The model's modes.
-
-    def _with_sampling_settings(self) -> AbstractContextManager[None]:
-        """Inside, the model has the run's generation config, so that it is saved with it."""
-        return swapped_attributes(causal_lm(self.policy.model), generation_config=self._generation_config)
 
     def _gather_weights(self) -> AbstractContextManager[None]:
         fsdp = getattr(self.accelerator.state, "fsdp_plugin", None)
@@ -596,8 +648,8 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
             yield
 
 
-class _CriticCallback(TrainerCallback):
-    """The critic's part in an optimiser step."""
+class _StepCallback(TrainerCallback):
+    """What an optimiser step changes beside the policy: the critic, the entropy bonus and a moving reference."""
 
     def __init__(self, trainer: PPOTrainer) -> None:
         self.trainer = trainer
@@ -623,6 +675,22 @@ class _CriticCallback(TrainerCallback):
         fraction = float(group["lr"]) / full_rate if full_rate else 1.0
         value_loss = trainer.critic.update(minibatch.micro_batches, minibatch.size.tokens, fraction, all_reduce_sum)
         trainer._logs.add_sums(value_loss=value_loss)
+        trainer.entropy_bonus.end_step()
+
+    def on_step_end(self, args: PPOConfig, state: TrainerState, *_args: Any, **_kwargs: Any) -> None:
+        if args.sync_ref_model and state.global_step % args.ref_model_sync_steps == 0:
+            with self.trainer._gather_weights():
+                self.trainer.reference.move_towards_policy(args.ref_model_mixup_alpha)
+
+
+class _MicroBatch(dict[str, Any]):
+    """The `inputs` of `compute_loss`. An override that was written for TRL's looks for other keys."""
+
+    def __missing__(self, key: str) -> None:
+        raise KeyError(
+            f"A micro-batch has no {key!r} here, only 'rollout' and 'step'. For a loss of your own, override "
+            "policy_loss(logprobs, batch). See docs/algorithm.md."
+        )
 
 
 def _by_name(datasets: Rows | dict[str, Rows] | None, name: str) -> dict[str, Rows]:

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import field
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,17 @@ from ..terminal import get_logger
 from .processes import is_set, uses_fsdp
 
 logger = get_logger(__name__)
+
+_HELP = {
+    "use_cpu": "Train on the CPU. By default, true where there is no accelerator.",
+    "bf16": "Mixed precision in bfloat16. By default, true on a GPU that has it.",
+    "fp16": "Mixed precision in float16. By default, true on a GPU with no bfloat16.",
+}
+
+
+def device_setting(name: str) -> Any:
+    """A config's field that is None until `fill_in_device` settles it. On a command line, it needs no value."""
+    return field(default=None, metadata={"help": _HELP[name], "nargs": "?", "const": True})
 
 
 def fill_in_device(args: TrainingArguments) -> None:

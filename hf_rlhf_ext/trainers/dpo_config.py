@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import trl
 
-from ..runtime.devices import fill_in_device, take_one_gpu
+from ..runtime.devices import device_setting, fill_in_device, take_one_gpu
 from ..runtime.processes import check_launch
 
 
@@ -16,13 +16,9 @@ class DPOConfig(trl.DPOConfig):
         default=True,
         metadata={"help": "Run a pair's prompt once for both answers, where that is exact and saves work."},
     )
-    use_cpu: bool | None = field(default=None, metadata={"help": "By default, true where there is no accelerator."})
-    bf16: bool | None = field(
-        default=None, metadata={"help": "Mixed precision in bfloat16. By default, true on a GPU that has it."}
-    )
-    fp16: bool | None = field(
-        default=None, metadata={"help": "Mixed precision in float16. By default, true on a GPU with no bfloat16."}
-    )
+    use_cpu: bool | None = device_setting("use_cpu")
+    bf16: bool | None = device_setting("bf16")
+    fp16: bool | None = device_setting("fp16")
 
     def __post_init__(self) -> None:
         fill_in_device(self)

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from hf_rlhf_ext import PPOConfig
-from hf_rlhf_ext.rl.trainer import _CriticCallback
+from hf_rlhf_ext.rl.trainer import _StepCallback
 from hf_rlhf_ext.runtime.checkpoints import is_complete
 from tests.distributed import ppo_worker
 from tests.launching import launch
@@ -125,7 +125,7 @@ def test_a_launch_that_would_go_wrong_in_silence_is_refused(monkeypatch, variabl
 @pytest.mark.parametrize("stage", [2, 3])
 def test_deepspeed_trains_saves_and_resumes_like_one_process(tmp_path, monkeypatch, stage):
     # DeepSpeed has stepped before any callback is asked.
-    monkeypatch.delattr(_CriticCallback, "on_pre_optimizer_step")
+    monkeypatch.delattr(_StepCallback, "on_pre_optimizer_step")
     launch(f"deepspeed_zero{stage}", ppo_worker.__file__, tmp_path, *PPO, "tied", "reward_raises_on_one")
     for scenario in [*PPO, "tied"]:
         expected = getattr(ppo_worker, scenario)(tmp_path / "alone" / scenario)

@@ -194,4 +194,4 @@ def test_help_is_a_page_of_real_flags_and_help_all_leaves_out_the_refused_ones(c
         cli.main([command, "--help-all"])
     flags = set(re.findall(r"^  (--\w+)", capsys.readouterr().out, re.MULTILINE))
     assert set(re.findall(r"--\w+", page)) - flags <= {"--help", "--config"}
-    assert "--adam_beta2" in flags and not flags & {"--use_liger_kernel", "--sync_ref_model"}
+    assert "--adam_beta2" in flags and not flags & {"--torch_compile", "--use_transformers_paged"}

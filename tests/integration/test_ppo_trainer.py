@@ -123,9 +123,7 @@ def test_a_saved_model_loads_in_plain_transformers_and_its_critic_comes_back(tmp
     ids = torch.arange(9)[None]
     torch.testing.assert_close(loaded(ids).logits, trainer.model.eval()(ids).logits)
     saved = json.loads((tmp_path / "out" / "generation_config.json").read_text())
-    assert (
-        saved.items() >= {"do_sample": True, "temperature": 0.7, "top_p": 0.9, "top_k": 0, "max_new_tokens": 6}.items()
-    )
+    assert saved.items() >= {"do_sample": True, "temperature": 0.7, "top_p": 0.9, "top_k": 0}.items()
 
     again = make_trainer(tmp_path / "next", str(tmp_path / "out"))
     assert trainer.model.value_head.weight.any()

@@ -127,4 +127,6 @@ def test_with_no_kl_penalty_the_reference_runs_only_now_and_then(tmp_path):
         lambda episodes: steps.append(trainer.state.global_step) or plain(episodes),
     )
     trainer.train()
-    assert steps == [0, 16] and logged(trainer, "kl")[17] == logged(trainer, "kl")[16] != logged(trainer, "kl")[15]
+    assert steps == [7, 15]
+    assert [entry["step"] for entry in trainer.state.log_history if entry.get("kl")] == [8, 16]
+    assert len(logged(trainer, "kl")) == 2  # the other logs have no figure, rather than an old one
