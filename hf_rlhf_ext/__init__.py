@@ -10,9 +10,9 @@ if TYPE_CHECKING:
     from .collators.spans import SpanCollator as SpanCollator
     from .collators.value import StepCollator as StepCollator
     from .collators.value import ValueCollator as ValueCollator
-    from .data.loading import balance_difficulty as balance_difficulty
     from .data.loading import load_rows as load_rows
-    from .data.loading import split_rows as split_rows
+    from .data.splitting import balance_difficulty as balance_difficulty
+    from .data.splitting import split_rows as split_rows
     from .models.adapters import merge_adapter as merge_adapter
     from .models.loading import load_model as load_model
     from .rl.config import PPOConfig as PPOConfig
@@ -42,11 +42,11 @@ _MODULES = {
     "StepCollator": "collators.value",
     "ValueCollator": "collators.value",
     "ValueTrainer": "trainers.value",
-    "balance_difficulty": "data.loading",
+    "balance_difficulty": "data.splitting",
     "load_model": "models.loading",
     "load_rows": "data.loading",
     "merge_adapter": "models.adapters",
-    "split_rows": "data.loading",
+    "split_rows": "data.splitting",
 }
 
 __all__ = list(_MODULES)

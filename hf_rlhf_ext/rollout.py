@@ -273,7 +273,9 @@ class Rewards:
     spans: list[dict[str, list[Span]]]
     """For each completion, the spans that functions gave, unweighted."""
     covered: dict[tuple[int, int, int], list[tuple[int, float]]] = field(default_factory=dict)
-    """Where the reach is `span`: by function, row and last token, the first token and weighted score of each span."""
+    """Where the reach is `span`: by function, row and last token, the first token and weighted score of each span.
+
+    Under `part` or a discount, it holds the spans that carry a score for the whole completion to every token."""
     logged: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     """Values to average: each function's unweighted totals, and what it passed to `log_metric`."""
     extra: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))

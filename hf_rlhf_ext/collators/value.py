@@ -173,11 +173,15 @@ class StepCollator(Collator):
         window, step_ends = self._fit(tokens[0])
         ids = window.of(tokens[0].ids)
         labels = [IGNORE] * len(ids)
-        for end, label in zip(step_ends, as_step_labels(row["labels"], len(step_ends)), strict=True):
+        step_labels = as_step_labels(row["labels"], len(step_ends))
+        for end, label in zip(step_ends, step_labels, strict=True):
             if end is not None:
                 labels[end] = int(label)
         if all(end is None for end in step_ends):
             raise Dropped("no step ends within max_length")
+        if any(label == 0 for label in step_labels) and 0 not in labels:
+            # What is left would pass for a correct solution.
+            raise Dropped("its first wrong step is blank, or ends past max_length")
         window.count(len(tokens[0].ids), counts)
         return {"input_ids": ids, "labels": labels}
 

@@ -19,25 +19,10 @@ from ..records import Content, Message, TextWithSpans, Tokens, check_version
 from ..terminal import get_logger
 from .errors import DataError
 from .messages import as_tools, as_turns, reasoning_of, tools_as_text, trained_turns
-from .padding import IGNORE, Padder, pad_id_of
+from .padding import IGNORE
 from .plain_chat import plain_chat, plain_prompt
 from .templates import ChatTemplate
-from .truncation import fit_spans, fit_steps, fit_whole
 from .values import as_object
-
-__all__ = [
-    "IGNORE",
-    "SAMPLED_FORMAT",
-    "Encoder",
-    "Padder",
-    "fit_spans",
-    "fit_steps",
-    "fit_whole",
-    "make_labels",
-    "pad_id_of",
-    "template_options",
-    "token_range",
-]
 
 logger = get_logger(__name__)
 

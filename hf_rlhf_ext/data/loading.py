@@ -24,10 +24,7 @@ from .detection import KINDS
 from .errors import MAX_REPEATED, DataError
 from .rows import NUMERIC_COLUMNS, as_conversational
 from .sources import Source, SourceLike, open_source, parse_sources, split_slice
-from .splitting import balance_difficulty, split_rows
 from .storage import RowStore
-
-__all__ = ["SourceReport", "balance_difficulty", "load_and_report", "load_rows", "split_rows"]
 
 logger = get_logger(__name__)
 

@@ -5,18 +5,13 @@ import math
 import shutil
 import time
 import zlib
-from base64 import b64encode
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
-from http.client import HTTPException
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
-from urllib.error import HTTPError
-from urllib.parse import unquote, urlsplit
-from urllib.request import Request, urlopen
 
 import torch
 from accelerate import Accelerator
@@ -26,10 +21,10 @@ from ..errors import ServerError
 from ..models.layers import causal_lm
 from ..models.policy import Policy
 from ..models.value_head import without_value_head
+from ..rewards.vllm_client import PAUSES, Server
 from ..rollout import Episodes, Prompts
 from ..runtime.processes import failing_together, interruptible
 from ..runtime.versions import check_trl_version
-from ..terminal import without_secrets
 from .stopping import Stopping
 
 
@@ -42,10 +37,7 @@ class Completion(NamedTuple):
 
 
 _ADAPTER_NAME = "hf-rlhf-ext-policy"
-_PAUSES = (1, 2, 4)
-"""Seconds to wait before each further try of a request."""
 _REQUESTS_AT_ONCE = 256
-_SECONDS_FOR_AN_ANSWER = 4 * 3600
 _CHECKED_TOKENS = 32
 _MOST_STOP_STRINGS = 4
 _LARGEST_GAP = 0.5
@@ -182,67 +174,6 @@ def check_same_weights(gap: float) -> None:
         )
 
 
-class Server:
-    """A client of a vLLM server.
-
-    Args:
-        url: It may hold a user name and password, and a query. Neither appears in an error.
-        timeout: Seconds to wait for the server to start.
-    """
-
-    def __init__(self, url: str, timeout: float) -> None:
-        parts = urlsplit(url)
-        login, _, host = parts.netloc.rpartition("@")
-        self.url = f"{parts.scheme}://{host}{parts.path}".rstrip("/").removesuffix("/v1")
-        self.query = parts.query
-        self.timeout = timeout
-        self.headers = {"Content-Type": "application/json"}
-        if login:
-            self.headers["Authorization"] = f"Basic {b64encode(unquote(login).encode()).decode()}"
-
-    def wait_for_start(self) -> None:
-        deadline = time.monotonic() + self.timeout
-        while True:
-            try:
-                with urlopen(self._request("/health"), timeout=self.timeout):
-                    return
-            except (OSError, HTTPException) as error:
-                if isinstance(error, HTTPError) and error.code < 500:  # It is up, and will say what is wrong.
-                    return
-                if time.monotonic() > deadline:
-                    fault = f"gives no answer within vllm_server_timeout={self.timeout:g}: {error}"
-                    raise self.error(f"{fault}. docs/vllm.md says how to start it") from None
-            time.sleep(min(self.timeout, 1))
-
-    def ask(self, route: str, body: dict[str, Any] | None = None) -> str:
-        """Send a POST, or with no `body` a GET, and return the answer. A busy server or lost connection is retried."""
-        request = self._request(route, body)
-        for pause in (*_PAUSES, 0):
-            try:
-                with urlopen(request, timeout=max(self.timeout, _SECONDS_FOR_AN_ANSWER)) as response:
-                    return str(response.read().decode())
-            except HTTPError as error:
-                fault = f"answers {route} with {error.code}: {error.read().decode(errors='replace')[:300]}"
-                may_pass = error.code >= 502 or error.code == 429
-            except (OSError, HTTPException) as error:
-                fault = f"gives no answer to {route}: {error}"
-                may_pass = not isinstance(error, TimeoutError)
-            if not may_pass:
-                break
-            time.sleep(pause)
-        raise self.error(f"{fault}. docs/vllm.md says how to start it")
-
-    def error(self, fault: str) -> ServerError:
-        """An error to raise. `fault` completes the sentence "The vLLM server at ..."."""
-        return ServerError(without_secrets(f"The vLLM server at {self.url} {fault}."))
-
-    def _request(self, route: str, body: dict[str, Any] | None = None) -> Request:
-        url = self.url + route
-        if self.query:
-            url += ("&" if "?" in route else "?") + self.query
-        return Request(url, None if body is None else json.dumps(body).encode(), self.headers)
-
-
 class VLLMServerSampler:
     """Samples on a vLLM server, which loads the policy's weights from a folder.
 
@@ -329,7 +260,7 @@ class VLLMServerSampler:
 
     def _reset_prefix_cache(self) -> None:
         """The cache holds keys and values that the old weights made, and the server would go on using them."""
-        for pause in _PAUSES:
+        for pause in PAUSES:
             if json.loads(self.server.ask("/reset_prefix_cache", {}) or "{}").get("success", True):
                 return
             time.sleep(pause)

@@ -9,10 +9,11 @@ from datasets import Dataset
 from jinja2 import TemplateError
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from ..data.encoding import pad_id_of, template_options
+from ..data.encoding import template_options
 from ..data.errors import count_and_warn
 from ..data.examples import split_pair
 from ..data.messages import as_turns, tools_as_text
+from ..data.padding import pad_id_of
 from ..models.loading import is_value_model, longest_input
 from ..records import Content, Message, Row
 from ..terminal import get_logger

@@ -9,9 +9,11 @@ from typing import NamedTuple
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from ..data.encoding import Encoder, Padder, fit_spans, pad_id_of
+from ..data.encoding import Encoder
 from ..data.errors import count_and_warn
 from ..data.messages import as_content
+from ..data.padding import Padder, pad_id_of
+from ..data.truncation import fit_spans
 from ..models.loading import load_config, longest_input, span_kinds, tokenizer_of
 from ..records import Content, Model, Row, Span
 from .frozen import load_frozen, move_to_accelerator

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
-from ..data.encoding import Encoder, Padder, fit_steps, fit_whole, pad_id_of
+from ..data.encoding import Encoder
 from ..data.errors import count_and_warn
 from ..data.messages import as_content
+from ..data.padding import Padder, pad_id_of
+from ..data.truncation import fit_steps, fit_whole
 from ..models.layers import causal_lm, swapped_attributes
 from ..models.loading import (
     Task,

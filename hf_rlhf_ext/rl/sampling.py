@@ -25,11 +25,12 @@ from ..generation.stopping import Stopping, eos_ids_of, stop_strings_of
 from ..generation.tokens import logits_processors
 from ..generation.tools import Toolbox
 from ..generation.turns import FunctionSampler, TurnSampler
-from ..generation.vllm import Server, VLLMSampler, VLLMServerSampler
+from ..generation.vllm import VLLMSampler, VLLMServerSampler
 from ..generation.vllm import sampling_settings as vllm_settings
 from ..models.layers import causal_lm
 from ..models.policy import Policy
 from ..records import Content, Model
+from ..rewards.vllm_client import Server
 from .config import PPOConfig
 from .prompts import PromptEncoder
 

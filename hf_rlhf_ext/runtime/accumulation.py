@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from transformers import Trainer
 
-from ..data.encoding import IGNORE
+from ..data.padding import IGNORE
 from ..models.layers import causal_lm
 from .processes import all_reduce_sum
 

@@ -15,7 +15,8 @@ from transformers.utils import find_adapter_config_file
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
 from ..compat.games import GEM, TextArena
-from ..data.loading import load_rows, split_rows
+from ..data.loading import load_rows
+from ..data.splitting import split_rows
 from ..models.loading import HUB_SETTINGS, QUANTISED_WITHOUT_ADAPTER, bitsandbytes_config, load_model, tokenizer_of
 from ..models.model_classes import Task
 from ..records import Model

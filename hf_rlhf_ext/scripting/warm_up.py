@@ -18,7 +18,7 @@ from transformers import PreTrainedTokenizerBase, TrainingArguments, get_linear_
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from ..collators.sft import SFTCollator
-from ..data.encoding import IGNORE
+from ..data.padding import IGNORE
 from ..models.adapters import merge_adapter
 from ..models.loading import load_model, unsharded_loading
 from ..models.policy import Policy

@@ -21,7 +21,7 @@ from transformers.utils import ModelOutput
 from ..collators.base import Collator
 from ..collators.spans import SpanCollator, kinds_in
 from ..collators.value import StepCollator, ValueCollator
-from ..data.encoding import IGNORE, pad_id_of
+from ..data.padding import IGNORE, pad_id_of
 from ..models.layers import causal_lm
 from ..models.loading import (
     load_config,

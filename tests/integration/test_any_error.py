@@ -13,7 +13,7 @@ from trl.chat_template_utils import qwen2_5_chat_template
 
 from hf_rlhf_ext import PPOTrainer, SFTCollator
 from hf_rlhf_ext.generation.tools import Toolbox
-from hf_rlhf_ext.generation.vllm import Server
+from hf_rlhf_ext.rewards.vllm_client import Server
 from hf_rlhf_ext.runtime.checkpoints import checkpoints_in, is_complete
 from hf_rlhf_ext.scripting import RecipeArguments, train_and_save
 from tests.tiny import byte_tokenizer, tiny_model

@@ -18,7 +18,7 @@ import pytest
 from peft import LoraConfig
 
 from hf_rlhf_ext import cli
-from hf_rlhf_ext.generation import vllm
+from hf_rlhf_ext.rewards import vllm_client
 from hf_rlhf_ext.runtime.checkpoints import is_complete
 from tests.integration.test_text_environments import Letters
 from tests.launching import ROOT, environment
@@ -185,7 +185,7 @@ def test_a_server_whose_log_probs_lack_the_temperature_is_refused_at_the_start(t
 
 
 def test_the_timeout_is_for_the_servers_start_and_not_for_an_answer(tmp_path, monkeypatch):
-    monkeypatch.setattr(vllm, "_PAUSES", ())
+    monkeypatch.setattr(vllm_client, "PAUSES", ())
     with stand_in(starts_after=1.5) as url:
         on_vllm(tmp_path, "gpt2", url, vllm_server_timeout=60)
     with stand_in(answers_after=1.0) as url:

@@ -28,7 +28,7 @@ MODULES = [
     ".compat.trlx",
     ".compat.games",
 ]
-RECIPES = ["ppo_imdb", "rl_math", "sft", "dpo", "value_model", "ppo", "reward", "sample", "grpo"]
+RECIPES = ["ppo_imdb", "rl_math", "sft", "dpo", "value_model", "ppo", "reward", "sample", "grpo", "extract"]
 BY_THE_ESTIMATOR = ("scale_rewards", "whiten_advantages")  # pinned as they are filled in for the default one
 
 

@@ -66,7 +66,7 @@ def test_a_label_lies_on_its_steps_last_token(gpt2_tokenizer):
 
 
 def test_a_cut_step_loses_its_label(gpt2_tokenizer):
-    batch = StepCollator(gpt2_tokenizer, 13)(STEPS[:1])
+    batch = StepCollator(gpt2_tokenizer, 13)([STEPS[0] | {"labels": [True] * len(STEPS[0]["labels"])}])
     assert gpt2_tokenizer.decode(batch["input_ids"][0]).endswith("\n\n4+")
     assert labelled_tokens(gpt2_tokenizer, batch) == [("4", 1)]
 
@@ -85,3 +85,12 @@ def test_scoring_finds_the_places_that_training_labels(smol_tokenizer):
     assert torch.equal(inputs["input_ids"], batch["input_ids"]) and ends[1][1] is None
     for places, labels in zip(ends, batch["labels"], strict=True):
         assert [place for place in places if place is not None] == (labels != -100).nonzero().flatten().tolist()
+
+
+def test_a_solution_that_is_cut_before_its_first_wrong_step_is_left_out(gpt2_tokenizer, caplog):
+    steps = ["one", "two", "and then " * 20]
+    labels = [[True, True, False], [True, False, False], [True, True, True]]
+    rows = [{"prompt": "Q", "completions": steps, "labels": each} for each in labels]
+    kept = StepCollator(gpt2_tokenizer, 16).prepare(rows)
+    assert [[label for label in row if label != -100] for row in kept["labels"]] == [[1, 0], [1, 1]]
+    assert "first wrong step" in caplog.text
