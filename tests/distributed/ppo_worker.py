@@ -244,8 +244,8 @@ def sequence_loss(folder):
     )
     for _ in range(3):
         with mock.patch.dict(lm_head._LOGITS_IN_A_CHUNK, cpu=5 * 257):  # so that chunks cut through rows
-            inputs = {"rollout": rollout.select(slice(None)), "rows": 16}
-            trainer.compute_loss(trainer.model, inputs, num_items_in_batch=torch.tensor(1)).backward()
+            inputs = {"rollout": rollout.select(slice(None)), "step": StepSize(torch.tensor(1), 16, 2, 6)}
+            trainer.compute_loss(trainer.model, inputs).backward()
         plain_gspo_loss(plain, rollout, 0.2).backward()
         for weight in plain.parameters():
             torch.distributed.all_reduce(weight.grad)
