@@ -251,6 +251,11 @@ class SafeTrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[mi
                     run = check_can_resume(run, checkpoint)
         return run
 
+    def _load_scaler(self, checkpoint: str | None) -> None:
+        """A run in float16 saves its loss scale, and may be resumed on a device that needs none."""
+        if self.accelerator.scaler is not None:
+            super()._load_scaler(checkpoint)
+
     def _syncs_reference(self) -> bool:
         return getattr(self.args, "sync_ref_model", False) and getattr(self, "ref_model", None) is not None
 
