@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hf_rlhf_ext import DPOConfig, DPOTrainer, load_rows
-from hf_rlhf_ext.scripting import HeldOutArguments, parse_arguments, run, train_and_save, write_summary
+from hf_rlhf_ext.scripting import HeldOutArguments, parse_arguments, run, train_and_save, write_card, write_summary
 
 DEFAULTS = {"learning_rate": 1e-5, "num_train_epochs": 1, "max_length": 512, "save_total_limit": 1}
 BUILT_IN_PAIRS = Path(__file__).parent / "samples" / "courteous_pairs.jsonl"  # model-written
@@ -24,6 +24,7 @@ def main(argv: list[str] | None = None) -> None:
     metrics = trainer.evaluate() if eval_rows else {}
     accuracy = metrics.get("eval_rewards/accuracies")
     write_summary(script, config, accuracy=accuracy, metrics=metrics)
+    write_card(trainer)
     if metrics:
         trainer.accelerator.print(f"Accuracy on {len(trainer.eval_dataset)} held-out pairs: {accuracy:.3f}")
 

@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from hf_rlhf_ext import GRPOConfig, GRPOTrainer, load_rows
 from hf_rlhf_ext.rewards import JsonFields
-from hf_rlhf_ext.scripting import HeldOutArguments, parse_arguments, run, train_and_save, write_report, write_summary
+from hf_rlhf_ext.scripting import (
+    HeldOutArguments,
+    parse_arguments,
+    run,
+    train_and_save,
+    write_card,
+    write_report,
+    write_summary,
+)
 
 if TYPE_CHECKING or __package__:
     from . import extract_rows
@@ -54,6 +62,7 @@ def main(argv: list[str] | None = None) -> None:
     after = trainer.sample()
     write_summary(script, trainer.args, before=before.summary(), after=after.summary())
     write_report(trainer, before=before, after=after)
+    write_card(trainer)
     for metric, label in (("json_parsed", "Answers that parse"), ("fields_right", "Fields that are right")):
         change = f"{before.metrics[metric]:.3f} -> {after.metrics[metric]:.3f}"
         trainer.accelerator.print(f"{label}, on {len(eval_rows)} held-out rows: {change}")

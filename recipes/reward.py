@@ -6,7 +6,15 @@ from pathlib import Path
 from trl import RewardConfig, RewardTrainer
 
 from hf_rlhf_ext import load_rows
-from hf_rlhf_ext.scripting import HeldOutArguments, parse_arguments, reward_pairs, run, train_and_save, write_summary
+from hf_rlhf_ext.scripting import (
+    HeldOutArguments,
+    parse_arguments,
+    reward_pairs,
+    run,
+    train_and_save,
+    write_card,
+    write_summary,
+)
 
 DEFAULTS = {
     "learning_rate": 5e-5,
@@ -41,6 +49,7 @@ def main(argv: list[str] | None = None) -> None:
 
     metrics = trainer.evaluate() if eval_pairs else {}
     write_summary(script, config, accuracy=metrics.get("eval_accuracy"), metrics=metrics)
+    write_card(trainer, after=metrics)
     if metrics:
         trainer.accelerator.print(f"Accuracy on {len(eval_pairs)} held-out pairs: {metrics['eval_accuracy']:.3f}")
 

@@ -15,6 +15,7 @@ from hf_rlhf_ext.scripting import (
     parse_arguments,
     run,
     train_and_save,
+    write_card,
     write_report,
     write_summary,
 )
@@ -67,6 +68,7 @@ def main(argv: list[str] | None = None) -> None:
     before = with_accuracy(samples_before.summary(), answer_check)
     after = with_accuracy(samples_after.summary(), answer_check)
     write_summary(script, trainer.args, before=before, after=after)
+    write_card(trainer)
     shown = " -> ".join(f"{metrics['accuracy']:.3f}" for metrics in (before, after) if metrics["accuracy"] is not None)
     trainer.accelerator.print(f"Accuracy on {len(eval_rows)} held-out rows: {shown}")
 

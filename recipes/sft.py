@@ -8,7 +8,7 @@ from transformers import Trainer, TrainingArguments
 from trl import pack_dataset
 
 from hf_rlhf_ext import SFTCollator, load_rows, split_rows
-from hf_rlhf_ext.scripting import RecipeArguments, parse_arguments, run, train_and_save, write_summary
+from hf_rlhf_ext.scripting import RecipeArguments, parse_arguments, run, train_and_save, write_card, write_summary
 
 DEFAULTS = {"eval_strategy": "epoch", "save_strategy": "epoch", "save_total_limit": 2, "prediction_loss_only": True}
 BUILT_IN_SAMPLE = Path(__file__).parent / "samples" / "sft_kitchen.jsonl"  # model-written
@@ -49,6 +49,8 @@ def main(argv: list[str] | None = None) -> None:
         results |= {"test_loss": loss, "test_perplexity": perplexity}
         before = f" (before training: {results['test_loss_before']:.3f})" if "test_loss_before" in results else ""
         trainer.accelerator.print(f"Test loss {loss:.3f}{before}, perplexity {perplexity:.1f}")
+        figures_before = {"test_loss": results["test_loss_before"]} if before else None
+        write_card(trainer, before=figures_before, after={"test_loss": loss})
     write_summary(script, config, rows=row_counts, counts=collator.counts, **results)
 
 

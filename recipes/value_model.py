@@ -7,7 +7,7 @@ from datasets import Dataset
 from transformers import TrainingArguments
 
 from hf_rlhf_ext import ValueTrainer, load_rows
-from hf_rlhf_ext.scripting import HeldOutArguments, parse_arguments, run, train_and_save, write_summary
+from hf_rlhf_ext.scripting import HeldOutArguments, parse_arguments, run, train_and_save, write_card, write_summary
 
 DEFAULTS = {"learning_rate": 5e-5, "num_train_epochs": 1, "logging_steps": 10, "save_total_limit": 1}
 
@@ -29,6 +29,7 @@ def main(argv: list[str] | None = None) -> None:
 
     metrics = trainer.evaluate() if eval_rows else {}
     write_summary(script, config, metrics=metrics)
+    write_card(trainer)
     if metrics:
         trainer.log_metrics("eval", metrics)
 

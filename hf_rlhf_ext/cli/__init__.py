@@ -10,6 +10,7 @@ from .pages import PAGES
 _RECIPES = {
     "ppo": "PPO on your prompts, with your rewards",
     "grpo": "GRPO on your prompts, with the flags of `trl grpo`",
+    "rloo": "RLOO on your prompts, with the flags of `trl rloo`",
     "ppo_imdb": "PPO: reviews that start negative and end positive",
     "instructions": "RL with dense credit on IFEval's kinds of rule",
     "extract": "GRPO: descriptions into JSON, with a score for each field",
@@ -23,7 +24,7 @@ _RECIPES = {
     "calculator": "an example with a tool, and a reward on each turn",
 }
 _TOOLS = {
-    "check": "try rewards before a run, with the flags of ppo or grpo",
+    "check": "try rewards before a run, with the flags of ppo, grpo or rloo",
     "inspect": "show what a data file would train",
     "report": "make a run's report.html, or compare runs",
     "merge": "fold a saved adapter into its base model",

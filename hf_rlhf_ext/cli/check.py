@@ -1,5 +1,6 @@
-"""`hf-rlhf-ext check [ppo|grpo] FLAGS`: build the trainer that the flags describe, and try its rewards."""
+"""`hf-rlhf-ext check [ppo|grpo|rloo] FLAGS`: build the trainer that the flags describe, and try its rewards."""
 
+import sys
 import tempfile
 from importlib import import_module
 
@@ -7,24 +8,39 @@ from ..rl.trainer import PPOTrainer
 from ..scripting.checking import check_rewards
 from ..scripting.parsing import UnknownSettingError
 
+_COMMANDS = ("ppo", "grpo", "rloo")
+_WITHOUT_EFFECTS = ["--resume_from_checkpoint", "false", "--push_to_hub", "false", "--report_to", "none"]
+
 
 def main(argv: list[str]) -> None:
-    """It leaves no folder behind, and touches none that the flags name."""
+    """It leaves no folder behind, touches none that the flags name, and makes no repository on the Hub."""
     with tempfile.TemporaryDirectory() as folder:
-        check_rewards(_build_trainer([*argv, "--output_dir", folder, "--resume_from_checkpoint", "false"]))
+        check_rewards(_build_trainer([*argv, "--output_dir", folder, *_WITHOUT_EFFECTS]))
 
 
 def _build_trainer(argv: list[str]) -> PPOTrainer:
-    """With no command named, the flags are `ppo`'s, unless only `grpo` knows them all."""
-    if argv[0] in ("ppo", "grpo"):
+    """With no command named, the flags are those of the first command that takes them.
+
+    A command may know a flag and yet refuse its value: only `grpo` and `rloo` know TRL's rewards by their bare names.
+    """
+    if argv[0] in _COMMANDS:
         return _build_for(argv[0], argv[1:])
-    try:
-        return _build_for("ppo", argv)
-    except UnknownSettingError as ppo_error:
+    errors: dict[str, ValueError] = {}
+    for command in _COMMANDS:
         try:
-            return _build_for("grpo", argv)
-        except UnknownSettingError as grpo_error:
-            raise ValueError(f"For ppo: {ppo_error} For grpo: {grpo_error}") from None
+            trainer = _build_for(command, argv)
+        except ValueError as error:
+            errors[command] = error
+            continue
+        if errors:
+            print(f"Checking these flags as `hf-rlhf-ext {command}` takes them.", file=sys.stderr)
+        return trainer
+
+    # A command that knew all of the flags is the one that was meant, and its error is the real one.
+    for refusal in errors.values():
+        if not isinstance(refusal, UnknownSettingError):
+            raise refusal
+    raise ValueError(" ".join(f"For {command}: {refusal}" for command, refusal in errors.items()))
 
 
 def _build_for(command: str, argv: list[str]) -> PPOTrainer:

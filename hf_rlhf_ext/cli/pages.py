@@ -16,9 +16,14 @@ Memory and speed
 The run
   --output_dir FOLDER, --seed N, --report_to NAME, --log_completions
   --resume_from_checkpoint true     go on from the last whole checkpoint
+  --push_to_hub, --hub_model_id ID  upload the model and its card, and no prompts or completions
   --config FILE.yaml                read any of the settings from a file
 
 --help-all lists every setting."""
+_TRL_DATA = """\
+  --model_name_or_path MODEL        a Hub id or a folder
+  --dataset_name NAME               read by load_dataset; or --dataset SOURCE ..., for files in any format
+  --eval_share FRACTION             hold out rows for the final table, if the data has no test split"""
 
 PAGES = {
     "ppo": f"""\
@@ -45,8 +50,7 @@ hf-rlhf-ext grpo: GRPO, with the flags, YAML and defaults of `trl grpo`.
 hf-rlhf-ext check grpo takes the same flags, and tries the rewards without training.
 
 What to train
-  --model_name_or_path MODEL        a Hub id or a folder
-  --dataset_name NAME               read by load_dataset; or --dataset SOURCE ..., for files in any format
+{_TRL_DATA}
 {_REWARDS}
 
 The algorithm
@@ -59,12 +63,28 @@ The algorithm
   --max_completion_length N, --temperature T
 
 {_RUN}""",
+    "rloo": f"""\
+hf-rlhf-ext rloo: RLOO, with the flags, YAML and defaults of `trl rloo`.
+hf-rlhf-ext check rloo takes the same flags, and tries the rewards without training.
+
+What to train
+{_TRL_DATA}
+{_REWARDS}
+
+The algorithm
+  --num_generations N               completions for each prompt; each is compared with the mean of the others
+  --generation_batch_size N         completions sampled between rounds of updates
+  --num_iterations N                passes over those completions
+  --learning_rate RATE, --beta COEFFICIENT, --max_steps N
+  --max_completion_length N, --temperature T
+
+{_RUN}""",
     "check": f"""\
-hf-rlhf-ext check [ppo|grpo] FLAGS: try a run's rewards, without training.
+hf-rlhf-ext check [ppo|grpo|rloo] FLAGS: try a run's rewards, without training.
 
 It samples about 32 completions, and shows their scores, the tokens that get the credit,
 and any cheap answer that would beat them. It takes all flags of the command that is named.
-With none named, they are ppo's, unless only grpo knows them all.
+With none named, they are those of the first of the three that takes them.
 
 What to check
   --model_name_or_path MODEL        a Hub id or a folder

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from ..records import Model
@@ -22,6 +23,8 @@ class LoadInfo:
     """`load_model` chose the dtype, so a trainer may store an adapter's frozen base in 16 bits."""
     was_in_16_bits: bool = False
     """The trained weights came in 16 bits, and were cast to float32."""
+    original_dtype: torch.dtype | None = None
+    """The 16-bit dtype of the model's files or of the model as it was given, if we have since made it float32."""
     has_dpo_reference: bool = False
     """A `DPOTrainer` has added a frozen copy of the model's adapter, as its reference."""
     first_values: dict[str, Tensor] = field(default_factory=dict)

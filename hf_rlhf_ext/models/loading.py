@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
+from huggingface_hub import snapshot_download
 from peft import LoraConfig, PeftConfig, get_peft_model
 from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as DEFAULT_TARGETS
 from transformers import (
@@ -36,8 +37,8 @@ from .model_classes import (
     loads_without_vision_tower,
     register_classifier,
 )
-from .precision import store_frozen_weights
-from .saved_adapters import NEW_HEADS, SavedAdapter, abridged
+from .precision import note_original_dtype, store_frozen_weights
+from .saved_adapters import BASE_FOLDER, NEW_HEADS, SavedAdapter, abridged
 
 HUB_SETTINGS = ("revision", "token", "subfolder", "cache_dir", "local_files_only", "trust_remote_code")
 """The arguments of `from_pretrained` that say where files are found. A tokenizer and a config take them too."""
@@ -45,6 +46,8 @@ QUANTISED_WITHOUT_ADAPTER = (
     "8-bit and 4-bit weights cannot be trained themselves. Add an adapter with --use_peft "
     "(use_peft=True or peft_config= in Python), or load the model whole."
 )
+BASE_BESIDE_ADAPTER = f"./{BASE_FOLDER}"
+"""How an adapter on the Hub names a base model that was uploaded with it."""
 
 _QUANTISATION_FILE = "base_quantization.json"
 _QUANTISATION_FORMAT = 1
@@ -77,7 +80,8 @@ def load_model(
         use_peft: Train a LoRA adapter of rank 16 in place of the weights. `peft_config` gives any other adapter.
         load_in_8bit, load_in_4bit: Quantise the base model with bitsandbytes. Needs an adapter.
         dtype: The dtype of the weights. Small updates vanish in 16 bits, so the default is float32 whatever was saved.
-            With the default, our trainers store an adapter's frozen base in 16 bits when they run on an accelerator.
+            With the default, our trainers store an adapter's frozen base in 16 bits when they run on an accelerator,
+            and save a model that was trained whole in the dtype of its files.
         frozen_dtype: With no `dtype`, load an adapter's frozen base in this dtype straight away, so that the host never
             holds a float32 copy. The trained weights are still float32.
         from_pretrained_kwargs: Passed to `from_pretrained`, such as `token` or `num_labels`.
@@ -97,6 +101,8 @@ def load_model(
         raise ValueError("Choose one of load_in_8bit and load_in_4bit.")
     name = str(model_name_or_path)
     kwargs = from_pretrained_kwargs
+    older_name = kwargs.pop("torch_dtype", None)  # `from_pretrained` would let our default `dtype` win over it.
+    dtype = dtype or older_name
     hub = _adapter_hub_settings(kwargs)
     saved_adapter = SavedAdapter.find(name, hub)
     if saved_adapter is not None and peft_config is not None:
@@ -126,6 +132,8 @@ def load_model(
             model = with_adapter(model, peft_config, TASKS[task].peft_task)
     load_info(model).dtype_was_given = dtype not in ("auto", None)
     load_info(model).dtype_is_default = dtype is None
+    if dtype is not None:
+        load_info(model).original_dtype = None
     if frozen_dtype is not None:
         store_frozen_weights(model, frozen_dtype)
     return model
@@ -156,7 +164,7 @@ def _load_adapter_on_its_base(
     if not Path(adapter.name).is_dir():
         # The revision is the adapter's. A folder has no revisions, so there it can only mean the base model's.
         kwargs = {key: value for key, value in kwargs.items() if key != "revision"}
-    base_name = adapter.base_name()
+    base_name = _find_base(adapter, hub)
     base = _load_pretrained(base_name, task, kwargs, whole=adapter.is_for_whole_model)
     model = adapter.attach(base, TASKS[task].peft_task)
     model.active_peft_config.base_model_name_or_path = base_name
@@ -165,6 +173,17 @@ def _load_adapter_on_its_base(
     if generation_config is not None and base.can_generate():
         base.generation_config = GenerationConfig.from_pretrained(generation_config.parent)
     return model
+
+
+def _find_base(adapter: SavedAdapter, hub: Mapping[str, Any]) -> str:
+    """The Hub id or folder of an adapter's base. A base that was uploaded with the adapter is downloaded with it."""
+    base_name = adapter.base_name()
+    if base_name != BASE_BESIDE_ADAPTER:
+        return base_name
+    folder = adapter.name
+    if not Path(folder).is_dir():
+        folder = snapshot_download(adapter.name, allow_patterns=f"{BASE_FOLDER}/*", **hub)
+    return str(Path(folder, BASE_FOLDER).absolute())
 
 
 def _load_pretrained(name: str, task: Task, kwargs: dict[str, Any], whole: bool | None = None) -> PreTrainedModel:
@@ -204,6 +223,7 @@ def _load_pretrained(name: str, task: Task, kwargs: dict[str, Any], whole: bool 
         # GPT-2's class does not name its loss, and `transformers` would warn that it assumes this one.
         model.loss_type = getattr(model, "loss_type", None) or "ForCausalLM"
     keep_4bit_trainable(model)
+    note_original_dtype(model, config.dtype or config.get_text_config().dtype)
     return model
 
 

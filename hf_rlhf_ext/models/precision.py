@@ -1,6 +1,8 @@
 """The dtype of a model's weights: float32 where they are trained, and 16 bits where they are frozen on a GPU."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..records import Model
-from .layers import causal_lm
+from .layers import causal_lm, swapped_attributes
 from .load_info import load_info
 
 HASHED_VALUES = 64
@@ -32,16 +34,66 @@ def train_in_float32(model: Model) -> None:
     """
     info = load_info(model)
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    if info.dtype_was_given or not any(weight.dtype in _16_BIT_DTYPES for weight in trained.values()):
+    dtypes = [weight.dtype for weight in trained.values() if weight.dtype in _16_BIT_DTYPES]
+    if info.dtype_was_given or not dtypes:
         return
     info.was_in_16_bits = True
     if model is causal_lm(model):
+        note_original_dtype(model, dtypes[0])
         model.float()
         return
     for name, weight in trained.items():
         if "lora_" in name:  # peft casts the input of a LoRA layer to the layer's dtype
             weight.data = weight.data.float()
     _train_saved_modules_in_float32(model)
+
+
+def note_original_dtype(model: Model, dtype: torch.dtype | None) -> None:
+    """Record that a model which came in `dtype` is made float32 for training."""
+    if dtype in _16_BIT_DTYPES:
+        load_info(model).original_dtype = dtype
+
+
+def dtype_to_save_in(model: Model) -> torch.dtype | None:
+    """The 16-bit dtype in which a whole model came, if it is float32 now. None for any other model, or an adapter."""
+    if not isinstance(model, PreTrainedModel) or model.dtype != torch.float32:
+        return None
+    return load_info(model).original_dtype
+
+
+@contextmanager
+def saving_in_dtype(model: Model, dtype: torch.dtype | None) -> Iterator[None]:
+    """Inside, the model's `save_pretrained` writes its weights in `dtype`, if one is given."""
+    if dtype is None:
+        yield
+        return
+    save_as_it_is = model.save_pretrained
+
+    def save_pretrained(folder: str, state_dict: Mapping[str, Tensor] | None = None, **kwargs: Any) -> None:
+        weights = model.state_dict() if state_dict is None else state_dict
+        save_as_it_is(folder, state_dict=_cast_weights(model, weights, dtype), **kwargs)
+        if kwargs.get("is_main_process", True):  # The config that was just saved names the dtype in memory.
+            config = copy.deepcopy(model.config)
+            for part in filter(None, (config, *(getattr(config, name) for name in config.sub_configs))):
+                part.dtype = dtype
+            config.save_pretrained(folder)
+
+    with swapped_attributes(model, save_pretrained=save_pretrained):
+        yield
+
+
+def _cast_weights(model: PreTrainedModel, weights: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+    """A state dict on the host in `dtype`, but for buffers and the layers that the architecture keeps in float32."""
+    buffers = dict(model.named_buffers())
+    copies: dict[tuple[int, torch.Size], Tensor] = {}  # Tied weights must stay one tensor, to be saved once.
+    cast = dict(weights)
+    for name, weight in weights.items():
+        if weight.dtype == torch.float32 and name not in buffers and not _needs_float32(model, name, dtype):
+            place = weight.data_ptr(), weight.shape
+            if place not in copies:
+                copies[place] = weight.to("cpu", dtype)
+            cast[name] = copies[place]
+    return cast
 
 
 def undo_bfloat16(model: Model, earlier: Mapping[Tensor, Tensor]) -> None:

@@ -70,6 +70,7 @@ _NO_EFFECT = {
 _CRITIC_SETTINGS = ("lam", "cliprange_value", "vf_coef", "critic_learning_rate", "detach_critic")
 _READ_AT_EACH_USE = {
     *("total_episodes", "num_generations_eval", "refill_groups", "log_completions", "num_completions_to_print"),
+    "hub_include_samples",
     "log_unique_prompts",
     *LossSettings.__annotations__,
     *("epsilon", "entropy_coef", "top_entropy_quantile", "vf_coef", "normalize_advantages", "reward_clip_range"),
@@ -257,6 +258,7 @@ class PPOConfig(TrainingArguments):
     detach_critic: bool = setting(True, "Let the value loss train only the value head, and not the model beneath it.")
 
     log_completions: bool = setting(False, "With each log, print a few completions, and save all of that rollout's.")
+    hub_include_samples: bool = setting(False, "Also upload the files that hold prompts and completions to the Hub.")
 
     # Settings of `TrainingArguments` that have other defaults here.
     metric_for_best_model: str | None = setting(

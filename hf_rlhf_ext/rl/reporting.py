@@ -1,4 +1,4 @@
-"""A rollout as a person reads it: in an evaluation's result, in the report, and in the logged completions."""
+"""A rollout as a person reads it: in an evaluation's result, the report, the card, and the logged completions."""
 
 import json
 import math
@@ -12,7 +12,8 @@ from typing import Any
 import pandas as pd
 from accelerate.utils import gather_object
 from tqdm.auto import tqdm
-from transformers import TrainerCallback, TrainerControl, TrainerState
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState
+from transformers.utils import is_in_notebook
 
 from ..errors import blamed_on
 from ..records import Row, Rows, each_row
@@ -21,6 +22,7 @@ from ..reports.runs import Report, as_lines
 from ..rewards.alignment import token_ends
 from ..rewards.protocol import call_by_keyword, prompt_text
 from ..rollout import CANCELLED_SCORE, Episode, Evaluation, Rollout
+from ..runtime.model_card import Method, RewardFacts
 from ..runtime.processes import failing_together, interruptible
 from ..terminal import get_logger
 from .config import PPOConfig
@@ -98,6 +100,26 @@ def users_metrics(
     with failing_together(), interruptible(), blamed_on("compute_metrics"):
         found = call_by_keyword(compute_metrics, manager.with_columns(rows, arguments))
         return {name: float(value) for name, value in found.items()}
+
+
+def describe_method(args: PPOConfig, manager: RewardManager) -> Method:
+    """The algorithm and its rewards, for the model's card."""
+    name = "PPO" if args.advantage_estimator == "gae" else args.advantage_estimator.upper()
+    rewards = []
+    for index, reward in enumerate(manager.names):
+        reach = manager.reach_of(index)
+        rewards.append(RewardFacts(reward, manager.weights[index], "all" if reach is None else reach))
+    return Method(name, name.lower(), rewards)
+
+
+def show_rewards_in_notebook(trainer: Trainer) -> None:
+    """In a notebook, replace `Trainer`'s table of losses with a table of the reward, the length and the KL."""
+    if not is_in_notebook():
+        return
+    from .notebook_table import NotebookProgressCallback, RewardTable
+
+    if trainer.pop_callback(NotebookProgressCallback) is not None:
+        trainer.add_callback(RewardTable)
 
 
 class ReportCallback(TrainerCallback):

@@ -39,6 +39,7 @@ from ..runtime.devices import without_cudnn_attention
 from ..runtime.footprint import Workload
 from ..runtime.given_config import GivenConfig
 from ..runtime.mixin import SafeTrainerMixin
+from ..runtime.model_card import Method
 from ..runtime.processes import all_reduce_sum, failing_together
 from ..runtime.resuming import description_of_model, description_of_trained
 from ..runtime.zero_migration import holds_value_head, without_value_head
@@ -54,7 +55,14 @@ from .metrics import Logs, Metrics, TRLMetrics
 from .minibatches import Minibatches
 from .prompts import PromptEncoder, check_has_prompts
 from .refill import refilled
-from .reporting import ReportCallback, in_dataset_order, readable, users_metrics
+from .reporting import (
+    ReportCallback,
+    describe_method,
+    in_dataset_order,
+    readable,
+    show_rewards_in_notebook,
+    users_metrics,
+)
 from .sampling import build_generation_config, build_sampler, check_sampling, without_length_limit
 from .schedule import Schedule
 from .setup import EnvironmentFactory, Optimizers, RewardSource, RolloutFunction
@@ -216,6 +224,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         self._built_on = built_in_settings(args)
         for callback in (_StepCallback(self), UnscoredRunCheck(lambda: self._report.rollout), self._report):
             self.add_callback(callback)
+        show_rewards_in_notebook(self)
 
     def _own_copy(self, args: PPOConfig) -> PPOConfig:
         """The trainer fills in settings such as `max_steps`, which must not pass to the config's next trainer."""
@@ -231,7 +240,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
             return [], None
         step = self.state.global_step
         self._logs.start_step(self.args.num_rollouts / self._schedule.steps_per_rollout)
-        self._given_args.pass_changes_to(self.args)
+        self._follow_given_args()
         self._check_settings()
         self._check_models()
         self._checkpoint.begin_step(step)
@@ -435,7 +444,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """Train from the first prompt, or from a checkpoint: its folder, or True for the last in `output_dir`."""
-        self._given_args.pass_changes_to(self.args)
+        self._follow_given_args()
         self._check_settings()
         self._steps_taken = 0
         self.rollout = self._report.rollout = None
@@ -454,6 +463,9 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         if self.args.load_best_model_at_end and self.state.best_model_checkpoint and not is_sharded(self.accelerator):
             self.critic.load(Path(self.state.best_model_checkpoint))
         return output
+
+    def _follow_given_args(self) -> None:
+        self._given_args.pass_changes_to(self.args)
 
     def _check_settings(self) -> None:
         for name, value in self._built_on.items():
@@ -551,6 +563,8 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         if rewards and self.args.metric_for_best_model in ("reward", "eval_reward"):
             # Several evaluation sets each have a reward under their own name, and this metric is their mean.
             metrics.setdefault(f"{metric_key_prefix}_reward", sum(rewards) / len(rewards))
+        if eval_dataset is None:
+            self._note_held_out(metrics)
         self.log(metrics)
         self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
@@ -565,6 +579,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         Returns:
             The metrics, and the episodes behind them in the order of `dataset`. Every process gets the same.
         """
+        is_held_out = dataset is None
         dataset = self._eval_rows(dataset)
         generations = self.args.num_generations_eval or self.args.num_generations
         self._check_settings()
@@ -581,6 +596,8 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
                 metrics |= users_metrics(
                     self.compute_metrics, rollout, self.reward_manager, numbers, dataset, generations
                 )
+        if is_held_out:
+            self._note_held_out(metrics, is_untrained=reference)
         return Evaluation(metrics, episodes)
 
     def _eval_rows(self, given: Any) -> Any:
@@ -601,6 +618,7 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save a plain model or adapter with the run's sampling settings, and the critic in a file beside it."""
+        self._follow_given_args()
         folder = Path(output_dir or self.args.output_dir)
         folder.mkdir(parents=True, exist_ok=True)
         is_checkpoint = _internal_call and output_dir is not None  # a push to the Hub is internal too
@@ -618,6 +636,9 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
     def _fixed_on_resume(self) -> dict[str, Any]:
         trained = description_of_trained(self.policy.model, self.reference.weights)
         return self._fixed | fixed_settings(self.args) | {"what is trained": trained}
+
+    def _training_method(self) -> Method:
+        return describe_method(self.args, self.reward_manager)
 
     def _migrated(self, checkpoint: Path) -> AbstractContextManager[Path]:
         if isinstance(self.critic, SeparateHead) and holds_value_head(checkpoint):

@@ -11,6 +11,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ from .migrations import migrated_marker
 
 MARKER = "checkpoint.json"
 FORMAT = 3
+_DRAFT = f"{MARKER}.draft"
+"""It is there from the start of a save, and tells a save of ours that was cut short from another trainer's."""
 _LOCK = "_run.lock"  # `Trainer` pushes no file to the Hub whose name starts with an underscore.
 _RESULTS = ("model*.safetensors", "adapter_model.safetensors", "pytorch_model*.bin", "summary.json")
 """Files that show that a run has finished in a folder."""
@@ -63,7 +66,7 @@ def mark_complete(folder: Path, run: dict[str, Any]) -> None:
     """Write the marker, with the size of each file, and `run`: what a run that resumes this one must know of it."""
     files = sorted(path for path in folder.rglob("*") if path.is_file() and not path.name.startswith(MARKER))
     sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
-    draft = folder / f"{MARKER}.draft"
+    draft = folder / _DRAFT
     draft.write_text(json.dumps({"format_version": FORMAT, **run, "files": sizes}, indent=1))
     # After a power cut, the marker must not be on the disk without the files that it lists.
     for path in [*files, draft]:
@@ -74,7 +77,23 @@ def mark_complete(folder: Path, run: dict[str, Any]) -> None:
 
 def unmark(folder: Path) -> None:
     """Make a checkpoint count as incomplete, before its files are changed or deleted."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _DRAFT).touch()
     (folder / MARKER).unlink(missing_ok=True)
+
+
+def is_foreign(folder: Path) -> bool:
+    """Whether `folder` is a finished checkpoint of TRL's or of a plain `Trainer`, which has no marker."""
+    is_ours = any((folder / name).exists() for name in (MARKER, _DRAFT, "ppo_state.json"))
+    return (folder / "trainer_state.json").is_file() and not is_ours
+
+
+def _foreign_checkpoint_error(folder: Path) -> ValueError:
+    return ValueError(
+        f"Cannot resume {folder}: TRL or a plain Trainer saved it, and it has no {MARKER}, which says where a run of "
+        "ours goes on. It is left as it is. To go on from its weights with a new optimiser, start a run in another "
+        f"output_dir with model={str(folder)!r} (--model_name_or_path)."
+    )
 
 
 def read_marker(folder: Path) -> dict[str, Any]:
@@ -146,7 +165,8 @@ def rotate(newest: Path, limit: int | None, best: str | None) -> None:
     """Delete older checkpoints until `limit` whole ones are left. The `newest` and the `best` are always kept."""
     if not limit or limit < 0:
         return
-    older = [path for path in checkpoints_in(newest.parent) if step_of(path) < step_of(newest)]
+    ours = [path for path in checkpoints_in(newest.parent) if not is_foreign(path)]
+    older = [path for path in ours if step_of(path) < step_of(newest)]
     deletable = [path for path in older if best is None or path.name != Path(best).name]
     always_kept = 1 + len(older) - len(deletable)
     room = max(limit - always_kept, 0)
@@ -186,6 +206,8 @@ def starting_point(output_dir: str | Path, resume: str | Path | bool | None) -> 
 
     checkpoint = Path(resume) if resume else None
     if checkpoint is not None:
+        if is_foreign(checkpoint):
+            raise _foreign_checkpoint_error(checkpoint)
         if fault := checkpoint_error(checkpoint):
             cause = fault if checkpoint.is_dir() else "no such folder"
             raise ValueError(
@@ -194,11 +216,21 @@ def starting_point(output_dir: str | Path, resume: str | Path | bool | None) -> 
         if checkpoint.resolve().parent == output_dir.resolve():
             return checkpoint
     if saved or has_results:
-        raise FileExistsError(
-            f"{output_dir} already holds a run. Go on with it (--resume_from_checkpoint true, or "
-            "train(resume_from_checkpoint=True)), choose another output_dir, or delete it."
-        )
+        raise FileExistsError(f"{output_dir} already holds a run. {_ways_out(output_dir, saved)}")
     return checkpoint
+
+
+def _ways_out(output_dir: Path, saved: list[Path]) -> str:
+    """What to do about a folder that is taken, as when a notebook's cell is run again. Each way that is named works."""
+    ways = []
+    if any(map(is_complete, saved)):
+        ways.append("To go on with it, call train(resume_from_checkpoint=True), or add --resume_from_checkpoint true.")
+    name = output_dir.resolve().name
+    free = next(path for number in count(2) if not (path := output_dir.parent / f"{name}-{number}").exists())
+    ways.append(f"To keep it and start anew, choose another output_dir, such as {str(free)!r}.")
+    if not Path.cwd().is_relative_to(output_dir.resolve()):
+        ways.append(f"To discard it with all else in that folder, run shutil.rmtree({str(output_dir)!r}).")
+    return " ".join(ways)
 
 
 def _last_whole_checkpoint(output_dir: Path, saved: list[Path], *, has_results: bool) -> Path | None:
@@ -210,6 +242,8 @@ def _last_whole_checkpoint(output_dir: Path, saved: list[Path], *, has_results: 
             f"Cannot resume: {checkpoint_error(damaged[-1])}, and there is no whole checkpoint before it. "
             "Put that file back, or start a new run in another output_dir."
         )
+    if foreign := [path for path in saved if is_foreign(path)]:
+        raise _foreign_checkpoint_error(foreign[-1])
     # One folder with no marker is a first save that was cut short. Several are somebody else's run.
     if has_results or len(saved) > 1:
         raise ValueError(f"{output_dir} holds a run, but no whole checkpoint to resume. Choose another output_dir.")

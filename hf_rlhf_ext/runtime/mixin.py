@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakSet
 
 from accelerate.utils import is_peft_model
@@ -21,7 +21,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 from ..models.adapters import locate_or_save_base, point_adapters_at_base
 from ..models.layers import causal_lm, swapped_attributes
 from ..models.loading import keep_4bit_trainable, save_quantisation
-from ..models.precision import train_in_float32
+from ..models.precision import dtype_to_save_in, saving_in_dtype, train_in_float32
 from ..models.sharding import gather_weights
 from ..models.stop_tokens import add_stop_tokens
 from ..terminal import get_logger
@@ -33,6 +33,7 @@ from .footprint import Workload
 from .memory import announce_device, explaining_out_of_memory, supervised_workload
 from .moving_reference import restore_reference, save_reference
 from .processes import check_engine, check_launch, failing_together, pass_on, random_state, set_random_state
+from .publishing import PublishingMixin
 from .resuming import KeepNewSettings, check_can_resume, describe_run, fixed_on_resume
 from .secrets import protect_secrets
 
@@ -41,7 +42,7 @@ logger = get_logger(__name__)
 _TRAINERS_WITH_A_LOCK: WeakSet[Trainer] = WeakSet()
 
 
-class SafeTrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[misc]
+class SafeTrainerMixin(PublishingMixin):
     """Inherit from this before `Trainer`, or lend it to any trainer with `with_safe_mixin`.
 
     - One run holds an `output_dir` at a time, and a checkpoint counts only once it is whole.
@@ -50,8 +51,9 @@ class SafeTrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[mi
     - A run that diverges stops, and a run that resumes must match the run that it resumes.
     - A step is the same however it is split into micro-batches.
     - A saved model stops where it was taught to, an adapter can find its base, and no file holds a secret.
+    - A saved model has a card, and an upload to the Hub holds no prompts or completions.
 
-    A subclass may override `_fixed_on_resume`, `_migrated`, `_restore` and `_workload`.
+    A subclass may override `_fixed_on_resume`, `_migrated`, `_restore`, `_workload` and `_training_method`.
     """
 
     # `with_safe_mixin` adds this class to a trainer that already exists, so `__init__` may never run.
@@ -61,7 +63,7 @@ class SafeTrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[mi
     """One for each of the step's micro-batches that is still to come."""
     _has_restored_reference = False
     _has_located_base = False
-    _base_name: str | None = None
+    _has_announced_dtype = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         with explaining_out_of_memory():  # `Trainer` moves the model to the device here.
@@ -96,6 +98,7 @@ class SafeTrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[mi
             # `Trainer` would delete the old checkpoints before the new one is complete, so `saver` rotates them.
             stack.enter_context(swapped_attributes(self.args, save_total_limit=None))
             announce_device(self.model, self.args, self._workload())
+            self._announce_dtype()
             with saver.signals.catching(), saver.saving_on_failure(), explaining_out_of_memory(self):
                 if checkpoint is not None:
                     self._restore_moving_reference(checkpoint)
@@ -179,21 +182,43 @@ class SafeTrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[mi
     # Saving
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """`Trainer.save_model`. An adapter is saved with the name of its base, its quantisation and its stop tokens."""
+        """`Trainer.save_model`. An adapter is saved with the name of its base, its quantisation and its stop tokens.
+
+        Outside a checkpoint, the model gets its card, and a model that came in 16 bits is saved in 16 bits.
+        """
         protect_secrets(self.args)
         self._add_stop_tokens()
         self._locate_base()
         folder = Path(output_dir or self.args.output_dir).absolute()
         if self._base_name is not None:
             self._prepare_adapter_folder(folder, self._base_name)
-        super().save_model(output_dir, _internal_call)
+        is_checkpoint = _internal_call and output_dir is not None  # A push to the Hub is internal too.
+        with ExitStack() as stack:
+            if not is_checkpoint:
+                self._finish_current_push()  # An upload may be reading the files that this save replaces.
+                stack.enter_context(self._writing_card(folder))
+                stack.enter_context(saving_in_dtype(self.model, dtype_to_save_in(self.model)))
+            super().save_model(output_dir, _internal_call=True)  # `Trainer` would push before the save is complete.
         generation_config = getattr(causal_lm(self.model), "generation_config", None)
         if is_peft_model(self.model) and generation_config is not None and self.args.should_save:
             generation_config.to_json_file(folder / GENERATION_CONFIG_NAME)  # peft saves none.
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _announce_dtype(self) -> None:
+        dtype = dtype_to_save_in(self.model)
+        if dtype is None or self._has_announced_dtype or not self.args.should_log:
+            return
+        self._has_announced_dtype = True
+        name = str(dtype).removeprefix("torch.")
+        logger.warning(
+            f"The model came in {name}. It is trained in float32, where small updates are not rounded away. "
+            f"Checkpoints keep float32, and the final model is saved in {name}. To save that in float32 too, load the "
+            'model with dtype="float32" (--dtype float32).'
+        )
 
     def _add_stop_tokens(self) -> None:
-        """The tokenizer is the one that `Trainer` saves with the model."""
-        add_stop_tokens(self.model, self.processing_class or getattr(self.data_collator, "tokenizer", None))
+        add_stop_tokens(self.model, self._saved_tokenizer())
 
     def _locate_base(self) -> None:
         """Set `_base_name` for an adapter: once, before FSDP shards the model, and only on the process that saves."""
@@ -222,6 +247,7 @@ class SafeTrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[mi
             super()._save_checkpoint(*args, **kwargs)
             if self._syncs_reference() or self._has_restored_reference:
                 save_reference(self, self._checkpoint_callback.folder_at(self.state.global_step))
+        self._push_checkpoint(self._checkpoint_callback.folder_at(self.state.global_step))
 
     # Resuming
 
@@ -239,6 +265,8 @@ class SafeTrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[mi
             for folder in checkpoints.checkpoints_in(Path(args.output_dir)):
                 if (folder / checkpoints.MARKER).exists() and (fault := checkpoints.checkpoint_error(folder)):
                     logger.warning(f"{folder.name} is damaged: {fault}.")
+                elif checkpoints.is_foreign(folder):
+                    logger.warning(f"{folder.name} is passed over: it has no {checkpoints.MARKER}, so it is not ours.")
         return checkpoint
 
     def _describe_run(self, checkpoint: Path | None) -> dict[str, Any]:

@@ -5,7 +5,8 @@ from .arguments import HeldOutArguments, RecipeArguments, RewardArguments
 from .checking import check_rewards
 from .pairs import reward_pairs
 from .parsing import parse_arguments
-from .running import run, train_and_save, write_results, write_summary
+from .results import write_card, write_results, write_summary
+from .running import run, train_and_save
 from .sampling_run import write_samples
 from .user_code import load_rewards
 from .warm_up import warm_up
@@ -22,6 +23,7 @@ __all__ = [
     "run",
     "train_and_save",
     "warm_up",
+    "write_card",
     "write_report",
     "write_results",
     "write_samples",

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, cast
 
@@ -16,6 +17,7 @@ from trl import ModelConfig, get_peft_config, get_quantization_config
 
 from ..compat.games import GEM, TextArena
 from ..data.loading import load_rows
+from ..data.sources import Source, parse_sources
 from ..data.splitting import split_rows
 from ..models.loading import HUB_SETTINGS, QUANTISED_WITHOUT_ADAPTER, bitsandbytes_config, load_model, tokenizer_of
 from ..models.model_classes import Task
@@ -97,6 +99,11 @@ class RecipeArguments(ModelConfig):
     def load_tokenizer(self, **from_pretrained_kwargs: Any) -> PreTrainedTokenizerBase:
         """Load the tokenizer that is saved with the model."""
         return tokenizer_of(self.model_name_or_path, **self._hub_settings() | from_pretrained_kwargs)
+
+    def dataset_names(self) -> list[str]:
+        """The Hub ids, files or URLs of the training data, for the model's card."""
+        paths = [source.path for source in parse_sources(self.dataset, Source(None))] if self.dataset else []
+        return [str(path) for path in paths if isinstance(path, str | Path)]
 
     def _follow_config(self, config: TrainingArguments) -> None:
         """Take from the trainer's config what loading a model depends on. `parse_arguments` calls this."""

@@ -45,6 +45,7 @@ _COUNTERPARTS = {
     "beta": "kl_coef",
     "steps_per_generation": "num_rollouts",
     "dataset_name": "dataset",
+    "torch_dtype": "dtype",
 }
 """For a setting that one trainer lacks, the setting that does its job there."""
 

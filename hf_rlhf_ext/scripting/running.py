@@ -1,31 +1,28 @@
-"""Running a recipe to its end, and saving the model and the results."""
+"""Running a recipe to its end, and saving the model."""
 
 import copy
-import json
 import os
 import sys
 import traceback
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import asdict
 from pathlib import Path
 
 import torch
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer
 
 from ..errors import RewardError
 from ..models.adapters import merge_adapter
+from ..models.load_info import source_name
 from ..models.loading import load_model, task_for_peft, unsharded_loading
-from ..reports.runs import write_report
+from ..models.saved_adapters import WARM_UP_FOLDER
 from ..rl.trainer import PPOTrainer
 from ..runtime.checkpoints import checkpoints_in, is_complete, saving_into
 from ..runtime.memory import explaining_out_of_memory
 from ..runtime.mixin import holding_output_dir, with_safe_mixin
-from ..terminal import printable, redacted, without_secrets
+from ..terminal import printable, without_secrets
 from .arguments import RecipeArguments
 from .console import resume_command, shorten_rl_logs
-
-_SUMMARY_FORMAT = 1
 
 
 def run(main: Callable[[], object]) -> None:
@@ -50,17 +47,19 @@ def run(main: Callable[[], object]) -> None:
 
 
 def train_and_save(trainer: Trainer, script: RecipeArguments) -> None:
-    """Train, resuming if the config asks for that, and save the model in `output_dir`.
+    """Train, resuming if the config asks for that, and save the model with its card in `output_dir`.
 
     Args:
         trainer: Any `Trainer`. For this run it is given what our own trainers have: whole checkpoints, a save on a
             signal or an error, and a check that a resumed run matches.
-        script: With its `merge_adapter` set, the merged model is saved too, in `output_dir`/merged.
+        script: The card names its datasets. With its `merge_adapter` set, the merged model is saved too, in
+            `output_dir`/merged.
     """
     args = trainer.args
     if isinstance(trainer, PPOTrainer):
         shorten_rl_logs(trainer)
     with holding_output_dir(trainer), with_safe_mixin(trainer):
+        _note_sources(trainer, script)
         _train(trainer)
         trainer.model.config.use_cache = True  # `Trainer` turned it off, and would save it so.
         with saving_into(Path(args.output_dir)) if args.should_save else nullcontext():
@@ -75,25 +74,13 @@ def train_and_save(trainer: Trainer, script: RecipeArguments) -> None:
     trainer.accelerator.print(message)
 
 
-def write_summary(script: RecipeArguments, config: TrainingArguments, **results: object) -> None:
-    """Write `summary.json` in `output_dir`: `settings`, with every flag as it was resolved, and the `results`."""
-    if not config.should_save:
-        return
-    # Redacted before and after JSON has made text of what it does not know, as either form may show a secret.
-    settings = redacted(json.loads(json.dumps(redacted(config.to_dict() | asdict(script)), default=str)))
-    summary = {"format_version": _SUMMARY_FORMAT, "settings": settings, **results}
-    text = json.dumps(summary, indent=1, ensure_ascii=False, default=str)
-    folder = Path(config.output_dir)
-    with saving_into(folder):
-        (folder / "summary.json").write_text(text + "\n", encoding="utf-8")
-
-
-def write_results(trainer: PPOTrainer, script: RecipeArguments) -> None:
-    """Sample the `eval_dataset` from the model as it began and as it is now, into `summary.json` and `report.html`."""
-    before = trainer.sample(reference=True)
-    after = trainer.sample()
-    write_summary(script, trainer.args, before=before.summary(), after=after.summary())
-    write_report(trainer, before=before, after=after)
+def _note_sources(trainer: Trainer, script: RecipeArguments) -> None:
+    """Tell the trainer's card what only the flags know."""
+    notes = trainer._card_notes
+    notes.datasets = notes.datasets or script.dataset_names()
+    if Path(source_name(trainer.model)).name == WARM_UP_FOLDER:
+        notes.base_model = notes.base_model or script.model_name_or_path
+        notes.has_warm_up = True
 
 
 def _train(trainer: Trainer) -> None:

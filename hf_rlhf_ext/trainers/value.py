@@ -37,6 +37,7 @@ from ..models.model_classes import TASKS
 from ..records import Model, Rows
 from ..runtime.devices import fit_precision, frozen_dtype
 from ..runtime.mixin import SafeTrainerMixin
+from ..runtime.model_card import Method
 from ..runtime.processes import all_reduce_sum, sealed, unsealed
 from .value_heads import HeadNeeds
 
@@ -187,6 +188,13 @@ class ValueTrainer(SafeTrainerMixin, Trainer):
         super().save_model(output_dir, _internal_call)
         if self.args.should_save and is_peft_model(self.model):
             save_beside_adapter(self.model.config, output_dir or self.args.output_dir)
+
+    def _training_method(self) -> Method:
+        if isinstance(self.data_collator, SpanCollator):
+            return Method("the labels of a span model, one for each token", "span-model")
+        if isinstance(self.data_collator, StepCollator):
+            return Method("the labels of a step model (a process reward model), one for each step", "step-model")
+        return Method("the labels of a value model, one for each trajectory", "value-model")
 
     def _prepare_rows(self, rows: Rows) -> Dataset:
         # By a copy, or rows whose floats happen to be whole would make the collator expect classes from then on.
