@@ -13,7 +13,7 @@ test: setup
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-slow: setup
-	$(INSTALL) -e '.[deepspeed]' reasoning-gym==0.1.23 msgspec
+	$(INSTALL) -e '.[deepspeed]' reasoning-gym==0.1.23 msgspec nbclient ipykernel
 	$(INSTALL) --no-deps gem-llm  # its pin of NLTK would break IFEval's checkers
 	$(BIN)/python -m pytest -q -m slow $(ARGS)
 
