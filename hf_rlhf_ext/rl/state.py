@@ -1,6 +1,7 @@
 """The RL loop's part of a checkpoint: what carries over between rollouts, and each process's unfinished rollout."""
 
 import json
+import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -64,6 +65,11 @@ def fixed_settings(args: PPOConfig) -> dict[str, Any]:
         # A saved rollout holds the reference's log-probs only if the loss needs them.
         "whether beta is set": bool(args.update_rules().kl_loss_coef),
     }
+
+
+def has_loop_state(checkpoint: Path) -> bool:
+    """False for a checkpoint that another trainer saved under `train_and_save`, such as TRL's."""
+    return (checkpoint / _STATE_FILE).is_file()
 
 
 @dataclass(kw_only=True)
@@ -144,6 +150,13 @@ class RLCheckpoint:
             self.reference.move_to_host()
         path = self._rollout_path(folder)
         return _load_rollout(path, self.args.device) if path.is_file() else None
+
+    def restore_from_step(self, folder: Path) -> None:
+        """For a checkpoint with no state of ours. Its step says how many rollouts were drawn."""
+        step = json.loads((folder / TRAINER_STATE_NAME).read_text())["global_step"]
+        self.source.load_state_dict({"draws": math.ceil(step / self.source.schedule.steps_per_rollout), "stream": None})
+        if self.args.should_log:
+            logger.warning(f"TRL's trainer saved {folder}. The run goes on with our own order of prompts.")
 
     def check_reference(self) -> None:
         """Take the reference's signature. After `restore`, raise if it is not the checkpoint's."""

@@ -245,10 +245,9 @@ class PPOTrainer(SafeTrainerMixin, Trainer):
         self._check_models()
         self._checkpoint.begin_step(step)
         self.entropy_bonus.begin_step()
-        if self._schedule.starts_rollout(step):
+        if self._schedule.starts_rollout(step) or self.rollout is None:  # TRL's checkpoints hold no rollout
             self.rollout = self._report.rollout = None  # frees the old rollout's memory first
             self.rollout = self._next_rollout()
-        assert self.rollout is not None
         if self._steps_taken == 0:  # after the checks of the forward pass, which find the LM head's scale and cap
             with self.accelerator.autocast():
                 self.policy.checks.check_gradient()

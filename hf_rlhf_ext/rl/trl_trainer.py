@@ -15,9 +15,13 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from ..records import Model, Rows
 from ..rewards.protocol import RewardFunction
 from ..rollout import Episodes, Prompts, Rewards
+from ..runtime.checkpoints import read_marker
+from ..runtime.processes import failing_together
+from ..runtime.resuming import check_can_resume, describe_run, fixed_rows_and_model
 from . import trl_names
 from .config import PPOConfig, loading_kwargs
 from .setup import EnvironmentFactory, Optimizers, RewardSource, RolloutFunction
+from .state import has_loop_state
 from .trainer import PPOTrainer
 from .trl_config import TRLConfig
 
@@ -126,6 +130,23 @@ class TRLTrainer(PPOTrainer):
     def _check_overrides(self) -> None:
         our_class = next(kind for kind in type(self).__mro__ if "_trl_class" in vars(kind))
         trl_names.check_overrides(self, our_class, self._trl_class)
+
+    # Resuming a run that TRL's trainer began under `train_and_save`, as `rl_math` did in checkpoint formats 1 to 3.
+
+    def _describe_run(self, checkpoint: Path | None) -> dict[str, Any]:
+        if checkpoint is None or has_loop_state(checkpoint):
+            return super()._describe_run(checkpoint)
+        with failing_together():
+            if self.args.should_save:  # Its marker describes the rows and the model as any plain trainer's does.
+                fixed = read_marker(checkpoint)["fixed"] | fixed_rows_and_model(self)
+                check_can_resume(describe_run(self, fixed), checkpoint)
+        return super()._describe_run(None)
+
+    def _restore(self, folder: Path) -> None:
+        if has_loop_state(folder):
+            super()._restore(folder)
+        else:
+            self._checkpoint.restore_from_step(folder)
 
     # TRL's attributes. Those in `trl_names.SETTINGS` are added below the class.
 

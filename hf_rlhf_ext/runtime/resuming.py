@@ -107,6 +107,11 @@ class KeepNewSettings(TrainerCallback):
 def fixed_on_resume(trainer: Trainer) -> dict[str, Any]:
     """What may not change on resuming, for any trainer that reads `train_dataset` in the order that its seeds give."""
     reference = getattr(trainer, "ref_model", None)
+    described = None if reference is None else description_of_model(reference)
+    return fixed_rows_and_model(trainer) | {"the reference model": described}
+
+
+def fixed_rows_and_model(trainer: Trainer) -> dict[str, Any]:
     return {
         "seed": trainer.args.seed,
         "data_seed": trainer.args.data_seed,
@@ -114,7 +119,6 @@ def fixed_on_resume(trainer: Trainer) -> dict[str, Any]:
         "what is trained": description_of_trained(trainer.model, _trained_weights(trainer.model)),
         "the model": f"one whose frozen weights have hash {_hash_weights(trainer.model, trained=False)}",
         "the hash of all of train_dataset": _hash_large_dataset(trainer.train_dataset),
-        "the reference model": None if reference is None else description_of_model(reference),
     }
 
 

@@ -186,3 +186,19 @@ def warm_up_in(folder):
 def test_a_saved_warm_up_is_not_done_again(tmp_path):
     shutil.copytree(SAVED.with_name("format_2") / "warm_up", tmp_path / "warm_up")
     assert os.listdir(warm_up_in(tmp_path).model_name_or_path) == ["warm_up.json"]
+
+
+def test_a_run_that_trls_trainer_began_in_format_3_goes_on_with_its_weights_and_optimiser(tmp_path):
+    saved = SAVED.parent / "format_3" / "trl_grpo"
+    shutil.copytree(SAVED / "base", tmp_path / "base")
+    byte_tokenizer().save_pretrained(tmp_path / "base")
+    flags = f"""rl_math --algorithm grpo --model_name_or_path {tmp_path}/base --dataset {saved}/sums.jsonl
+        --reward_funcs {saved}/checks.py:odd_characters --max_completion_length 4 --num_generations 4 --num_iterations 2
+        --beta 0.1 --max_steps 5 --save_steps 5 --resume_from_checkpoint {saved}/checkpoint-3""".split()
+    cli.main([*flags, "--learning_rate", "1e-9", "--output_dir", str(tmp_path / "run")])
+    expected = load_file(saved / "checkpoint-3/model.safetensors")
+    assert_same_weights(load_file(tmp_path / "run/model.safetensors"), expected, atol=1e-7)
+    assert torch.load(tmp_path / "run/checkpoint-5/optimizer.pt")["state"][0]["step"] == 5
+
+    with pytest.raises(SystemExit):  # other rows
+        cli.main([*flags, "--eval_share", "0.4", "--output_dir", str(tmp_path / "other")])
