@@ -196,7 +196,7 @@ class ValueModel(Critic):
         self.max_new_tokens = max_new_tokens
         self.cliprange = cliprange
         whole = causal_lm(model)
-        self.body = whole.base_model
+        self.body = whole.model if whole.base_model is whole else whole.base_model  # Llama 4 misnames its own
         self.takes_positions = takes_positions(self.body)
         self.score = None
         """A reward model's own output layer, which stays frozen."""

@@ -105,6 +105,14 @@ def lora(folder):
     return trained_and_resumed(folder, lora=True, activation_checkpointing=True)
 
 
+def steered(folder):
+    """A moving reference and an adaptive bonus. The entropy's quantile is over one micro-batch of all processes."""
+    settings = {"sync_ref_model": True, "ref_model_sync_steps": 2, "top_entropy_quantile": 0.55, "loss_type": "vespo"}
+    settings |= {"use_adaptive_entropy": True, "entropy_target": 9.0, "entropy_coef_delta": 0.05}
+    settings |= {"per_device_train_batch_size": 8 // PROCESSES, "gradient_accumulation_steps": 1}
+    return trained_and_resumed(folder, **settings)
+
+
 def groups(folder):
     """Groups of three, so each lies unevenly over the processes. Some rows have no score, and some are cut off."""
 

@@ -14,7 +14,7 @@ from tests.distributed import ppo_worker
 from tests.launching import launch
 from tests.tiny_ppo import assert_same_weights
 
-PPO = ["whole", "top", "lora", "groups", "value_model", "own_advantages"]
+PPO = ["whole", "top", "lora", "groups", "value_model", "own_advantages", "steered"]
 PPO += ["reach_under_gae", "reach_under_grpo", "reach_under_rloo", "refilled_stream"]
 needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="DeepSpeed is not installed")
 

@@ -133,3 +133,10 @@ def test_a_model_that_cannot_serve_is_refused_at_the_start(tmp_path, name, make,
 def test_the_policy_itself_is_refused(tmp_path, name):
     with pytest.raises(ValueError, match="shares its weights with the policy"):
         make_trainer(tmp_path, model := with_early_ends("gpt2"), trainer={name: model})
+
+
+def test_llama_4s_language_model_can_be_the_critic(tmp_path):
+    critic = tiny_model("llama4_text", byte_tokenizer(), head_dim=8, intermediate_size_mlp=32, num_local_experts=2)
+    trainer = make_trainer(tmp_path, trainer={"value_model": critic}, max_steps=2)
+    trainer.train()
+    assert trainer.critic.head.weight.any()
