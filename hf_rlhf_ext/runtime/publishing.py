@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from accelerate.utils import is_peft_model
 from huggingface_hub import CommitInfo
 from transformers import Trainer
+from transformers.utils import ADAPTER_CONFIG_NAME
 from transformers.utils.hub import PushInProgress, hf_api
 
 from ..models.load_info import source_name
@@ -22,6 +23,7 @@ from ..terminal import get_logger
 from . import uploads
 from .card_text import as_code, is_hub_id, public_name
 from .card_usage import usage_example
+from .checkpoints import checkpoints_in
 from .model_card import CARD_FILE, Card, CardNotes, Method, users_card
 
 logger = get_logger(__name__)
@@ -214,7 +216,11 @@ class PublishingMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[mis
         """Whether the model is an adapter on a base that a run made and saved, such as the result of a warm-up."""
         if self._base_name is None or is_hub_id(self._base_name):
             return False
-        return Path(self._base_name).name in (BASE_FOLDER, WARM_UP_FOLDER)
+        base = Path(self._base_name)
+        # A user's own model may have one of these names too. Ours lies in the folder of this run or of an earlier one.
+        is_in_this_run = base.parent == Path(self.args.output_dir).absolute()
+        is_in_earlier_run = (base.parent / ADAPTER_CONFIG_NAME).is_file() or bool(checkpoints_in(base.parent))
+        return base.name in (BASE_FOLDER, WARM_UP_FOLDER) and (is_in_this_run or is_in_earlier_run)
 
     def _public_base_name(self) -> str:
         """The name by which an uploaded adapter knows its base."""
@@ -224,7 +230,8 @@ class PublishingMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[mis
         for name in (base_name, self._card_notes.base_model or ""):
             if is_hub_id(name):
                 return name
-        return f"./{public_name(base_name)}"  # With the dot, it can't be taken for somebody else's Hub id.
+        folder = f"./{public_name(base_name)}"  # With the dot, it can't be taken for somebody else's Hub id.
+        return f"{folder}-model" if folder == BASE_BESIDE_ADAPTER else folder
 
     # Uploads
 

@@ -114,7 +114,7 @@ def _link(paths: Iterable[Path], folder: Path, upload: Path) -> None:
         target = upload / path.relative_to(folder)
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            os.link(path, target)
+            os.link(path.resolve(), target)  # A downloaded file is a symbolic link into the cache.
         except OSError:  # Some file systems have no links.
             shutil.copyfile(path, target)
 

@@ -130,18 +130,26 @@ def test_the_cards_example_runs_the_trained_model_from_the_hub_and_from_its_fold
     assert_same_logits(example["model"], trainer.model)
 
 
+def test_a_downloaded_adapter_is_published_again_with_the_base_that_came_with_it(tmp_path, hub):
+    first = make_trainer(tmp_path / "out", trainer={"peft_config": LoraConfig(r=2)})
+    first.push_to_hub()
+    make_trainer(tmp_path / "next", REPO).push_to_hub()
+    assert hub.repos["tester/next"]["base/model.safetensors"] == hub.repos[REPO]["base/model.safetensors"]
+    assert_nothing_private_was_sent(hub, tmp_path)
+
+
 def test_a_base_in_a_folder_is_not_uploaded_and_may_be_named_by_its_hub_id(tmp_path, hub):
-    save_base(tmp_path / "start")
-    trainer = make_trainer(tmp_path / "out", str(tmp_path / "start"), trainer={"peft_config": LoraConfig(r=2)})
+    save_base(tmp_path / "base")  # the name that a run gives a base of its own making
+    trainer = make_trainer(tmp_path / "out", str(tmp_path / "base"), trainer={"peft_config": LoraConfig(r=2)})
     trainer.push_to_hub()
-    assert "not trained yet" in hub.card(REPO) and "looks for it in `./start`" in hub.card(REPO)
+    assert "not trained yet" in hub.card(REPO) and "looks for it in `./base-model`" in hub.card(REPO)
     assert not any("model.safetensors" in name.split("/") for name in hub.repos[REPO])
-    hub.add("acme/start", tmp_path / "start")
+    hub.add("acme/start", tmp_path / "base")
     trainer.push_to_hub(finetuned_from="acme/start")
     assert_same_logits(load_model(REPO), trainer.model)
     assert_nothing_private_was_sent(hub, tmp_path)
     local_config = json.loads((tmp_path / "out/adapter_config.json").read_text())
-    assert local_config["base_model_name_or_path"] == str(tmp_path / "start")
+    assert local_config["base_model_name_or_path"] == str(tmp_path / "base")
 
 
 def test_a_users_text_stays_text_on_the_card_without_secrets_or_paths(tmp_path):
