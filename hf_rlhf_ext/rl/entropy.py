@@ -75,4 +75,5 @@ def highest_entropy(entropy: Tensor, mask: Tensor, fraction: float) -> Tensor:
         return mask
     everywhere = torch.tensor(gather_object(entropy[mask].tolist()))
     threshold = float(everywhere.quantile(1 - fraction)) if len(everywhere) else math.inf
-    return mask & (entropy >= threshold)
+    # A group's first tokens have the same entropy. The margin keeps them all, however each one was rounded.
+    return mask & (entropy >= threshold - 1e-5)

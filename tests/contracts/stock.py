@@ -2,7 +2,7 @@
 
 from transformers import Trainer, TrainingArguments
 
-from tests.tiny import tiny_model
+from tests.support.tiny import tiny_model
 
 ROWS = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 16
 

@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import find_adapter_config_file
 
-from tests.tiny import tiny_model
+from tests.support.tiny import tiny_model
 
 IDS = torch.arange(3, 9)[None]
 

@@ -10,8 +10,8 @@ import trl
 from datasets import Dataset
 
 from hf_rlhf_ext import DPOCollator, SFTCollator, load_rows
-from tests.rows import assistant, targets, user
-from tests.tiny import tiny_model
+from tests.support.rows import assistant, targets, user
+from tests.support.tiny import tiny_model
 
 CHAT = [user("Hi"), assistant("Hello"), user("Bye"), assistant("See you")]
 

@@ -18,8 +18,8 @@ import hf_rlhf_ext
 from hf_rlhf_ext import GRPOConfig, GRPOTrainer
 from hf_rlhf_ext.rl.schedule import Schedule
 from hf_rlhf_ext.rl.trl_config import COUNTERPARTS, NOT_NEEDED
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import assert_same_weights, logged, weights
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import assert_same_weights, logged, weights
 
 ROWS = Dataset.from_list([{"prompt": text} for text in ["the film", "a", "so it was", "then", "why", "ok", "no"]])
 BASE = {

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoModelForTokenClassification, StaticCache
 from transformers.utils import cached_file
 
-from tests.tiny import ARCHITECTURES, tiny_config, tiny_model
+from tests.support.tiny import ARCHITECTURES, tiny_config, tiny_model
 
 IDS = torch.arange(3, 9)[None]
 each_architecture = pytest.mark.parametrize("architecture", ARCHITECTURES)

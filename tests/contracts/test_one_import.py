@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from trl.chat_template_utils import qwen2_5_chat_template
 
 from hf_rlhf_ext import cli
-from tests.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny import byte_tokenizer, tiny_model
 
 IMPORT = "from {} import GRPOConfig, GRPOTrainer"
 

@@ -16,7 +16,7 @@ from trl.chat_template_utils import qwen2_5_chat_template
 
 import hf_rlhf_ext
 from tests.support.mock_hub import mock_hub
-from tests.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny import byte_tokenizer, tiny_model
 
 COMMON = "--model_name_or_path acme/policy --dataset_name sums --output_dir out --push_to_hub --hub_model_id acme/tuned"
 COMMON += " --use_cpu --max_steps 2 --max_completion_length 8 --per_device_train_batch_size 4 --num_generations 2"

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 
 from tests.contracts.stock import stock
-from tests.tiny import tiny_model
+from tests.support.tiny import tiny_model
 
 
 def names_in(folder):

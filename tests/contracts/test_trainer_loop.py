@@ -10,7 +10,7 @@ from transformers.integrations import deepspeed
 
 from hf_rlhf_ext.models.loading import unsharded_loading
 from tests.contracts.stock import stock
-from tests.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
+from tests.support.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
 
 
 def test_batches_are_asked_for_once_a_step_and_a_scaled_loss_is_not_divided_again(tmp_path):

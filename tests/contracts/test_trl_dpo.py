@@ -13,8 +13,8 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, Trainer
 
 from hf_rlhf_ext.runtime.processes import sealed, unsealed
-from tests.pairs import PAIRS, build
-from tests.tiny import byte_tokenizer, tiny_model
+from tests.support.pairs import PAIRS, build
+from tests.support.tiny import byte_tokenizer, tiny_model
 
 
 @pytest.fixture

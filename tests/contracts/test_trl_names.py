@@ -14,8 +14,8 @@ import hf_rlhf_ext
 from hf_rlhf_ext import DPOConfig, GRPOConfig, GRPOTrainer, PPOConfig, RLOOConfig, RLOOTrainer
 from hf_rlhf_ext.rewards import Span, reach
 from hf_rlhf_ext.rl import trl_names
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import assert_same_weights, letters, logged, make_trainer, weights
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import assert_same_weights, letters, logged, make_trainer, weights
 
 ROWS = [{"prompt": text} for text in ["the film", "a", "so it was", "then"]]
 SETTINGS = {"num_generations": 4, "max_completion_length": 5, "max_steps": 2, "learning_rate": 1e-2}

@@ -7,7 +7,7 @@ from datasets import Dataset
 from transformers import AutoModelForSequenceClassification
 from trl.experimental.ppo import PPOConfig, PPOTrainer
 
-from tests.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny import byte_tokenizer, tiny_model
 
 tokenizer, updates = byte_tokenizer(), []
 tokenizer.add_special_tokens({"pad_token": "<pad>"})  # past the models' vocabulary, so all completions are full length

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForTokenClassification, TrainingArguments
 
 from hf_rlhf_ext import ValueTrainer
-from tests.pairs import PAIRS, build
-from tests.tiny import byte_tokenizer, tiny_model
+from tests.support.pairs import PAIRS, build
+from tests.support.tiny import byte_tokenizer, tiny_model
 
 RANK, PROCESSES = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 # Some pairs have numbers and some a prompt worth sharing, so in one step the processes take different paths.

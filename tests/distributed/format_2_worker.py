@@ -7,7 +7,7 @@ value head's together with the policy's.
 import sys
 from pathlib import Path
 
-from tests.tiny_ppo import make_trainer
+from tests.support.tiny_ppo import make_trainer
 
 BASE = Path(__file__).parents[1] / "saved/format_1/base"
 

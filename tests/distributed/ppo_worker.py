@@ -21,10 +21,10 @@ from hf_rlhf_ext.models.critic import SeparateHead
 from hf_rlhf_ext.rewards import Span
 from hf_rlhf_ext.rl.losses import StepSize
 from hf_rlhf_ext.scripting import RecipeArguments, train_and_save
-from tests.manual import GSPOTrainer, RankTrainer, plain_gspo_loss
-from tests.plain import plain_logprobs
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import PROMPTS, AtStep, letters, logged, make_trainer, numbered, one_in_three, weights
+from tests.support.manual import GSPOTrainer, RankTrainer, plain_gspo_loss
+from tests.support.plain import plain_logprobs
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import PROMPTS, AtStep, letters, logged, make_trainer, numbered, one_in_three, weights
 
 RANK, PROCESSES = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 ON_GPU = torch.cuda.is_available() and "ACCELERATE_MIXED_PRECISION" in os.environ

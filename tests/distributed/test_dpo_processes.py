@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.distributed import dpo_worker
-from tests.launching import launch
+from tests.support.launching import launch
 
 SCENARIOS = ["whole", "lora", "precomputed", "resumed_with_a_moving_reference", "steps"]
 DEEPSPEED = [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")]

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from datasets import Dataset, IterableDataset
 
-from tests.launching import launch
-from tests.tiny_ppo import make_trainer
+from tests.support.launching import launch
+from tests.support.tiny_ppo import make_trainer
 
 ONE_GROUP = {"advantage_estimator": "grpo", "num_generations": 8, "per_device_train_batch_size": 4, "max_steps": 3}
 ONE_GROUP |= {"num_ppo_epochs": 1, "max_completion_length": 2}

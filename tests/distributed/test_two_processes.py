@@ -11,8 +11,8 @@ from hf_rlhf_ext import PPOConfig
 from hf_rlhf_ext.rl.trainer import _StepCallback
 from hf_rlhf_ext.runtime.checkpoints import is_complete
 from tests.distributed import ppo_worker
-from tests.launching import launch
-from tests.tiny_ppo import assert_same_weights
+from tests.support.launching import launch
+from tests.support.tiny_ppo import assert_same_weights
 
 PPO = ["whole", "top", "lora", "groups", "value_model", "own_advantages", "steered"]
 PPO += ["reach_under_gae", "reach_under_grpo", "reach_under_rloo", "refilled_stream"]

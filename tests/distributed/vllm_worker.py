@@ -9,7 +9,7 @@ from peft import LoraConfig
 from trl.generation import vllm_generation
 
 from tests.integration.test_vllm import gaps_of, on_vllm, settings_for
-from tests.tiny_ppo import logged
+from tests.support.tiny_ppo import logged
 
 if __name__ == "__main__":
     folder, base, lora = *sys.argv[1:3], sys.argv[3] == "True"

@@ -18,9 +18,9 @@ from hf_rlhf_ext.generation.tokens import TokenFilters
 from hf_rlhf_ext.models.adapters import merge_adapter
 from hf_rlhf_ext.models.lm_head import Head, summed_token_loss
 from tests.distributed import ppo_worker
-from tests.launching import ROOT, launch
-from tests.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
-from tests.tiny_ppo import assert_same_weights, logged, make_trainer, prompts_of, tiny_policy, weights
+from tests.support.launching import ROOT, launch
+from tests.support.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import assert_same_weights, logged, make_trainer, prompts_of, tiny_policy, weights
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 PROMPTS = [list(range(1, length)) for length in (2, 9, 5, 14)]

@@ -1,8 +1,8 @@
 import pytest
 from transformers import AutoModelForSequenceClassification
 
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_recipes import RECIPES
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_recipes import RECIPES
 
 
 @pytest.fixture(scope="session")

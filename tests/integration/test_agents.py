@@ -9,9 +9,9 @@ from trl.chat_template_utils import add_response_schema
 from hf_rlhf_ext import SFTCollator
 from hf_rlhf_ext.rewards import MathAnswer
 from hf_rlhf_ext.scripting import write_report
-from tests.rows import assistant, user
-from tests.tiny import tiny_model
-from tests.tiny_ppo import assert_same_weights, logged, make_trainer, weights
+from tests.support.rows import assistant, user
+from tests.support.tiny import tiny_model
+from tests.support.tiny_ppo import assert_same_weights, logged, make_trainer, weights
 from tests.unit.collators.test_every_template import with_template
 
 CALL = '\n{"name": "open", "arguments": {"door": "'

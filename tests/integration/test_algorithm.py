@@ -9,8 +9,8 @@ import torch
 from hf_rlhf_ext import PPOTrainer
 from hf_rlhf_ext.models import lm_head
 from hf_rlhf_ext.rewards import Router, from_trlx, from_verl
-from tests.manual import GSPOTrainer, RankTrainer, plain_gspo_loss, subclass_examples
-from tests.tiny_ppo import assert_same_weights, letters, logged, make_trainer, weights, with_early_ends
+from tests.support.manual import GSPOTrainer, RankTrainer, plain_gspo_loss, subclass_examples
+from tests.support.tiny_ppo import assert_same_weights, letters, logged, make_trainer, weights, with_early_ends
 
 GROUPS = {"advantage_estimator": "grpo", "num_generations": 4}
 SGD = {"optim": "sgd", "learning_rate": 0.3, "max_grad_norm": 0, "lr_scheduler_type": "constant"}

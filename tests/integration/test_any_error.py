@@ -16,8 +16,8 @@ from hf_rlhf_ext.generation.tools import Toolbox
 from hf_rlhf_ext.rewards.vllm_client import Server
 from hf_rlhf_ext.runtime.checkpoints import checkpoints_in, is_complete
 from hf_rlhf_ext.scripting import RecipeArguments, train_and_save
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import PROMPTS, assert_same_weights, letters, make_trainer, weights
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import PROMPTS, assert_same_weights, letters, make_trainer, weights
 
 EVENTS = ["on_step_begin", "on_substep_end", "on_pre_optimizer_step", "on_step_end", "on_log", "on_evaluate"]
 OVERRIDES = ["compute_rewards", "compute_advantages", "policy_loss"]

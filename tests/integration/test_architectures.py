@@ -8,9 +8,9 @@ from transformers.utils.quantization_config import QuantizationMethod
 
 from hf_rlhf_ext import load_model
 from hf_rlhf_ext.rl.setup import load_policy_model
-from tests.plain import plain_logprobs
-from tests.tiny import byte_tokenizer, tiny_config, tiny_model
-from tests.tiny_ppo import assert_same_weights, logged, make_trainer, weights
+from tests.support.plain import plain_logprobs
+from tests.support.tiny import byte_tokenizer, tiny_config, tiny_model
+from tests.support.tiny_ppo import assert_same_weights, logged, make_trainer, weights
 
 HEAD, WINDOW = {"head_dim": 8}, {"sliding_window": 4}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}

@@ -17,8 +17,8 @@ from hf_rlhf_ext.data import sources
 from hf_rlhf_ext.generation.tokens import sample_tokens
 from hf_rlhf_ext.rl.prompts import PromptEncoder
 from hf_rlhf_ext.scripting import RecipeArguments, parse_arguments
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import PROMPTS, AtStep, letters, logged, make_trainer
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import PROMPTS, AtStep, letters, logged, make_trainer
 
 
 def test_a_runs_first_line_says_what_it_does(tmp_path, capsys):

@@ -12,7 +12,7 @@ from hf_rlhf_ext.models.loading import load_with_its_head
 from hf_rlhf_ext.rewards import StepModel
 from hf_rlhf_ext.rewards.reward_model import RewardModel
 from hf_rlhf_ext.scripting import train_and_save
-from tests.whole_models import END_OF_TURN, WHOLE_MODELS, save_model
+from tests.support.whole_models import END_OF_TURN, WHOLE_MODELS, save_model
 
 IDS = torch.arange(1, 25)[None]
 QUESTIONS = [[{"role": "user", "content": text}] for text in ("a?", "b?", "c?", "d?")]

@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 from hf_rlhf_ext import cli, load_model
 from hf_rlhf_ext.runtime import checkpoints
 from tests.support.mock_hub import mock_hub
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import PROMPTS, assert_same_weights, logged, make_trainer, weights
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import PROMPTS, assert_same_weights, logged, make_trainer, weights
 
 
 def files_in(folder):

@@ -6,8 +6,8 @@ import pytest
 
 from hf_rlhf_ext.rewards import Span, reach
 from hf_rlhf_ext.scripting import check_rewards
-from tests.scripted import scripted
-from tests.tiny_ppo import letters
+from tests.support.scripted import scripted
+from tests.support.tiny_ppo import letters
 
 
 def digits(completion_texts):

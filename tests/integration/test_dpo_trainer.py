@@ -9,8 +9,8 @@ from peft import LoraConfig, PromptTuningConfig
 from transformers import AutoModelForCausalLM
 
 from hf_rlhf_ext import DPOCollator, DPOConfig, DPOTrainer, load_model
-from tests.pairs import PAIRS, build, gradients, plain_logps
-from tests.tiny import byte_tokenizer, tiny_model
+from tests.support.pairs import PAIRS, build, gradients, plain_logps
+from tests.support.tiny import byte_tokenizer, tiny_model
 
 NUMBERS = {"weight": [2.0, 0.0, 0.5, 1.0], "margin": [0.0, 1.5, -0.3, 0.2], "sft_weight": [1.0, 3.0, 0.0, 0.25]}
 LOSS_TYPES = ["hinge", "ipo", "nca_pair", "robust", "bco_pair", "sppo_hard", "aot", "aot_unpaired", "apo_zero"]

@@ -8,9 +8,9 @@ import pytest
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoModelForTokenClassification
 
-from tests.launching import ROOT, launch
-from tests.tiny_ppo import assert_same_weights
-from tests.tiny_recipes import RECIPES
+from tests.support.launching import ROOT, launch
+from tests.support.tiny_ppo import assert_same_weights
+from tests.support.tiny_recipes import RECIPES
 
 
 def auto_class_of(recipe):

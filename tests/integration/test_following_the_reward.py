@@ -4,8 +4,8 @@ import pytest
 from transformers import EarlyStoppingCallback
 
 from hf_rlhf_ext import GRPOConfig, GRPOTrainer, PPOConfig, PPOTrainer
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import PROMPTS
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import PROMPTS
 
 HELD_OUT = [{"prompt": "held out"}]
 

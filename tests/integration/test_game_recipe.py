@@ -2,7 +2,7 @@ import json
 
 from hf_rlhf_ext import cli
 from recipes import game
-from tests.rows import assistant, user
+from tests.support.rows import assistant, user
 
 
 def test_a_guess_is_fined_if_the_hints_had_ruled_it_out():

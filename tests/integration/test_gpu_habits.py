@@ -5,8 +5,8 @@ import torch
 from hf_rlhf_ext import SFTCollator
 from hf_rlhf_ext.generation.batch import DecodeBatch
 from hf_rlhf_ext.generation.tokens import TokenFilters
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import logged, make_trainer, tiny_policy
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import logged, make_trainer, tiny_policy
 
 
 @torch.no_grad()

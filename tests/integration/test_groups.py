@@ -10,7 +10,7 @@ from peft import LoraConfig
 
 from hf_rlhf_ext import PPOConfig
 from hf_rlhf_ext.rewards import Span
-from tests.tiny_ppo import PROMPTS, assert_same_weights, letters, logged, make_trainer, weights, with_early_ends
+from tests.support.tiny_ppo import PROMPTS, assert_same_weights, letters, logged, make_trainer, weights, with_early_ends
 from tests.unit.rl.test_group_advantages import plain_advantages
 
 ESTIMATORS = ["gae", "grpo", "rloo"]

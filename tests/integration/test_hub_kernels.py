@@ -7,8 +7,8 @@ from torch import nn
 
 from hf_rlhf_ext.models import attention, lm_head
 from hf_rlhf_ext.models.policy import Policy
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import assert_same_weights, make_trainer, weights
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import assert_same_weights, make_trainer, weights
 
 SGD = {"optim": "sgd", "learning_rate": 0.1, "max_steps": 3}
 

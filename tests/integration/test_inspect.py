@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from hf_rlhf_ext.reports.inspection import main
-from tests.rows import assistant, user, write_jsonl
+from tests.support.rows import assistant, user, write_jsonl
 
 
 @pytest.fixture

@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification
 
 from hf_rlhf_ext.runtime.checkpoints import checkpoints_in, is_complete, step_of
-from tests.launching import ROOT, environment
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import assert_same_weights
+from tests.support.launching import ROOT, environment
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import assert_same_weights
 
 pytestmark = pytest.mark.slow
 

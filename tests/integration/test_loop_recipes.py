@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from hf_rlhf_ext import DPOConfig, cli
 from hf_rlhf_ext.scripting import parse_arguments, read_report
 from recipes import dpo, rl_math, value_model
-from tests.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny import byte_tokenizer, tiny_model
 
 CHECKER = """
 def compute_score(data_source, solution_str, ground_truth, extra_info=None):

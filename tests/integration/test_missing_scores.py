@@ -7,8 +7,8 @@ from hf_rlhf_ext import PPOTrainer
 from hf_rlhf_ext.generation.environments import turn_reward
 from hf_rlhf_ext.rewards import Span, reach
 from tests.integration.test_text_environments import Letters, trainer_of
-from tests.scripted import advantages_of, scripted
-from tests.tiny_ppo import letters, logged, make_trainer
+from tests.support.scripted import advantages_of, scripted
+from tests.support.tiny_ppo import letters, logged, make_trainer
 
 ESTIMATORS = ["gae", "grpo", "rloo"]
 REACHES = [None, "all", "part", "span", 0.5, "total"]

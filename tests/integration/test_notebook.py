@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.launching import ROOT
+from tests.support.launching import ROOT
 
 NOTEBOOK = ROOT / "examples/dense_grpo.ipynb"
 

@@ -24,9 +24,9 @@ from hf_rlhf_ext.rl.streams import Stream
 from hf_rlhf_ext.rollout import Prompts
 from hf_rlhf_ext.runtime.checkpoints import is_complete
 from tests.integration.test_text_environments import Letters
-from tests.rows import assistant, user
-from tests.tiny import byte_tokenizer
-from tests.tiny_ppo import make_trainer
+from tests.support.rows import assistant, user
+from tests.support.tiny import byte_tokenizer
+from tests.support.tiny_ppo import make_trainer
 from tests.unit.collators.test_every_template import with_template
 from tests.unit.generation.test_turns import Script, calling, shout
 

@@ -13,9 +13,9 @@ from hf_rlhf_ext import PPOConfig
 from hf_rlhf_ext.scripting import parse_arguments, run
 from recipes import imdb, ppo_imdb
 from recipes.imdb import data, rewards, words
-from tests.launching import ROOT, environment
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import assert_same_weights
+from tests.support.launching import ROOT, environment
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import assert_same_weights
 
 TRLX_RUN = Path(ppo_imdb.__file__).parent / "configs" / "ppo_trlx_imdb.yaml"
 NO_MODELS = ["--model_name_or_path", "./no/model", "--reward_model", "./no/judge"]

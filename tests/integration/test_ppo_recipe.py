@@ -8,7 +8,7 @@ from transformers import AutoModelForSequenceClassification
 from hf_rlhf_ext.scripting import load_rewards
 from recipes import ppo, rl_math
 from tests.integration.test_loop_recipes import base, summary_of, write_rows  # noqa: F401 (a fixture)
-from tests.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny import byte_tokenizer, tiny_model
 
 REWARDS = """
 def trls(prompts, completion_ids, **kw):

@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from hf_rlhf_ext import PPOConfig, PPOTrainer
 from hf_rlhf_ext.scripting import write_report
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import PROMPTS, letters, logged, make_trainer, weights
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import PROMPTS, letters, logged, make_trainer, weights
 
 
 def test_logs_show_each_reward_and_the_health_of_the_run(tmp_path):

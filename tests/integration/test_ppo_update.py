@@ -10,8 +10,17 @@ import torch
 from peft import LoraConfig
 
 from hf_rlhf_ext.rewards import Span
-from tests.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
-from tests.tiny_ppo import PROMPTS, AtStep, assert_same_weights, letters, logged, make_trainer, weights, with_early_ends
+from tests.support.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import (
+    PROMPTS,
+    AtStep,
+    assert_same_weights,
+    letters,
+    logged,
+    make_trainer,
+    weights,
+    with_early_ends,
+)
 
 PLAIN_SGD = {
     "optim": "sgd",

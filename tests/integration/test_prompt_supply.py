@@ -8,8 +8,17 @@ from datasets import Dataset, IterableDataset
 
 from hf_rlhf_ext import PPOTrainer
 from hf_rlhf_ext.rl import streams
-from tests.plain import plain_logprobs
-from tests.tiny_ppo import AtStep, assert_same_weights, letters, logged, make_trainer, numbered, one_in_three, weights
+from tests.support.plain import plain_logprobs
+from tests.support.tiny_ppo import (
+    AtStep,
+    assert_same_weights,
+    letters,
+    logged,
+    make_trainer,
+    numbered,
+    one_in_three,
+    weights,
+)
 
 GROUPS = {"advantage_estimator": "grpo", "num_generations": 2, "kl_coef": 0}
 ROWS = list(itertools.islice(numbered(), 10))

@@ -15,8 +15,8 @@ from trl.chat_template_utils import qwen2_5_chat_template
 from hf_rlhf_ext import PPOTrainer, load_model
 from hf_rlhf_ext.rewards import Span, reach
 from tests.support.mock_hub import mock_hub
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import assert_same_weights, letters, make_trainer, weights
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import assert_same_weights, letters, make_trainer, weights
 
 PRIVATE = "patient 7"
 PROMPTS = [{"prompt": f"{PRIVATE}{'!' * number}"} for number in range(4)]

@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from hf_rlhf_ext import DPOConfig, DPOTrainer, load_model
 from hf_rlhf_ext.models.adapters import merge_adapter
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import assert_same_weights, logged, make_trainer, weights
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import assert_same_weights, logged, make_trainer, weights
 
 
 def base_in(folder, architecture="gpt2"):

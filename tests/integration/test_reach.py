@@ -13,9 +13,9 @@ from hf_rlhf_ext import PPOConfig
 from hf_rlhf_ext.rewards import MathAnswer, Router, Span, Teacher, from_trlx, from_verl, reach
 from hf_rlhf_ext.rewards.alignment import decode, to_token_rewards
 from hf_rlhf_ext.rewards.protocol import reach_of
-from tests.scripted import advantages_of, scripted
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import assert_same_weights, letters, logged, make_trainer, weights
+from tests.support.scripted import advantages_of, scripted
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import assert_same_weights, letters, logged, make_trainer, weights
 
 ESTIMATORS, REACHES = ["gae", "grpo", "rloo"], ["all", "part", "span", 0.5, "total"]
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from hf_rlhf_ext import DPOCollator, PromptCollator, SFTCollator, StepCollator, ValueCollator, load_rows
-from tests.rows import target_runs
+from tests.support.rows import target_runs
 
 COLLATORS = {
     "sft": SFTCollator,

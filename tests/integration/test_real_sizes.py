@@ -11,8 +11,8 @@ from hf_rlhf_ext.models import attention
 from hf_rlhf_ext.rewards import Teacher
 from hf_rlhf_ext.scripting import RecipeArguments, parse_arguments
 from hf_rlhf_ext.statistics import moments, moments_of_parts
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import make_trainer
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import make_trainer
 
 
 @pytest.mark.parametrize("kind", [PPOConfig, GRPOConfig, DPOConfig, TrainingArguments])

@@ -10,8 +10,8 @@ import torch
 from peft import LoraConfig
 
 from hf_rlhf_ext.runtime.checkpoints import MARKER, checkpoints_in, is_complete
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import PROMPTS, AtStep, assert_same_weights, letters, logged, make_trainer, weights
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import PROMPTS, AtStep, assert_same_weights, letters, logged, make_trainer, weights
 
 STATEFUL = {"max_steps": 12, "kl_target": 0.01, "kl_horizon": 16, "scale_rewards": "running", "save_strategy": "steps"}
 

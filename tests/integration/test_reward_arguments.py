@@ -10,8 +10,8 @@ from transformers import AutoModelForSequenceClassification
 
 from hf_rlhf_ext import load_rows
 from hf_rlhf_ext.rollout import Episodes
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import PROMPTS, logged, make_trainer
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import PROMPTS, logged, make_trainer
 
 
 def recorder(seen):

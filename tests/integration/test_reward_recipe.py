@@ -10,8 +10,8 @@ from hf_rlhf_ext.models.loading import load_with_its_head
 from hf_rlhf_ext.rewards import StepModel
 from hf_rlhf_ext.rewards.reward_model import RewardModel
 from hf_rlhf_ext.scripting import reward_pairs
-from tests.rows import assistant, user
-from tests.tiny import byte_tokenizer, tiny_model
+from tests.support.rows import assistant, user
+from tests.support.tiny import byte_tokenizer, tiny_model
 
 
 @pytest.fixture

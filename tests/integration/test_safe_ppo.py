@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from hf_rlhf_ext.runtime.checkpoints import checkpoints_in, is_complete
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import assert_same_weights, letters, make_trainer, weights
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import assert_same_weights, letters, make_trainer, weights
 
 
 def saved_steps(folder):

@@ -19,9 +19,9 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from hf_rlhf_ext.runtime.checkpoints import checkpoints_in, is_complete, locked
 from hf_rlhf_ext.scripting import RecipeArguments, run, train_and_save
-from tests.launching import ROOT, environment
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import AtStep, assert_same_weights
+from tests.support.launching import ROOT, environment
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import AtStep, assert_same_weights
 
 RESUME = ("--resume_from_checkpoint", "true")
 

@@ -15,7 +15,7 @@ from hf_rlhf_ext import SFTCollator, balance_difficulty, cli, load_rows
 from hf_rlhf_ext.rl.prompts import PromptEncoder
 from hf_rlhf_ext.scripting.best_of_n import rows_of
 from recipes import sample
-from tests.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny import byte_tokenizer, tiny_model
 
 STARTS = range(1, 5)
 

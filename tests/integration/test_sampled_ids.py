@@ -12,8 +12,8 @@ from hf_rlhf_ext import DPOCollator, PPOConfig, SFTCollator, cli, load_rows
 from hf_rlhf_ext.rl.prompts import PromptEncoder
 from hf_rlhf_ext.scripting import RecipeArguments, write_samples
 from hf_rlhf_ext.scripting.best_of_n import rows_of
-from tests.rows import assistant, system, user, write_jsonl
-from tests.tiny import byte_tokenizer, tiny_model
+from tests.support.rows import assistant, system, user, write_jsonl
+from tests.support.tiny import byte_tokenizer, tiny_model
 from tests.unit.collators.test_every_template import NAMES, TOOLS, with_template
 
 PROMPTS = [[user("Hi")], [system("S"), user("Is it?"), assistant("It is")], [user("A"), assistant("B"), user("C")]]

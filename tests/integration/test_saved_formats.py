@@ -15,8 +15,8 @@ from transformers import TrainerCallback
 
 from hf_rlhf_ext import DPOConfig, GRPOConfig, GRPOTrainer, PPOConfig, cli, load_model
 from hf_rlhf_ext.scripting import RecipeArguments, read_report, warm_up
-from tests.tiny import byte_tokenizer
-from tests.tiny_ppo import PROMPTS, assert_same_weights, logged, make_trainer, numbered, one_in_three, weights
+from tests.support.tiny import byte_tokenizer
+from tests.support.tiny_ppo import PROMPTS, assert_same_weights, logged, make_trainer, numbered, one_in_three, weights
 
 SAVED = Path(__file__).parents[1] / "saved" / "format_1"
 

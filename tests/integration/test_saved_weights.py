@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Trainer, Trai
 
 from hf_rlhf_ext import DPOConfig, DPOTrainer, PPOConfig, SFTCollator, cli, load_model, merge_adapter
 from hf_rlhf_ext.scripting import RecipeArguments, train_and_save, warm_up
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import make_trainer, weights
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import make_trainer, weights
 
 IDS = torch.arange(1, 25)[None]
 ROWS = [{"prompt": "the film", "completion": " is long"}, {"prompt": "a", "completion": " story"}]

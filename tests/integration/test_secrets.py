@@ -14,8 +14,8 @@ from hf_rlhf_ext import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, PPOConfi
 from hf_rlhf_ext.runtime.secrets import protect_secrets
 from hf_rlhf_ext.scripting.console import resume_command
 from hf_rlhf_ext.terminal import redacted
-from tests.pairs import PAIRS
-from tests.whole_models import save_model
+from tests.support.pairs import PAIRS
+from tests.support.whole_models import save_model
 
 SECRET = "MARKEDSECRET"
 URL = f"https://me:{SECRET}@127.0.0.1/a?api_key={SECRET}"

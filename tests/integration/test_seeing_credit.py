@@ -11,9 +11,9 @@ from hf_rlhf_ext.reports.charts import _band
 from hf_rlhf_ext.rewards import reach
 from hf_rlhf_ext.scripting import check_rewards, read_report, write_report
 from tests.integration.test_reach import fines
-from tests.scripted import scripted
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import PROMPTS, AtStep, letters, make_trainer
+from tests.support.scripted import scripted
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import PROMPTS, AtStep, letters, make_trainer
 
 GROUPS = {"advantage_estimator": "grpo", "num_generations": 2}
 

@@ -8,9 +8,9 @@ from hf_rlhf_ext import DPOConfig, DPOTrainer
 from hf_rlhf_ext.generation.batch import DecodeBatch
 from hf_rlhf_ext.models.packing import Packing
 from tests.integration.test_architectures import SIZES
-from tests.plain import plain_logprobs
-from tests.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
-from tests.tiny_ppo import logged, make_trainer
+from tests.support.plain import plain_logprobs
+from tests.support.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import logged, make_trainer
 
 GROUPS = {"advantage_estimator": "grpo", "num_generations": 4, "per_device_train_batch_size": 8, "num_ppo_epochs": 1}
 

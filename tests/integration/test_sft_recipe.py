@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, TrainingArguments
 from hf_rlhf_ext.data.sources import Source, parse_sources
 from hf_rlhf_ext.runtime.checkpoints import FORMAT
 from hf_rlhf_ext.scripting import parse_arguments
-from tests.tiny import tiny_model
+from tests.support.tiny import tiny_model
 
 
 def summary_of(folder, *flags):

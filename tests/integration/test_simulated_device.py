@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.launching import ROOT, environment
+from tests.support.launching import ROOT, environment
 from tests.support.simulator import missing_from_torch
 
 

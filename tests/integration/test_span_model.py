@@ -9,7 +9,7 @@ from transformers import AutoModelForTokenClassification
 from hf_rlhf_ext import SpanCollator, cli, load_rows
 from hf_rlhf_ext.rewards import SpanModel, StepModel
 from hf_rlhf_ext.trainers.value import _span_figures
-from tests.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny import byte_tokenizer, tiny_model
 
 ROW = {"prompt": "Say.", "completion": "It is so very wrong here", "spans": [{"start": 6, "end": 19, "label": "long"}]}
 

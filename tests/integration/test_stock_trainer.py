@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification, Trainer, TrainingArguments
 
 from hf_rlhf_ext import DPOCollator, SFTCollator, StepCollator, ValueCollator
-from tests.tiny import tiny_model
+from tests.support.tiny import tiny_model
 
 TEXTS = [{"prompt": f"Count {n}:", "completion": " one" * n, "label": n / 2} for n in range(1, 5)]
 STEPS = [{"prompt": "Q", "completions": ["a", "b"], "labels": [True, False]}] * 4

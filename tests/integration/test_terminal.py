@@ -7,7 +7,7 @@ import pytest
 from hf_rlhf_ext import cli
 from hf_rlhf_ext.scripting import run
 from hf_rlhf_ext.terminal import get_logger
-from tests.tiny import byte_tokenizer
+from tests.support.tiny import byte_tokenizer
 
 CODES = "\x1b[2J\x9b31m\u202e"
 

@@ -17,9 +17,9 @@ from hf_rlhf_ext.generation.environments import Environments
 from hf_rlhf_ext.generation.turns import TurnSampler
 from hf_rlhf_ext.rl.prompts import PromptEncoder
 from hf_rlhf_ext.rollout import Prompts
-from tests.rows import assistant, user
-from tests.tiny import tiny_model
-from tests.tiny_ppo import assert_same_weights, logged, make_trainer, weights
+from tests.support.rows import assistant, user
+from tests.support.tiny import tiny_model
+from tests.support.tiny_ppo import assert_same_weights, logged, make_trainer, weights
 from tests.unit.collators.test_every_template import NAMES, with_template
 from tests.unit.generation.test_turns import Script, shout
 

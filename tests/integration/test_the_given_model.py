@@ -21,10 +21,10 @@ from transformers import (
 from hf_rlhf_ext import DPOConfig, DPOTrainer, PPOConfig, SFTCollator, ValueTrainer, cli, load_model
 from hf_rlhf_ext.models.stop_tokens import add_stop_tokens
 from hf_rlhf_ext.scripting import RecipeArguments, parse_arguments, reward_pairs, train_and_save, warm_up
-from tests.pairs import PAIRS, build, plain_logps
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import make_trainer
-from tests.whole_models import END_OF_TURN, base_model_tokenizer, save_model
+from tests.support.pairs import PAIRS, build, plain_logps
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import make_trainer
+from tests.support.whole_models import END_OF_TURN, base_model_tokenizer, save_model
 
 IDS = torch.arange(1, 25)[None]
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"

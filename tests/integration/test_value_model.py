@@ -7,8 +7,8 @@ import torch
 from peft import LoraConfig
 from transformers import AutoModel, AutoModelForSequenceClassification
 
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import PROMPTS, AtStep, assert_same_weights, logged, make_trainer, weights, with_early_ends
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import PROMPTS, AtStep, assert_same_weights, logged, make_trainer, weights, with_early_ends
 
 
 def reward_model(architecture="llama", seed=1):

@@ -15,7 +15,7 @@ from transformers import (
 
 from hf_rlhf_ext import StepCollator, ValueCollator, ValueTrainer, load_model
 from hf_rlhf_ext.rewards import StepModel
-from tests.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny import byte_tokenizer, tiny_model
 
 
 def step_rows(count, seed=0):

@@ -21,9 +21,9 @@ from hf_rlhf_ext import cli
 from hf_rlhf_ext.rewards import vllm_client
 from hf_rlhf_ext.runtime.checkpoints import is_complete
 from tests.integration.test_text_environments import Letters
-from tests.launching import ROOT, environment
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import AtStep, logged, make_trainer
+from tests.support.launching import ROOT, environment
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import AtStep, logged, make_trainer
 
 SERVE = ROOT.parent / "shared/vllm/serve"
 LONG = [{"prompt": "The same start, long enough to fill a block of the prefix cache. " * 3 + end} for end in "ab"]

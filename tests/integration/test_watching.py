@@ -8,8 +8,8 @@ import pytest
 from hf_rlhf_ext import cli
 from hf_rlhf_ext.reports.page import warnings_of
 from hf_rlhf_ext.scripting import read_report, write_report
-from tests.launching import ROOT
-from tests.tiny_ppo import PROMPTS, AtStep, letters, logged, make_trainer
+from tests.support.launching import ROOT
+from tests.support.tiny_ppo import PROMPTS, AtStep, letters, logged, make_trainer
 
 MARKUP = [{"prompt": "<script>\x1b[2J", "topic": 3}]
 

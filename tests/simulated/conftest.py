@@ -21,7 +21,7 @@ def card(request):
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """A folder with a tiny Llama, saved in bfloat16 as today's models are."""
-    from tests.tiny import byte_tokenizer, tiny_model
+    from tests.support.tiny import byte_tokenizer, tiny_model
 
     folder = tmp_path_factory.mktemp("checkpoint")
     tokenizer = byte_tokenizer()

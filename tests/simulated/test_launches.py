@@ -13,10 +13,10 @@ from hf_rlhf_ext.generation.stopping import Stopping
 from hf_rlhf_ext.generation.tokens import TokenFilters
 from hf_rlhf_ext.models import fused
 from hf_rlhf_ext.models.policy import Policy
-from tests.plain import plain_logprobs
+from tests.support.plain import plain_logprobs
 from tests.support.simulator import A100, meter, using
-from tests.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
-from tests.tiny_ppo import make_trainer, prompts_of, tiny_policy
+from tests.support.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import make_trainer, prompts_of, tiny_policy
 
 LAYERS = 3
 

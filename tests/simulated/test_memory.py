@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import launches, memory, models
 from tests.support.simulator import A100, meter, using
-from tests.tiny_ppo import make_trainer
+from tests.support.tiny_ppo import make_trainer
 
 ON_THE_DEVICE = {"use_cpu": False, "max_steps": 1}
 

@@ -8,7 +8,7 @@ import torch
 from hf_rlhf_ext.models import lm_head
 from hf_rlhf_ext.rl.advantages import AdvantageEstimator
 from tests.support.simulator import A100, MAC, T4, meter, using
-from tests.tiny_ppo import make_trainer
+from tests.support.tiny_ppo import make_trainer
 
 
 def test_it_counts_kernels_waits_and_bytes():

@@ -11,8 +11,8 @@ from hf_rlhf_ext import GRPOConfig, GRPOTrainer, PPOConfig, PPOTrainer, load_mod
 from hf_rlhf_ext.rewards import Span
 from recipes import dpo, reward, sample, sft, value_model
 from tests.support.simulator import A100, MAC, T4, using
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import PROMPTS, assert_same_weights, letters, logged, make_trainer, weights
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import PROMPTS, assert_same_weights, letters, logged, make_trainer, weights
 
 GROUPS = {"advantage_estimator": "grpo", "num_generations": 4}
 LORA = {"peft_config": LoraConfig(target_modules="all-linear", init_lora_weights=False)}
@@ -179,7 +179,14 @@ def test_each_supervised_recipe_trains_an_adapter_on_a_16_bit_base(tmp_path, che
 
 def test_sample_writes_completions(tmp_path, checkpoint, card):
     flags = ["--model_name_or_path", checkpoint, "--dataset", write(tmp_path / "rows.jsonl", PROMPTS)]
-    flags += ["--reward_funcs", "tests.tiny_ppo:letters", "--max_completion_length", "4", "--num_generations", "2"]
+    flags += [
+        "--reward_funcs",
+        "tests.support.tiny_ppo:letters",
+        "--max_completion_length",
+        "4",
+        "--num_generations",
+        "2",
+    ]
     sample.main([*flags, "--output_dir", str(tmp_path / "run")])
     assert len((tmp_path / "run/samples.jsonl").read_text().splitlines()) >= len(PROMPTS)
 

@@ -8,7 +8,7 @@ from datasets import Dataset
 from tokenizers import processors
 
 from hf_rlhf_ext import DPOCollator, PromptCollator, SFTCollator, load_rows
-from tests.rows import assistant, system, target_runs, targets, user
+from tests.support.rows import assistant, system, target_runs, targets, user
 
 CHAT = [user("Hi"), assistant("Hello"), user("Bye"), assistant("See you")]
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hf_rlhf_ext import DPOCollator, PromptCollator, SFTCollator, StepCollator, ValueCollator, load_rows
-from tests.rows import assistant, user, write_jsonl
+from tests.support.rows import assistant, user, write_jsonl
 
 CASES = [
     (SFTCollator, [{"messages": [user("Q"), assistant("A<|im_end|>")]}, {"text": "word " * 99}]),

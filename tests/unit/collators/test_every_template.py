@@ -8,8 +8,8 @@ import trl
 from trl.chat_template_utils import supports_tool_calling
 
 from hf_rlhf_ext import DPOCollator, PromptCollator, SFTCollator
-from tests.rows import assistant, target_runs, user
-from tests.tiny import byte_tokenizer
+from tests.support.rows import assistant, target_runs, user
+from tests.support.tiny import byte_tokenizer
 
 FOLDER = Path(trl.__file__).parent / "chat_templates"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))

@@ -8,8 +8,8 @@ from transformers import Trainer, TrainingArguments
 from trl import pack_dataset
 
 from hf_rlhf_ext import SFTCollator
-from tests.rows import target_runs, targets
-from tests.tiny import ARCHITECTURES, tiny_model
+from tests.support.rows import target_runs, targets
+from tests.support.tiny import ARCHITECTURES, tiny_model
 
 EOS = 50256
 ROWS = [

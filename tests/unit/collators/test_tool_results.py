@@ -5,7 +5,7 @@ import re
 import pytest
 
 from hf_rlhf_ext import DPOCollator, PromptCollator, SFTCollator
-from tests.rows import assistant, user
+from tests.support.rows import assistant, user
 from tests.unit.collators.test_every_template import NAMES, TOOLS, calling, result, with_template
 
 

@@ -3,8 +3,8 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 from hf_rlhf_ext import StepCollator, ValueCollator
-from tests.rows import user
-from tests.tiny import tiny_model
+from tests.support.rows import user
+from tests.support.tiny import tiny_model
 
 STEPS = [
     {"prompt": "Add.", "completions": ["2+2=4", "4+1=5"], "labels": [True, False]},

@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from hf_rlhf_ext.compat import bootcamp
-from tests.rows import user, write_jsonl
+from tests.support.rows import user, write_jsonl
 
 RECORDS = [
     {"question": "1+6?", "gold_answer": "007", "pass_rate": 0.1},

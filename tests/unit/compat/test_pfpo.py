@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hf_rlhf_ext.compat import pfpo
-from tests.rows import target_runs
+from tests.support.rows import target_runs
 
 ROWS = [
     {"index": 7, "prompt": "Answer: ", "chosen": "Answer: yes", "reject": "Answer: no way", "weights": 0.5},

@@ -3,7 +3,7 @@ import pytest
 from datasets import Dataset
 
 from hf_rlhf_ext.compat.verl import RLHFDataset, collate_fn
-from tests.rows import user
+from tests.support.rows import user
 
 ROWS = [
     {"prompt": [user(text)], "data_source": "math", "extra_info": {"index": index}, "tags": [1, 2]}

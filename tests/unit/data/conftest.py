@@ -1,7 +1,7 @@
 import pytest
 
 from hf_rlhf_ext import load_rows
-from tests.rows import FILE_FORMS, present, write_in_form, write_jsonl
+from tests.support.rows import FILE_FORMS, present, write_in_form, write_jsonl
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import pytest
 from hf_rlhf_ext import load_rows
 from hf_rlhf_ext.data import json_reader
 from hf_rlhf_ext.data.errors import MAX_LINE
-from tests.rows import assistant, user, write_jsonl
+from tests.support.rows import assistant, user, write_jsonl
 
 ROWS = [
     {"prompt": "Café, or tea?", "completion": ' "Both"; it’s cold.\nVery.'},

@@ -4,7 +4,7 @@ import pytest
 from datasets import Dataset
 
 from hf_rlhf_ext import load_rows
-from tests.rows import assistant, present, system, user, write_jsonl
+from tests.support.rows import assistant, present, system, user, write_jsonl
 
 CHAT = [user("Q"), assistant("A")]
 PAIR = {"prompt": [user("Q")], "chosen": [assistant("A")], "rejected": [assistant("B")]}

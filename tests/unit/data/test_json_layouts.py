@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from hf_rlhf_ext import load_rows
-from tests.rows import assistant, present, user
+from tests.support.rows import assistant, present, user
 
 RECORDS = {
     "sft": [{"messages": [user(f"Q{n}"), assistant("A")]} for n in range(3)],

@@ -3,7 +3,7 @@
 import pytest
 
 from hf_rlhf_ext import load_rows, split_rows
-from tests.rows import assistant, system, user, write_in_form, write_jsonl
+from tests.support.rows import assistant, system, user, write_in_form, write_jsonl
 
 
 def sides(rows):

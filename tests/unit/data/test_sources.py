@@ -13,7 +13,7 @@ import pytest
 from datasets import Dataset, DatasetDict, load_dataset
 
 from hf_rlhf_ext import balance_difficulty, load_rows, split_rows
-from tests.rows import write_jsonl
+from tests.support.rows import write_jsonl
 
 TEXTS = [f"row {number}" for number in range(50)]
 RECORDS = [{"text": text} for text in TEXTS]

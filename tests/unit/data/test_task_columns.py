@@ -8,8 +8,8 @@ from transformers import AutoModelForSequenceClassification
 
 from hf_rlhf_ext.rewards.reward_model import RewardModel
 from hf_rlhf_ext.scripting import reward_pairs
-from tests.rows import assistant, user
-from tests.tiny import tiny_model
+from tests.support.rows import assistant, user
+from tests.support.tiny import tiny_model
 from tests.unit.collators.test_every_template import TOOLS, with_template
 
 ANSWERS = {

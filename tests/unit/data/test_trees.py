@@ -1,7 +1,7 @@
 import pytest
 
 from hf_rlhf_ext import load_rows, split_rows
-from tests.rows import write_jsonl
+from tests.support.rows import write_jsonl
 
 
 def message(name, parent, role, rank=None, deleted=False):

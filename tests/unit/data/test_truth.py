@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.rows import assistant, user
+from tests.support.rows import assistant, user
 
 
 @pytest.mark.parametrize("on_error", ["raise", "skip"])

@@ -7,8 +7,8 @@ import pytest
 from hf_rlhf_ext import PromptCollator
 from hf_rlhf_ext.compat.bootcamp import bootcampPromptDataset
 from hf_rlhf_ext.compat.verl import RLHFDataset
-from tests.rows import assistant, system, user, write_jsonl
-from tests.tiny import byte_tokenizer
+from tests.support.rows import assistant, system, user, write_jsonl
+from tests.support.tiny import byte_tokenizer
 
 CHAT = [system("S"), user("Q"), assistant("A")]
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}}

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hf_rlhf_ext.generation.cache import append_in_place
-from tests.tiny import ARCHITECTURES, tiny_model
+from tests.support.tiny import ARCHITECTURES, tiny_model
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

@@ -7,8 +7,8 @@ from hf_rlhf_ext import GRPOConfig, PPOConfig
 from hf_rlhf_ext.generation.stopping import Stopping
 from hf_rlhf_ext.generation.vllm import episodes_of
 from hf_rlhf_ext.rl.importance import importance_correction, importance_weights
-from tests.tiny import byte_tokenizer
-from tests.tiny_ppo import make_trainer, prompts_of
+from tests.support.tiny import byte_tokenizer
+from tests.support.tiny_ppo import make_trainer, prompts_of
 
 
 @pytest.mark.parametrize("mode", ["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"])

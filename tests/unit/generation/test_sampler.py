@@ -9,9 +9,9 @@ from hf_rlhf_ext.generation.graphs import GraphBatch, GraphDecoder, GraphMemory
 from hf_rlhf_ext.generation.stopping import Stopping, eos_ids_of
 from hf_rlhf_ext.generation.tokens import TokenFilters, logits_processors
 from hf_rlhf_ext.rollout import Episodes
-from tests.plain import plain_completion
-from tests.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
-from tests.tiny_ppo import prompts_of, tiny_policy
+from tests.support.plain import plain_completion
+from tests.support.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import prompts_of, tiny_policy
 
 TOKENIZER = byte_tokenizer()
 PROMPTS = [TOKENIZER(text)["input_ids"] for text in ["a", "a longer prompt", "mid one", "xy", "and more"]]

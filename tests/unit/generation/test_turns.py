@@ -24,9 +24,9 @@ from hf_rlhf_ext.rewards import Span
 from hf_rlhf_ext.rewards.alignment import decode, turns_of
 from hf_rlhf_ext.rl.prompts import PromptEncoder
 from hf_rlhf_ext.rollout import Episodes, Prompts
-from tests.plain import landed
-from tests.rows import assistant, user
-from tests.tiny import byte_tokenizer
+from tests.support.plain import landed
+from tests.support.rows import assistant, user
+from tests.support.tiny import byte_tokenizer
 from tests.unit.collators.test_every_template import NAMES, with_template
 
 

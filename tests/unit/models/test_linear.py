@@ -8,8 +8,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from hf_rlhf_ext.models import linear
-from tests.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
-from tests.tiny_ppo import assert_same_weights, make_trainer, weights
+from tests.support.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import assert_same_weights, make_trainer, weights
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 IDS = torch.arange(1, 22).view(3, 7)

@@ -13,9 +13,9 @@ from hf_rlhf_ext.models.linear import folded_adapter
 from hf_rlhf_ext.models.loading import with_adapter
 from hf_rlhf_ext.models.packing import Packing
 from hf_rlhf_ext.models.policy import Policy
-from tests.plain import plain_completion, plain_logprobs
-from tests.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
-from tests.tiny_ppo import assert_same_weights, logged, make_trainer, prompts_of, weights, with_early_ends
+from tests.support.plain import plain_completion, plain_logprobs
+from tests.support.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import assert_same_weights, logged, make_trainer, prompts_of, weights, with_early_ends
 
 
 def adapted(architecture, **settings):

@@ -8,8 +8,8 @@ from hf_rlhf_ext.rewards import Dense, Span, sentences
 from hf_rlhf_ext.rewards.dense import PARTS
 from hf_rlhf_ext.rewards.reward_model import RewardModel
 from hf_rlhf_ext.scripting import RewardArguments
-from tests.scripted import scripted
-from tests.tiny import byte_tokenizer, tiny_model
+from tests.support.scripted import scripted
+from tests.support.tiny import byte_tokenizer, tiny_model
 
 TEXT = "Dr. No is 3.5 m. Fine!\nYes\n\nEnd. "
 

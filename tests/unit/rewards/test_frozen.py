@@ -18,8 +18,8 @@ from hf_rlhf_ext.models.loading import (
 )
 from hf_rlhf_ext.rewards import Dense, Sentiment, SentimentArc, SpanModel, StepModel, Teacher
 from hf_rlhf_ext.rewards.reward_model import RewardModel
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.whole_models import WHOLE_MODELS, save_model
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.whole_models import WHOLE_MODELS, save_model
 
 SEQUENCE, TOKEN = AutoModelForSequenceClassification, AutoModelForTokenClassification
 SCORERS = {

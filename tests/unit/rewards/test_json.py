@@ -14,7 +14,7 @@ from datasets import Dataset
 from hf_rlhf_ext.rewards import JsonFields, JsonSchema, reach
 from hf_rlhf_ext.rewards.json_answer import read_json
 from hf_rlhf_ext.rewards.protocol import reach_of
-from tests.scripted import advantages_of, scripted
+from tests.support.scripted import advantages_of, scripted
 
 TRUTH = {"name": "Ann", "age": 31}
 RIGHT = json.dumps(TRUTH)

@@ -10,9 +10,9 @@ import pytest
 from hf_rlhf_ext import GRPOConfig, GRPOTrainer
 from hf_rlhf_ext.rewards import Judge, Span
 from hf_rlhf_ext.rewards.verdicts import read_passages
-from tests.scripted import advantages_of, scripted
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import letters, logged, make_trainer
+from tests.support.scripted import advantages_of, scripted
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import letters, logged, make_trainer
 
 KEY = "sk-a-key-for-this-test"
 FAULTS = ["bad row", "busy", "hang", "quota", "crash"]

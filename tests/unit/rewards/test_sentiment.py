@@ -10,8 +10,8 @@ from hf_rlhf_ext.rewards import Sentiment, SentimentArc
 from hf_rlhf_ext.rewards.protocol import Run
 from hf_rlhf_ext.rewards.reward_model import RewardModel
 from hf_rlhf_ext.rewards.sentiment import DEFAULT_JUDGE, cut_into_parts
-from tests.plain import landed
-from tests.tiny import byte_tokenizer, tiny_model
+from tests.support.plain import landed
+from tests.support.tiny import byte_tokenizer, tiny_model
 
 ARC = " It was a dull, awful mess. Then it became a wonderful film."
 

@@ -12,7 +12,7 @@ from hf_rlhf_ext.rewards.alignment import decode, turns_of
 from hf_rlhf_ext.rewards.protocol import Run
 from hf_rlhf_ext.rl.credit import assign_credit
 from hf_rlhf_ext.rl.scoring import RewardManager
-from tests.scripted import TOKENIZER, advantages_of, scripted
+from tests.support.scripted import TOKENIZER, advantages_of, scripted
 
 REACHES = ["all", "part", "span", "total", 0.5, 0.0, 1.0]
 EOS = [0]

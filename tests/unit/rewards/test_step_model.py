@@ -7,8 +7,8 @@ from transformers import AutoModelForSequenceClassification, AutoModelForTokenCl
 
 from hf_rlhf_ext.models.loading import record_settings
 from hf_rlhf_ext.rewards import StepModel
-from tests.plain import landed
-from tests.tiny import byte_tokenizer, tiny_model
+from tests.support.plain import landed
+from tests.support.tiny import byte_tokenizer, tiny_model
 
 
 def judge(tokenizer, auto=AutoModelForTokenClassification, **config):

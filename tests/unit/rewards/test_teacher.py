@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from hf_rlhf_ext.rewards import Teacher
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import PROMPTS, letters, logged, make_trainer
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import PROMPTS, letters, logged, make_trainer
 
 
 def teacher_model():

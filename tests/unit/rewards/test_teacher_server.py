@@ -15,8 +15,8 @@ from hf_rlhf_ext.rewards import Teacher, vllm_client
 from hf_rlhf_ext.rewards.protocol import Run
 from hf_rlhf_ext.runtime.checkpoints import is_complete
 from tests.integration.test_vllm import SERVE, free_port
-from tests.tiny import byte_tokenizer, tiny_model
-from tests.tiny_ppo import PROMPTS, AtStep, letters, make_trainer
+from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny_ppo import PROMPTS, AtStep, letters, make_trainer
 
 TOKENIZER = byte_tokenizer()
 CONTEXT = 24

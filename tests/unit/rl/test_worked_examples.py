@@ -7,7 +7,7 @@ import pytest
 from hf_rlhf_ext.rewards import Span, reach
 from hf_rlhf_ext.rewards.alignment import FinalSpan
 from hf_rlhf_ext.rl import advantages, credit
-from tests.scripted import scripted
+from tests.support.scripted import scripted
 
 
 def numbers_in(docstring, label):

@@ -7,7 +7,7 @@ import torch
 
 
 def subclass_examples():
-    page = (Path(__file__).parents[1] / "docs/algorithm.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/algorithm.md").read_text()
     return [code for code in re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE) if "class " in code]
 
 

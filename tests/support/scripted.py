@@ -2,8 +2,8 @@
 
 import re
 
-from tests.tiny import byte_tokenizer
-from tests.tiny_ppo import make_trainer
+from tests.support.tiny import byte_tokenizer
+from tests.support.tiny_ppo import make_trainer
 
 TOKENIZER = byte_tokenizer()
 

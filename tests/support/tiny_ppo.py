@@ -10,7 +10,7 @@ from hf_rlhf_ext.models.freezing import train_top_layers
 from hf_rlhf_ext.models.policy import Policy
 from hf_rlhf_ext.models.value_head import attach_value_head
 from hf_rlhf_ext.rollout import Prompts
-from tests.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny import byte_tokenizer, tiny_model
 
 PROMPTS = [{"prompt": text, "topic": i} for i, text in enumerate(["a", "the film", "so", "it was long", "ok then"])]
 

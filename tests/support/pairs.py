@@ -4,7 +4,7 @@ import torch
 from datasets import Dataset
 
 import hf_rlhf_ext
-from tests.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny import byte_tokenizer, tiny_model
 
 PAIRS = [
     {"prompt": "Which planet is nearest to the sun? It is", "chosen": " Mercury.", "rejected": " Mars, I think."},

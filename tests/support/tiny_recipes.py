@@ -1,6 +1,6 @@
 """Flags with which each recipe takes a second."""
 
-from tests.launching import ROOT
+from tests.support.launching import ROOT
 
 RECIPES = {
     "ppo_imdb": f"--dataset {ROOT}/recipes/samples/review_openings.txt --eval_episodes 4 --num_rollouts 8",

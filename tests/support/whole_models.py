@@ -3,7 +3,7 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from tests.tiny import byte_tokenizer, tiny_config
+from tests.support.tiny import byte_tokenizer, tiny_config
 
 END_OF_TURN = "<|im_end|>"
 CHAT_ML = (
