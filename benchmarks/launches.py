@@ -4,6 +4,7 @@ Both sides load a bfloat16 checkpoint by name and keep their default flags. The 
 of Qwen2.5-0.5B at a tenth of the width, since the number of kernels does not depend on the width.
 """
 
+import gc
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -81,6 +82,7 @@ def count_step(side: str, case: Case) -> dict[str, float]:
         following = torch.where(last_read[0] == 999, 1, torch.where(last_read[0] == 998, 999, 998))
         return hidden + 1e4 * trainer.model.get_output_embeddings().weight.detach()[following]
 
+    gc.collect()  # an earlier run's tensors, freed during this one, would lower its peak
     bytes_before = meter.allocated
     with TemporaryDirectory() as folder:
         torch.manual_seed(0)
@@ -120,8 +122,6 @@ def count_step(side: str, case: Case) -> dict[str, float]:
 
 
 def _compare(names: list[str]) -> None:
-    import gc
-
     from tests.support import simulator
 
     simulator.install()
@@ -133,7 +133,6 @@ def _compare(names: list[str]) -> None:
     for name in names:
         sides = []
         for side in ("ours", "trl"):
-            gc.collect()
             counts = count_step(side, CASES[name])
             sides.append(counts | {"peak": counts["peak"] / counts["weights"]})
         ours, theirs = sides

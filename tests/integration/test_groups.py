@@ -146,7 +146,7 @@ def test_rows_with_no_reward_teach_nothing_and_enter_no_mean(tmp_path, caplog, e
         ({"advantage_estimator": "grpo"}, "needs num_generations of 2 or more"),
         ({"scale_rewards": "group"}, "needs num_generations of 2 or more"),
         ({"advantage_estimator": "rloo", "num_generations": 2, "critic_warmup_steps": 1}, "rloo has no critic"),
-        ({"loss_type": "sapo"}, "expected one of dapo, grpo, dr_grpo"),
+        ({"loss_type": "hinge"}, "expected one of dapo, grpo, dr_grpo"),
         ({"reward_weights": [float("nan")]}, "reward_weights is .nan."),
     ],
 )

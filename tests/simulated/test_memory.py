@@ -1,5 +1,6 @@
 """The bytes that a run holds, what it announces, and what it advises when they do not fit."""
 
+import gc
 import re
 from dataclasses import replace
 
@@ -61,6 +62,7 @@ def test_a_run_that_cannot_fit_says_so_before_it_trains_and_again_when_it_fails(
     sizes = {"num_rollouts": 64, "per_device_train_batch_size": 64, "activation_checkpointing": False}
     prompts = [{"prompt": letter * 100} for letter in map(chr, range(33, 97))]
     trainer = make_trainer(tmp_path, reward=reward, prompts=prompts, **ON_THE_DEVICE, **sizes)
+    gc.collect()  # or the card would grow by an earlier test's tensors
     with using(replace(card, memory=meter.allocated + 2 * 10**7)), pytest.raises(torch.OutOfMemoryError) as error:
         trainer.train()
     assert trainer.rollout is not None
