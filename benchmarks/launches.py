@@ -4,7 +4,6 @@ Both sides load a bfloat16 checkpoint by name and keep their default flags. The 
 of Qwen2.5-0.5B at a tenth of the width, since the number of kernels does not depend on the width.
 """
 
-import gc
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -82,8 +81,7 @@ def count_step(side: str, case: Case) -> dict[str, float]:
         following = torch.where(last_read[0] == 999, 1, torch.where(last_read[0] == 998, 999, 998))
         return hidden + 1e4 * trainer.model.get_output_embeddings().weight.detach()[following]
 
-    gc.collect()  # an earlier run's tensors, freed during this one, would lower its peak
-    bytes_before = meter.allocated
+    bytes_before = meter.in_use()
     with TemporaryDirectory() as folder:
         torch.manual_seed(0)
         sizes = {"hidden_size": case.hidden, "intermediate_size": 5 * case.hidden, "num_hidden_layers": case.layers}

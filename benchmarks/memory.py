@@ -56,11 +56,11 @@ def expected_and_counted(case: Case) -> tuple[float, int]:
     gc.collect()
     if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
-    before = meter.allocated
+    before = meter.in_use()
     with TemporaryDirectory() as folder:
         trainer = _trainer(case, folder)
         trainer.remove_callback(PrinterCallback)
-        trainer._settle_base = lambda: None  # a model that was built from a config would be saved as the base
+        trainer._locate_base = lambda: None  # a model that was built from a config would be saved as the base
         if case.trainer == "grpo":  # the self-checks still run, but uncomputed tensors cannot pass them
             trainer.policy.checks._switch_off = lambda _name: True
         meter.reset()

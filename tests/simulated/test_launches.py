@@ -91,10 +91,10 @@ def test_256_completions_are_decoded_together():
 
 def test_fewer_rows_are_decoded_together_where_memory_is_short_and_they_get_the_same_tokens(caplog):
     decoder, ids = decoder_for(), [[row // 8, *range(40)] for row in range(256)]
-    start = meter.allocated
+    start = meter.in_use()
     expected = sampled(decoder, ids).ids()
     needed = meter.peak - start
-    with using(replace(A100, memory=meter.allocated + needed // 3)):
+    with using(replace(A100, memory=meter.in_use() + needed // 3)):
         assert sampled(decoder, ids).ids() == expected
     assert 3 * 8 <= passes() <= 8 * 8 and "ran out of memory" not in caplog.text
 
@@ -107,7 +107,7 @@ def test_a_batch_that_runs_out_of_memory_all_the_same_is_halved(card, caplog):
         torch.empty(len(inputs[0]), 10**6, dtype=torch.uint8, device="sim")
 
     decoder.policy.model.get_input_embeddings().register_forward_pre_hook(needs_a_megabyte_a_row)
-    with using(replace(card, memory=meter.allocated + 5 * 10**6)):
+    with using(replace(card, memory=meter.in_use() + 5 * 10**6)):
         assert sampled(decoder, ids).ids() == sampled(decoder, ids).ids() == expected
     assert caplog.text.count("ran out of memory") == 2 and decoder.capacity.most_rows == 4
 

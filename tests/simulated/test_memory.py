@@ -1,6 +1,5 @@
 """The bytes that a run holds, what it announces, and what it advises when they do not fit."""
 
-import gc
 import re
 from dataclasses import replace
 
@@ -62,8 +61,7 @@ def test_a_run_that_cannot_fit_says_so_before_it_trains_and_again_when_it_fails(
     sizes = {"num_rollouts": 64, "per_device_train_batch_size": 64, "activation_checkpointing": False}
     prompts = [{"prompt": letter * 100} for letter in map(chr, range(33, 97))]
     trainer = make_trainer(tmp_path, reward=reward, prompts=prompts, **ON_THE_DEVICE, **sizes)
-    gc.collect()  # or the card would grow by an earlier test's tensors
-    with using(replace(card, memory=meter.allocated + 2 * 10**7)), pytest.raises(torch.OutOfMemoryError) as error:
+    with using(replace(card, memory=meter.in_use() + 2 * 10**7)), pytest.raises(torch.OutOfMemoryError) as error:
         trainer.train()
     assert trainer.rollout is not None
     for text in (caplog.text, str(error.value)):
@@ -72,5 +70,5 @@ def test_a_run_that_cannot_fit_says_so_before_it_trains_and_again_when_it_fails(
 
 
 def test_a_model_that_does_not_fit_at_all_names_the_flags(tmp_path, card):
-    with using(replace(card, memory=meter.allocated + 10**4)), pytest.raises(torch.OutOfMemoryError, match="use_peft"):
+    with using(replace(card, memory=meter.in_use() + 10**4)), pytest.raises(torch.OutOfMemoryError, match="use_peft"):
         make_trainer(tmp_path, **ON_THE_DEVICE)

@@ -12,7 +12,7 @@ from tests.support.tiny_ppo import make_trainer
 
 
 def test_it_counts_kernels_waits_and_bytes():
-    before = meter.allocated
+    before = meter.in_use()
     meter.reset()
     values = torch.ones(1000).to("sim")
     total = (values * 2).view(10, 100).sum().item()
@@ -31,7 +31,7 @@ def test_each_card_lacks_what_the_real_one_lacks():
         whole.scatter_reduce(0, whole, whole, "amin")
     with using(MAC), pytest.raises(TypeError, match="float64"):
         halves.double()
-    with using(replace(A100, memory=meter.allocated + 100)), pytest.raises(torch.OutOfMemoryError):
+    with using(replace(A100, memory=meter.in_use() + 100)), pytest.raises(torch.OutOfMemoryError):
         torch.ones(100, device="sim")
 
 

@@ -1,5 +1,6 @@
 """Counting the work that the simulated device is given."""
 
+import gc
 from collections import Counter
 from contextlib import contextmanager
 
@@ -10,6 +11,11 @@ class Meter:
         """The bytes that live tensors hold now."""
         self._is_paused = False
         self.reset()
+
+    def in_use(self) -> int:
+        """`allocated`, once the tensors that only a reference cycle keeps alive are freed."""
+        gc.collect()
+        return self.allocated
 
     def reset(self):
         self.kernels = Counter()
