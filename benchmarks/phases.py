@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -42,7 +43,7 @@ def train(side: str, case: dict[str, Any], laps: int) -> None:
         return call
 
     trainer = trainer_for(side, case, laps, [stopwatch], reward)
-    trainer.sampler.sample = timed(trainer.sampler.sample)
+    trainer.sampler = SimpleNamespace(sample=timed(trainer.sampler.sample), sync_weights=trainer.sampler.sync_weights)
     trainer.train()
 
 
