@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from ..errors import ServerError
+from ..generation.vllm import check_same_weights
 from ..rollout import Episodes
 from ..runtime.processes import all_reduce_sum
 from ..statistics import moments
 from .config import PPOConfig
 from .sampling import changes_distribution
 
-_LARGEST_GAP = 0.5
-"""In nats a token. Rounding explains far less, so a larger gap means that vLLM holds other weights."""
 _LEAST_WEIGHT = 0.01
 _MOST_WEIGHTLESS = 0.95
 
@@ -27,11 +26,8 @@ def importance_correction(episodes: Episodes, args: PPOConfig) -> Tensor:
     gaps = log_ratio[mask].abs()
     episodes.metrics["sampling/sampling_logp_difference/mean"] = gaps.tolist()
     episodes.metrics["sampling/missing_logp_ratio"] = (~has_logprob[mask]).tolist()
-    if not changes_distribution(args) and (gap := _mean(gaps)) > _LARGEST_GAP:
-        raise ServerError(
-            f"vLLM's log-probs are {gap:.1f} a token from the policy's, so it holds another model or another "
-            "run's weights. Start it again."
-        )
+    if not changes_distribution(args):
+        check_same_weights(_mean(gaps))
     if not args.vllm_importance_sampling_correction:
         return torch.ones_like(log_ratio)
 
