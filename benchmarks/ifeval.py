@@ -14,8 +14,9 @@ import torch
 from transformers import AutoTokenizer
 
 from hf_rlhf_ext.generation.decoder import Decoder
-from hf_rlhf_ext.generation.stopping import Stopping, eos_ids_of
+from hf_rlhf_ext.generation.stopping import Stopping
 from hf_rlhf_ext.models.policy import Policy
+from hf_rlhf_ext.models.stop_tokens import eos_ids_of
 from hf_rlhf_ext.rollout import Prompts
 
 from .harness import DATA

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedTokenizerBase
 
-from ..models.stop_tokens import end_of_turn_strings, eos_ids
-from ..records import Model
+from ..models.stop_tokens import end_of_turn_strings
 from ..rewards.alignment import decode
 
 
@@ -49,11 +48,6 @@ class Stopping:
     def _has_stop_string(self, ids: list[int]) -> bool:
         text = decode(self.tokenizer, ids)
         return any(string in text for string in self.stop_strings)
-
-
-def eos_ids_of(model: Model, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """The tokens that end a completion. Chat models often name some only in their generation config or template."""
-    return eos_ids(model, tokenizer)
 
 
 def stop_strings_of(tokenizer: PreTrainedTokenizerBase, given: Sequence[str] | None) -> list[str]:

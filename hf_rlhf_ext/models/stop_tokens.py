@@ -14,7 +14,7 @@ from ..records import Message, Model
 from .layers import causal_lm
 
 
-def eos_ids(model: Model, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+def eos_ids_of(model: Model, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """The tokens that end an answer: the tokenizer's EOS, the generation config's, and the chat template's."""
     end_of_turn = tokenizer.get_added_vocab().get(Encoder(tokenizer).end_of_turn)
     found = [tokenizer.eos_token_id, *_configured_eos_ids(model), end_of_turn]
@@ -36,7 +36,7 @@ def add_stop_tokens(model: Model, tokenizer: object) -> None:
     config = getattr(causal_lm(model), "generation_config", None)
     if config is None or not isinstance(tokenizer, PreTrainedTokenizerBase):
         return
-    ids = list(dict.fromkeys([*eos_ids(model, tokenizer), *_end_of_tool_calls(tokenizer)]))
+    ids = list(dict.fromkeys([*eos_ids_of(model, tokenizer), *_end_of_tool_calls(tokenizer)]))
     if set(ids) != set(_configured_eos_ids(model)):
         config.eos_token_id = ids
     if strings := end_of_turn_strings(tokenizer):

@@ -21,7 +21,7 @@ from ..generation.decoder import Decoder
 from ..generation.environments import Environments
 from ..generation.graphs import GraphDecoder
 from ..generation.sampler import Sampler
-from ..generation.stopping import Stopping, eos_ids_of, stop_strings_of
+from ..generation.stopping import Stopping, stop_strings_of
 from ..generation.tokens import logits_processors
 from ..generation.tools import Toolbox
 from ..generation.turns import FunctionSampler, TurnSampler
@@ -29,6 +29,7 @@ from ..generation.vllm import VLLMSampler, VLLMServerSampler
 from ..generation.vllm import sampling_settings as vllm_settings
 from ..models.layers import causal_lm
 from ..models.policy import Policy
+from ..models.stop_tokens import eos_ids_of
 from ..records import Content, Model
 from ..rewards.vllm_client import Server
 from .config import PPOConfig

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..errors import RewardError
-from ..generation.stopping import eos_ids_of
+from ..models.stop_tokens import eos_ids_of
 from ..rewards.protocol import prompt_text
 from ..rl.credit import assign_credit
 from ..rl.reporting import readable

@@ -6,8 +6,9 @@ import torch
 from hf_rlhf_ext.generation import decoder
 from hf_rlhf_ext.generation.batch import DecodeBatch
 from hf_rlhf_ext.generation.graphs import GraphBatch, GraphDecoder, GraphMemory
-from hf_rlhf_ext.generation.stopping import Stopping, eos_ids_of
+from hf_rlhf_ext.generation.stopping import Stopping
 from hf_rlhf_ext.generation.tokens import TokenFilters, logits_processors
+from hf_rlhf_ext.models.stop_tokens import eos_ids_of
 from hf_rlhf_ext.rollout import Episodes
 from tests.support.plain import plain_completion
 from tests.support.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
