@@ -61,7 +61,7 @@ class Prompts:
     seed: tuple[int, ...] = ()
     """Together with a row's group, it decides the task that an environment sets."""
     read: Any = None
-    """In an episode of several turns, a `generation.cache.ReadPrompts` in which the decoder keeps what it has read."""
+    """In an episode of several turns, the `ReadPrompts` in which the decoder keeps what it has read."""
 
     def __post_init__(self) -> None:
         if not self.max_new_tokens:

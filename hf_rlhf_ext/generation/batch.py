@@ -11,7 +11,8 @@ from ..models.lm_head import working_weight
 from ..models.packing import Packing
 from ..models.policy import Policy
 from ..models.predictor import Prediction, entropy_of
-from .cache import PackedCache, ReadPrompts, append_in_place, stacked
+from .cache import append_in_place, stacked
+from .packed_cache import PackedCache, ReadPrompts
 from .tokens import TokenFilters, sample_tokens
 
 
@@ -107,8 +108,7 @@ class DecodeBatch:
         if not (paths.cache and paths.packed_prompts):
             return None
         earlier = None if self._read is None else self._read.packing
-        to_come = self.policy.max_new_tokens
-        return self.policy.packing(self.input_ids, self.attention_mask, to_come, earlier, always=self._will_join)
+        return self.policy.pack_prompts(self.input_ids, self.attention_mask, earlier, always=self._will_join)
 
     def _inputs(self) -> dict[str, Any]:
         """The model's arguments: the last token of each row, or the whole rows where there is no cache."""

@@ -14,8 +14,8 @@ from ..rollout import Episodes, Prompts
 from ..runtime.memory import is_out_of_memory
 from ..terminal import get_logger
 from .batch import DecodeBatch, Step
-from .cache import ReadPrompts
 from .capacity import Capacity
+from .packed_cache import ReadPrompts
 from .stopping import Stopping
 from .tokens import TokenFilters
 

@@ -10,8 +10,8 @@ from transformers import StaticCache
 
 from ..models.policy import Policy
 from .batch import DecodeBatch, Step
-from .cache import ReadPrompts
 from .decoder import Decoder
+from .packed_cache import ReadPrompts
 from .tokens import TokenFilters
 
 _FEWEST_STEPS = 8

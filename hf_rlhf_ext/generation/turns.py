@@ -15,9 +15,9 @@ from ..records import Content, Message, Row
 from ..rewards.protocol import as_python
 from ..rollout import Episodes, Prompts
 from ..runtime.processes import interruptible
-from .cache import ReadPrompts
 from .decoder import may_keep_frozen_states
 from .environments import Environments, Session
+from .packed_cache import ReadPrompts
 from .replies import ChatFormat, template_settings
 from .sampler import Sampler
 

@@ -10,7 +10,7 @@ from torch import nn
 from ..records import Model
 from .frozen_layers import count_frozen_layers
 from .layers import causal_lm, takes_positions
-from .packing import longest_packed_row
+from .packing import obstacle_to_packing
 
 
 def _path(description: str) -> Any:
@@ -23,6 +23,7 @@ class FastPaths:
 
     chunked_head: bool = _path("Running the LM head in chunks")
     packed_batches: bool = _path("Running a batch as one packed sequence")
+    packed_balancing: bool = _path("Packing a batch that needs the experts' balancing loss")
     fused_layers: bool = _path("Fusing the norms and the adapter's layers")
     frozen_layers: bool = _path("Reusing the frozen blocks' output")
     cache: bool = _path("Sampling with a cache")
@@ -33,19 +34,8 @@ class FastPaths:
     @classmethod
     def for_model(cls, model: Model, *, sharded: bool, use_graphs: bool) -> "FastPaths":
         """The paths that the model's structure allows. `sharded` says that ZeRO-3 or FSDP splits its weights."""
-        lm = causal_lm(model)
-        head = lm.get_output_embeddings()
-        can_pack = longest_packed_row(lm) > 0
-        return cls(
-            chunked_head=type(head) is nn.Linear and not hasattr(head, "_hf_hook"),
-            packed_batches=can_pack,
-            fused_layers=not sharded,
-            frozen_layers=not sharded and count_frozen_layers(model) > 0,
-            cache=True,
-            packed_prompts=can_pack,
-            folded_adapter=not sharded and model is not lm,
-            cuda_graphs=use_graphs and not sharded and has_fixed_shapes(model),
-        )
+        obstacles = find_obstacles(model, sharded=sharded, use_graphs=use_graphs)
+        return cls(**{name: obstacle is None for name, obstacle in obstacles.items()})
 
     @classmethod
     def describe(cls, name: str) -> str:
@@ -60,6 +50,41 @@ class FastPaths:
             yield
         finally:
             vars(self).update(dict.fromkeys(others, True))
+
+
+def find_obstacles(model: Model, *, sharded: bool, use_graphs: bool) -> dict[str, str | None]:
+    """For each path that this run has a use for, why the model cannot take it, or None if it can."""
+    lm = causal_lm(model)
+    head = lm.get_output_embeddings()
+    is_plain_head = type(head) is nn.Linear and not hasattr(head, "_hf_hook")
+    sharding = "the weights are sharded" if sharded else None
+    packing = obstacle_to_packing(lm, sharded=sharded)
+    obstacles = {
+        "chunked_head": None if is_plain_head else "the LM head is not a plain linear layer",
+        "packed_batches": packing,
+        "fused_layers": sharding,
+        "cache": None,
+        "packed_prompts": packing,
+    }
+    if hasattr(lm.config.get_text_config(), "output_router_logits"):
+        obstacles["packed_balancing"] = packing
+    if count_frozen_layers(model) > 0:
+        obstacles["frozen_layers"] = sharding
+    if model is not lm:
+        obstacles["folded_adapter"] = sharding
+    if use_graphs:
+        shapes = None if has_fixed_shapes(model) else "the model's decoding steps differ from one another"
+        obstacles["cuda_graphs"] = sharding or shapes
+    return obstacles
+
+
+def describe_obstacles(obstacles: dict[str, str | None]) -> list[str]:
+    """A sentence for each reason why some paths are off."""
+    sentences = []
+    for reason in dict.fromkeys(filter(None, obstacles.values())):
+        paths = [FastPaths.describe(name) for name, obstacle in obstacles.items() if obstacle == reason]
+        sentences.append(f"Fast paths that are off, because {reason}: {'; '.join(paths)}.")
+    return sentences
 
 
 def has_fixed_shapes(model: Model) -> bool:

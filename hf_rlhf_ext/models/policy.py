@@ -60,5 +60,5 @@ class Policy(Predictor):
         with weights_cast_once(self.model, self.device):
             self.checks.check_packing_once()
             folding = folded_adapter(self.model) if self.fast_paths.folded_adapter else nullcontext()
-            with folding, self.faster_layers(frozen=True):
+            with folding, self.mixers.diverted(), self.faster_layers(frozen=True):
                 yield

@@ -40,6 +40,7 @@ from .lm_head import (
     token_entropy,
     token_logprobs,
 )
+from .mixers import Mixers
 from .packing import Packing, longest_packed_row
 from .value_head import ValueHead
 
@@ -103,6 +104,7 @@ class Predictor:
         """What the model does to the head's output. The self-checks find it out."""
         self.fast_paths = FastPaths.for_model(model, sharded=sharded, use_graphs=use_graphs)
         self.frozen_layers = FrozenLayers(model)
+        self.mixers = Mixers(lm)
         self.has_fixed_shapes = has_fixed_shapes(model)
         self.longest_packed_row = longest_packed_row(lm)
         self._takes_positions = takes_positions(lm)
@@ -119,16 +121,13 @@ class Predictor:
         self, episodes: Episodes, engine: nn.Module | None = None, *, with_aux_loss: bool = False
     ) -> Prediction:
         """The prediction for each of `episodes.targets`. `engine` is the model as DDP, DeepSpeed or FSDP wrapped it."""
+        if with_aux_loss:
+            return self._forward_with_aux_loss(episodes, engine)
+
         ids, mask = episodes.model_inputs()
         positions, columns = episodes.logit_positions()
-        if with_aux_loss:
-            # The balancing loss is over every token of every row, so nothing is packed, skipped or left off the end.
-            whole_rows = self.inputs(episodes.input_ids, episodes.attention_mask)
-            positions = positions + positions // ids.shape[1]  # each earlier row is one column longer
-            return self.predict(positions, columns, engine=engine, output_router_logits=True, **whole_rows)
-
         frozen_output = episodes.frozen_hidden_states if self.fast_paths.frozen_layers else None
-        packing = self.packing(ids, episodes.read_mask) if self.fast_paths.packed_batches else None
+        packing = self._pack(ids, episodes.read_mask) if self.fast_paths.packed_batches else None
         if packing is None:
             inputs = self.inputs(ids, mask)
         else:
@@ -138,6 +137,19 @@ class Predictor:
                 frozen_output = frozen_output.flatten(0, 1)[None, packing.origins]
         with nullcontext() if frozen_output is None else self.frozen_layers.replaying(frozen_output):
             return self.predict(positions, columns, engine=engine, **inputs)
+
+    def _forward_with_aux_loss(self, episodes: Episodes, engine: nn.Module | None) -> Prediction:
+        """The balancing loss is over every token of every row, so no block is skipped and no token left off the end."""
+        ids = episodes.input_ids
+        mask = episodes.attention_mask
+        positions, columns = episodes.logit_positions()
+        positions = positions + positions // (ids.shape[1] - 1)  # each earlier row is one column longer
+        packing = self._pack(ids, mask) if self.fast_paths.packed_balancing else None
+        with ExitStack() as stack:
+            if packing is not None:
+                positions = packing.token_indices.flatten()[positions]
+                stack.enter_context(packing.inside(causal_lm(self.model).get_decoder()))
+            return self.predict(positions, columns, engine=engine, output_router_logits=True, **self.inputs(ids, mask))
 
     @torch.no_grad()
     def logprobs(self, episodes: Episodes) -> Tensor:
@@ -220,6 +232,7 @@ class Predictor:
         if torch.is_grad_enabled():
             use_training_kernels(self.model)
         with ExitStack() as stack:
+            stack.enter_context(self.mixers.diverted())
             if self.fast_paths.chunked_head:
                 stack.enter_context(replaced_forward(self.head, skip_head))
             if not self._layers_are_prepared and not runs_blocks_again(self.model):
@@ -264,25 +277,26 @@ class Predictor:
         """The model's arguments for a padded batch."""
         return model_inputs(input_ids, attention_mask, with_positions=self._takes_positions)
 
-    def packing(
-        self, ids: Tensor, mask: Tensor, to_come: int = 0, earlier: Packing | None = None, *, always: bool = False
-    ) -> Packing | None:
-        """The packed batch, or None where packing would be wrong or, unless `always`, would save no work.
-
-        `to_come` is the number of tokens that decoding will add to each row.
-        """
-        if ids.shape[1] + to_come > self.longest_packed_row:
+    def pack_prompts(self, ids: Tensor, mask: Tensor, earlier: Packing | None, *, always: bool) -> Packing | None:
+        """The packed prompts, or None where packing would be wrong or, unless `always`, would save no work."""
+        if ids.shape[1] + self.max_new_tokens > self.longest_packed_row:
             return None
-        packing = Packing(ids, mask, self.model, earlier)
+        packing = Packing(ids, mask, self.model, earlier, for_decoding=True)
         if packing.saves_work() or (always and packing.is_exact()):
             return packing
         return None
+
+    def _pack(self, ids: Tensor, mask: Tensor) -> Packing | None:
+        if ids.shape[1] > self.longest_packed_row:
+            return None
+        packing = Packing(ids, mask, self.model)
+        return packing if packing.saves_work() else None
 
     @contextmanager
     def updating(self) -> Iterator[None]:
         """Around a micro-batch's forward and backward pass: a checkpointed block must run the same way in both."""
         switch_dropout_off(self.model)
-        with nullcontext() if self.device.type == "cpu" else self.faster_layers():
+        with self.mixers.diverted(), nullcontext() if self.device.type == "cpu" else self.faster_layers():
             yield
 
     @contextmanager

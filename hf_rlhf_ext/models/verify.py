@@ -4,12 +4,14 @@ No architecture is written out in this project, so these checks are what makes t
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from ..rollout import Episodes
 from ..terminal import get_logger
@@ -22,6 +24,7 @@ from .predictor import Predictor
 logger = get_logger(__name__)
 
 _CHECKED_POSITIONS = 64
+_CHECKED_WINDOW = 6
 _CHECKED_GRADIENT_VALUES = 4096
 _LEAST_GRADIENT_TOLERANCE = 1e-2
 """Relative to the gradient's size. A layer that passes no gradient back changes it by far more."""
@@ -30,7 +33,7 @@ _GROWTH_BETWEEN_CHECKS = 1.25
 _SAMPLING_PATHS = ("cuda_graphs", "folded_adapter", "packed_prompts", "cache")
 """In the order in which they are suspected. Only sampling again shows whether the suspect was the cause."""
 _UPDATE_PATHS = ("fused_layers", "packed_batches", "chunked_head")
-_UNSUPPORTED_INPUT = (TypeError, ValueError, LookupError, RuntimeError)
+_UNSUPPORTED_INPUT = (TypeError, ValueError, LookupError, AttributeError, RuntimeError)
 """What a model raises when a fast path hands it something that it does not expect."""
 
 
@@ -167,10 +170,22 @@ class SelfChecks:
             packed = logprobs(packing.token_indices.flatten(), packing.inputs())
             return bool((packed - plain).abs().mean() <= tolerance)
 
-        plain = padded()
-        tolerance = self._tolerance(padded, plain)
-        if not _holds(packed_matches):  # it raises in a model that computes with its mask
-            self._switch_off("packed_batches")
+        with _narrow_window(policy.model.config.get_text_config()):
+            plain = padded()
+            tolerance = self._tolerance(padded, plain)
+            if not _holds(packed_matches):  # it raises in a model that computes with its mask
+                self._switch_off("packed_batches")
+        if self.paths.packed_balancing and not _holds(lambda: self._balancing_loss_matches(tolerance)):
+            self._switch_off("packed_balancing")
+
+    def _balancing_loss_matches(self, tolerance: float) -> bool:
+        episodes = self._made_up_episodes()
+        with self.paths.only():
+            plain = self.policy.forward(episodes, with_aux_loss=True).aux_loss
+        if not isinstance(plain, Tensor):  # the config has a router's settings, and the model has no experts
+            return True
+        packed = self.policy.forward(episodes, with_aux_loss=True).aux_loss
+        return isinstance(packed, Tensor) and bool((packed - plain).abs() <= tolerance * plain.abs())
 
     def check_gradient(self) -> None:
         """Compare the update's gradient with that of the plain forward pass, run with no Hub kernels.
@@ -181,10 +196,7 @@ class SelfChecks:
         weights = _lowest_trained_weights(self.policy.model)
         if self.policy.sharded or not weights:
             return
-        ids = self._made_up_rows()
-        trained = torch.ones_like(ids[:, 1:], dtype=torch.bool)
-        zeros = torch.zeros_like(trained, dtype=torch.float32)
-        episodes = Episodes(ids, torch.ones_like(ids), ids[:, 0], trained[:, 0], trained, zeros, zeros, zeros)
+        episodes = self._made_up_episodes()
         model = self.policy.model
         with dropout_restored(model), torch.enable_grad():
             switch_dropout_off(model)
@@ -224,11 +236,17 @@ class SelfChecks:
             total, _ = self.policy.loss(self.policy.forward(episodes), episodes, lambda x: x, by_token=True)
             return _gradient(total, weights)
 
+    def _made_up_episodes(self) -> Episodes:
+        ids = self._made_up_rows()
+        trained = torch.ones_like(ids[:, 1:], dtype=torch.bool)
+        zeros = torch.zeros_like(trained, dtype=torch.float32)
+        return Episodes(ids, torch.ones_like(ids), ids[:, 0], trained[:, 0], trained, zeros, zeros, zeros)
+
     def _made_up_rows(self) -> Tensor:
         """(2, up to 24): token ids that start alike, so that packing has a prefix to share."""
         config = self.policy.model.config
         ids = torch.tensor([[*range(11, 35)], [*range(11, 19), *range(47, 63)]], device=self.policy.device)
-        length = min(self.policy.longest_packed_row or 24, getattr(config, "max_position_embeddings", None) or 24)
+        length = min(self.policy.longest_packed_row, getattr(config, "max_position_embeddings", None) or 24)
         if length < 24:  # keep a part in which the rows differ
             ids = torch.cat([ids[:, : length // 3], ids[:, length // 3 - length :]], 1)
         return ids % config.get_text_config().vocab_size
@@ -281,6 +299,7 @@ class SelfChecks:
         setattr(self.paths, name, False)
         if name == "packed_batches":
             self.paths.packed_prompts = False
+            self.paths.packed_balancing = False
         self._announce(FastPaths.describe(name))
         return False
 
@@ -301,6 +320,19 @@ def _sample_of(episodes: Episodes, last_row: Tensor) -> Episodes:
     is_chosen = torch.isin(torch.arange(sample.loss_mask.shape[1]).to(chosen), chosen)
     sample.loss_mask = sample.completion_mask & is_chosen
     return sample
+
+
+@contextmanager
+def _narrow_window(config: PreTrainedConfig) -> Iterator[None]:
+    """Inside, a sliding window is so narrow that short rows show which layers have it."""
+    window = getattr(config, "sliding_window", None)
+    if window:
+        config.sliding_window = min(window, _CHECKED_WINDOW)
+    try:
+        yield
+    finally:
+        if window:
+            config.sliding_window = window
 
 
 def _holds(check: Callable[[], bool]) -> bool:

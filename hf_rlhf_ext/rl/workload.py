@@ -9,6 +9,7 @@ from torch import nn
 
 from ..generation.capacity import ROWS_ON_A_CPU, USABLE_MEMORY
 from ..models.critic import Critic, ValueModel
+from ..models.fast_paths import describe_obstacles, find_obstacles
 from ..models.policy import Policy
 from ..models.reference import Reference
 from ..records import Rows
@@ -41,12 +42,21 @@ def rl_workload(policy: Policy, args: PPOConfig, prompt: int, other_models: int)
         completion_tokens=completion,
         group_size=group_size,
         other_models=other_models,
+        slow_paths=_slow_paths(policy, args, prompt + completion),
     )
     if args.use_vllm:
         is_beside_us = args.vllm_mode == "colocate" and not args.vllm_enable_sleep_mode
         engine = args.vllm_gpu_memory_utilization * (total_memory(args.device) or 0) if is_beside_us else 0
         return replace(workload, other_models=other_models + int(engine))
     return replace(workload, sampled_rows=_sampled_rows(policy, args, workload))
+
+
+def _slow_paths(policy: Policy, args: PPOConfig, longest_row: int) -> tuple[str, ...]:
+    obstacles = find_obstacles(policy.model, sharded=policy.sharded, use_graphs=args.use_cuda_graphs)
+    if longest_row > policy.longest_packed_row:
+        reason = f"some rows may pass the model's attention chunk of {policy.longest_packed_row} tokens"
+        obstacles |= {name: obstacles[name] or reason for name in ("packed_batches", "packed_prompts")}
+    return tuple(describe_obstacles(obstacles))
 
 
 def _sampled_rows(policy: Policy, args: PPOConfig, workload: Workload) -> int:

@@ -34,6 +34,8 @@ class Workload:
     """Completions whose shared prompt is read once."""
     other_models: int = 0
     """Bytes that stay on the device beside the trained model: a reference, a value model, reward models."""
+    slow_paths: tuple[str, ...] = ()
+    """Sentences that say which fast paths this work cannot take, and why."""
 
 
 @dataclass(frozen=True)

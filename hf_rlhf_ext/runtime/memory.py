@@ -46,7 +46,10 @@ def free_memory(device: torch.device) -> int | None:
 
 
 def announce_device(model: Model, args: TrainingArguments, workload: Workload) -> None:
-    """Print the device, the precision and the expected peak memory. Warn if that peak exceeds the device's memory."""
+    """Print the device, the precision, the expected peak memory, and the fast paths that are off.
+
+    Warns if that peak exceeds the device's memory.
+    """
     if not args.should_log or not hasattr(model, "get_input_embeddings"):
         return
     peak = footprint(model, args, workload).peak
@@ -57,7 +60,7 @@ def announce_device(model: Model, args: TrainingArguments, workload: Workload) -
     if total is not None:
         line += f" of {total / 1e9:.1f} GB"
     if args.log_level not in ("error", "critical"):
-        print(line, file=sys.stderr, flush=True)
+        print(line, *workload.slow_paths, sep="\n", file=sys.stderr, flush=True)
     if total is not None and peak > total:
         logger.warning(
             f"This run may not fit: at its longest rows it needs about {peak / 1e9:.1f} GB, and the device has "

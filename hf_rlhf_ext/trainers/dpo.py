@@ -212,7 +212,10 @@ class DPOTrainer(SafeTrainerMixin, trl.DPOTrainer):
     # DeepSpeed has `Trainer` cast every float in a batch to 16 bits, which would round weights and reference log-probs.
 
     def training_step(self, model: nn.Module, inputs: Mapping[str, Any], *args: Any, **kwargs: Any) -> Tensor:
-        return super().training_step(model, sealed(inputs) if self.is_deepspeed_enabled else inputs, *args, **kwargs)
+        if self.is_deepspeed_enabled:
+            inputs = sealed(inputs)
+        with self._passes.updating():
+            return super().training_step(model, inputs, *args, **kwargs)
 
     def prediction_step(self, model: nn.Module, inputs: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         return super().prediction_step(model, sealed(inputs) if self.is_deepspeed_enabled else inputs, *args, **kwargs)

@@ -12,8 +12,11 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 from trl import DPOTrainer
 
-from ..models.layers import causal_lm, replaced_forward, rounding_limit, swapped_attributes
-from ..models.packing import Packing, longest_packed_row
+from ..models.layers import causal_lm, replaced_forward, rounding_limit, runs_blocks_again, swapped_attributes
+from ..models.mixers import Mixers
+from ..models.packing import Packing, longest_packed_row, obstacle_to_packing
+from ..models.policy import Policy
+from ..runtime.processes import will_shard
 from ..terminal import get_logger
 
 logger = get_logger(__name__)
@@ -29,13 +32,14 @@ class Layout(NamedTuple):
     """How a batch of pairs is run: each side in a row of its own, or all packed into one row with shared prompts."""
 
     inputs: dict[str, Tensor]
-    """What the model gets in place of the batch."""
+    """The batch's ids and attention mask."""
     sources: Tensor
-    """(answer tokens,) the position in the flattened `inputs` whose hidden state predicts each answer token."""
+    """(answer tokens,) the position, in the flattened `inputs` or in `packing`, that predicts each answer token."""
     targets: Tensor
     """(answer tokens,) their ids."""
     scored: Tensor
     """(2 * pairs, tokens - 1) True where the batch has an answer token, shifted as labels are."""
+    packing: Packing | None = None
 
 
 class PairPasses:
@@ -50,14 +54,22 @@ class PairPasses:
         has_soft_prompt = is_peft_model(model) and model.active_peft_config.is_prompt_learning
         is_compiled = args.torch_compile or args.device.type in ("xla", "neuron")
         self._changes_layout = not (has_soft_prompt or is_compiled)
-        # The two sides would share a prompt's noise too, and a router's balancing loss would count that prompt once.
-        has_noise = not args.disable_dropout or args.neftune_noise_alpha
-        has_router_loss = trainer.aux_loss_enabled or getattr(
-            model.config.get_text_config(), "output_router_logits", False
-        )
-        self._shares_prompts = getattr(args, "shared_prompt", True) and not (has_noise or has_router_loss)
+        has_noise = not args.disable_dropout or args.neftune_noise_alpha  # which the two sides would share
+        self._shares_prompts = getattr(args, "shared_prompt", True) and not has_noise
+        self._is_sharded = will_shard(args)
+        if self._shares_prompts and (obstacle := obstacle_to_packing(self._causal_lm(model), sharded=self._is_sharded)):
+            self._shares_prompts = False
+            logger.warning(f"Each answer gets a row of its own, which is slower, because {obstacle}.")
+        self._has_checked_gradient = False
+        self._until_step_ends: ExitStack | None = None
         self._checked_tokens: Counter[tuple[int, bool]] = Counter()
         """The longest packed row that was checked, by the model's id and by whether training has begun."""
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """Around a training step, whose backward pass may run the blocks of a packed batch again."""
+        with ExitStack() as stack, swapped_attributes(self, _until_step_ends=stack):
+            yield
 
     @contextmanager
     def running(self, model: nn.Module, batch: dict[str, Tensor]) -> Iterator[None]:
@@ -69,6 +81,8 @@ class PairPasses:
             if self._changes_layout and batch.keys() == set(TOKEN_INPUTS):
                 stack.enter_context(_laid_out(lm, self._choose_layout(model, batch)))
             yield
+        if self._shares_prompts and self._until_step_ends is not None and torch.is_grad_enabled():
+            self._until_step_ends.enter_context(Mixers(lm).diverted())
 
     def _choose_layout(self, model: nn.Module, batch: dict[str, Tensor]) -> Layout:
         lm = self._causal_lm(model)
@@ -82,7 +96,10 @@ class PairPasses:
             targets=ids[row, column + 1],
             scored=scored,
         )
-        if not self._shares_prompts:
+        if self._shares_prompts and self._until_step_ends is not None and not self._has_checked_gradient:
+            self._stop_sharing_if_gradient_is_inexact()
+        is_backward_ours = self._until_step_ends is not None or not runs_blocks_again(lm)
+        if not (self._shares_prompts and is_backward_ours):
             return separate
 
         layout = separate
@@ -90,8 +107,8 @@ class PairPasses:
         if ids.shape[1] <= longest_packed_row(lm):
             packing = Packing(ids, attention_mask, lm)
             if packing.saves_work():
-                layout = separate._replace(inputs=packing.inputs(), sources=packing.token_indices[row, column])
-                packed_tokens = layout.inputs["input_ids"].numel()
+                layout = separate._replace(packing=packing, sources=packing.token_indices[row, column])
+                packed_tokens = len(packing)
 
         # Each model is checked before any update, after one (until then a new adapter does nothing), and on a batch
         # that is larger than any so far. Sharded weights need every process in every pass, so all check if one must.
@@ -100,6 +117,17 @@ class PairPasses:
             self._checked_tokens[occasion] = max(self._checked_tokens[occasion], packed_tokens)
             self._stop_sharing_if_inexact(model, layout, separate)
         return layout if self._shares_prompts else separate
+
+    def _stop_sharing_if_gradient_is_inexact(self) -> None:
+        """Run the RL policy's check, on made-up rows. A recurrent layer's kernel may pass no gradient to its state."""
+        self._has_checked_gradient = True
+        model = self._accelerator.unwrap_model(self._trainer.model)
+        policy = Policy(model, temperature=1.0, max_new_tokens=1, sharded=self._is_sharded)
+        policy.fast_paths.chunked_head = False
+        policy.fast_paths.fused_layers = False
+        with self._accelerator.autocast():
+            policy.checks.check_gradient()
+        self._shares_prompts = not self._on_any_process(not policy.fast_paths.packed_batches)
 
     def _stop_sharing_if_inexact(self, model: nn.Module, packed: Layout, separate: Layout) -> None:
         expected = self._logps(model, separate)
@@ -110,7 +138,7 @@ class PairPasses:
             fault = "" if difference <= limit else f"log-probabilities differ by {difference:.2g}"
         except torch.OutOfMemoryError:
             raise
-        except (RuntimeError, ValueError, TypeError, IndexError) as error:
+        except (RuntimeError, ValueError, TypeError, LookupError, AttributeError) as error:
             fault = f"{type(error).__name__}: {error}"
         if self._on_any_process(bool(fault)):
             self._shares_prompts = False
@@ -120,12 +148,14 @@ class PairPasses:
             )
 
     def _logps(self, model: nn.Module, layout: Layout) -> Tensor:
-        """(answer tokens,) their log-probabilities, in evaluation mode."""
+        """(answer tokens,) their log-probabilities in evaluation mode, each plus any balancing loss of the experts."""
+        router = {"output_router_logits": True} if self._trainer.aux_loss_enabled else {}
         was_training = model.training
         model.eval()
         try:
             with torch.no_grad(), self._accelerator.autocast(), _laid_out(self._causal_lm(model), layout):
-                return model(**layout.inputs, fused_lm_head=True).log_probs[layout.scored]
+                output = model(**layout.inputs, **router, fused_lm_head=True)
+                return output.log_probs[layout.scored] + (output.aux_loss if router else 0)
         finally:
             model.train(was_training)
 
@@ -165,7 +195,11 @@ def _laid_out(model: PreTrainedModel, layout: Layout) -> AbstractContextManager[
     def forward(*args: Any, **kwargs: Any) -> ModelOutput:
         if not kwargs.get("fused_lm_head"):
             return plain_forward(*args, **kwargs)
-        with model.base_model.register_forward_hook(keep_sources):
+        with ExitStack() as stack:
+            stack.enter_context(model.base_model.register_forward_hook(keep_sources))
+            if layout.packing is not None:
+                stack.enter_context(layout.packing.inside(model.base_model))
+                stack.enter_context(Mixers(model).diverted())
             output = plain_forward(**kwargs | layout.inputs | {"shift_labels": layout.targets[None]})
         # Put each token's results back where the batch has that token.
         for name in _PER_TOKEN_OUTPUTS:

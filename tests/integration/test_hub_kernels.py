@@ -79,8 +79,8 @@ def test_a_kernel_that_claims_a_backward_pass_and_has_none_is_found_out(tmp_path
 def test_a_fast_path_with_the_right_output_and_a_wrong_gradient_is_found_out(tmp_path, monkeypatch, path):
     expected = weights(trained(tmp_path, with_kernels(), num_generations=4))
     if path == "packed_batches":
-        attend = attention.causal_after_prefix
-        monkeypatch.setattr(attention, "causal_after_prefix", lambda q, k, v, s: attend(q, k, v.detach(), s))
+        attend = attention.attend_after_prefix
+        monkeypatch.setattr(attention, "attend_after_prefix", lambda q, k, v, s: attend(q, k, v.detach(), s))
     else:
         add_product = lm_head._add_product
         monkeypatch.setattr(lm_head, "_add_product", lambda into, left, right: add_product(into, left, right / 2))

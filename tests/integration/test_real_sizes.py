@@ -79,7 +79,8 @@ def test_each_way_to_attend_after_a_shared_prefix_is_plain_attention(monkeypatch
     scores = query @ key.repeat_interleave(2, 1).mT * 0.3
     scores = scores.masked_fill(torch.ones(queries, queries + shared).triu(shared + 1).bool(), -torch.inf)
     torch.testing.assert_close(
-        attention.causal_after_prefix(query, key, value, 0.3), scores.softmax(-1) @ value.repeat_interleave(2, 1)
+        attention.attend_after_prefix(query, key, value, attention.AttentionRule(0.3)),
+        scores.softmax(-1) @ value.repeat_interleave(2, 1),
     )
 
 
@@ -91,4 +92,7 @@ def test_a_packed_row_of_131072_tokens_needs_no_mask_of_that_size(monkeypatch, s
 
     monkeypatch.setattr(attention, "scaled_dot_product_attention", attend)
     keys = torch.zeros(1, 1, 2**17, 1)
-    assert attention.causal_after_prefix(keys[:, :, shared:], keys, keys, None).shape[2] == 2**17 - shared
+    assert (
+        attention.attend_after_prefix(keys[:, :, shared:], keys, keys, attention.AttentionRule()).shape[2]
+        == 2**17 - shared
+    )

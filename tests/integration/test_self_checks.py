@@ -7,7 +7,7 @@ from datasets import Dataset
 from hf_rlhf_ext import DPOConfig, DPOTrainer
 from hf_rlhf_ext.generation.batch import DecodeBatch
 from hf_rlhf_ext.models.packing import Packing
-from tests.integration.test_architectures import SIZES
+from tests.support.families import SIZES
 from tests.support.plain import plain_logprobs
 from tests.support.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
 from tests.support.tiny_ppo import logged, make_trainer

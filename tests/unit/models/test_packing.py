@@ -11,6 +11,7 @@ from hf_rlhf_ext.generation.stopping import Stopping
 from hf_rlhf_ext.models import fast_paths
 from hf_rlhf_ext.models.linear import folded_adapter
 from hf_rlhf_ext.models.loading import with_adapter
+from hf_rlhf_ext.models.mixers import Mixers
 from hf_rlhf_ext.models.packing import Packing
 from hf_rlhf_ext.models.policy import Policy
 from tests.support.plain import plain_completion, plain_logprobs
@@ -37,7 +38,8 @@ def test_each_prefix_runs_once_and_logits_and_gradients_are_those_of_rows_alone(
         rows = [rng.choices([1, 2], k=rng.randint(1, 6)) for _ in range(rng.randint(1, 7))]
         ids = torch.tensor([[0] * (left := rng.randint(0, 2)) + row + [0] * (8 - left - len(row)) for row in rows])
         packing = Packing(ids, ids > 0, model)
-        packed = model(**packing.inputs(), use_cache=False).logits[0]
+        with Mixers(model).diverted():
+            packed = model(**packing.inputs(), use_cache=False).logits[0]
         assert len(packed) == len({tuple(row[: end + 1]) for row in rows for end in range(len(row))})
         found, expected = (
             packed[packing.token_indices[ids > 0]],
@@ -98,7 +100,7 @@ def test_a_run_with_groups_makes_the_plain_paths_updates_from_far_fewer_tokens(t
         return weights(trainer), sum(counts)
 
     found, tokens = run()
-    monkeypatch.setattr(fast_paths, "longest_packed_row", lambda model: 0)
+    monkeypatch.setattr(fast_paths, "obstacle_to_packing", lambda model, sharded: "the test says so")
     expected, plain_tokens = run()
     assert_same_weights(found, expected, atol=1e-5)
     assert tokens < 0.5 * plain_tokens
