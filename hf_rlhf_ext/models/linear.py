@@ -1,4 +1,4 @@
-"""Cheaper float32 products: through oneDNN where torch's own choice is slow, and with an adapter folded in."""
+"""Cheaper float32 products: through oneDNN or with the weight on the left, and with an adapter folded in."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +15,7 @@ from .layers import is_float32, replaced_forward, runs_blocks_again
 
 _USUAL_ROWS = 32
 """oneDNN lays a weight out for products with this many rows."""
+_MOST_ROWS_ON_THE_RIGHT = 256
 _MOST_COPIED_BYTES = 2**31
 
 
@@ -41,9 +42,18 @@ def affine(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def frozen_affine(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     """`affine` with no gradient, for many calls. oneDNN gets a copy of `weight` in its own order, once."""
     if not _takes_onednn(weight):
-        return partial(affine, weight=weight, bias=bias)
+        return partial(_weight_on_the_left, weight=weight, bias=bias)
     packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().T.contiguous(), _USUAL_ROWS)
     return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
+
+
+def _weight_on_the_left(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`affine` as (Wᵀ @ xᵀ)ᵀ. With the few rows of a decoding step, MKL reads W faster in that order."""
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    if not (_is_float32_on_a_cpu(inputs, weight) and weight.T.is_contiguous() and len(rows) <= _MOST_ROWS_ON_THE_RIGHT):
+        return affine(inputs, weight, bias)
+    columns = weight.T @ rows.T if bias is None else torch.addmm(bias[:, None], weight.T, rows.T)
+    return columns.T.contiguous().view(*inputs.shape[:-1], -1)
 
 
 def fits_a_copy(layers: Sequence[Any]) -> bool:
@@ -53,22 +63,20 @@ def fits_a_copy(layers: Sequence[Any]) -> bool:
 
 @contextmanager
 def faster_linear_layers(model: Model, *, frozen: bool = False) -> Iterator[None]:
-    """Inside, the model's plain linear layers use oneDNN, on a CPU where that is faster.
+    """Inside, the model's plain linear layers take the fastest form of product that this CPU has.
 
-    `frozen` promises many passes with no gradient, so the weights are copied once into oneDNN's own layout.
+    `frozen` promises many passes with no gradient, so each layer becomes a `frozen_affine`.
     """
     layers = []
-    if model.device.type == "cpu" and _onednn_is_faster() and not runs_blocks_again(model):
-        layers = list(_linear_layers(model))
-    copied = set(layers) - {model.get_output_embeddings()}  # the LM head has its own chunked product
-    if not (frozen and fits_a_copy(list(copied))):
-        copied = set()
+    if model.device.type == "cpu" and (frozen or _onednn_is_faster()) and not runs_blocks_again(model):
+        layers = [layer for layer in _linear_layers(model) if _is_float32_on_a_cpu(layer.weight)]
+    prepared = set(layers) - {model.get_output_embeddings()}  # the LM head has its own chunked product
+    if not frozen or (_onednn_is_faster() and not fits_a_copy(list(prepared))):
+        prepared = set()
     with ExitStack() as stack:
         for layer in layers:
-            if layer in copied and _takes_onednn(layer.weight):
-                stack.enter_context(replaced_forward(layer, frozen_affine(_matrix(layer), layer.bias)))
-            else:
-                stack.enter_context(replaced_forward(layer, partial(_forward, layer)))
+            forward = frozen_affine(_matrix(layer), layer.bias) if layer in prepared else partial(_forward, layer)
+            stack.enter_context(replaced_forward(layer, forward))
         yield
 
 
@@ -107,10 +115,12 @@ if _onednn_is_faster():
 
 
 def _takes_onednn(*matrices: Tensor) -> bool:
+    return _is_float32_on_a_cpu(*matrices) and _onednn_is_faster() and bool(torch.backends.mkldnn.enabled)
+
+
+def _is_float32_on_a_cpu(*matrices: Tensor) -> bool:
     return (
         all(matrix.is_cpu and matrix.dtype == torch.float32 and matrix.numel() for matrix in matrices)
-        and _onednn_is_faster()
-        and bool(torch.backends.mkldnn.enabled)
         and not torch.is_autocast_enabled("cpu")
         and not torch.compiler.is_compiling()
     )
