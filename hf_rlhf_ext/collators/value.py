@@ -25,7 +25,8 @@ class ValueCollator(Collator):
 
     Args:
         tokenizer: The model's fast tokenizer.
-        max_length: The most tokens in a row, or None for no limit. A longer row loses the start of its prompt.
+        max_length: The most tokens in a row, or None for no limit. A longer row loses the start of its prompt, and a
+            long completion also loses its end.
         padding_side: `left`, which adds `position_ids`, or `right`. The default is the tokenizer's side.
         pad_to_multiple_of: Round the width of each batch up to a multiple of this.
 

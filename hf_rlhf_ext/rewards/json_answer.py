@@ -54,10 +54,6 @@ class Node:
     def place_with_key(self) -> Place:
         return Place(self.key_place.start if self.key_place else self.start, self.end)
 
-    @property
-    def closing_bracket(self) -> Place:
-        return Place(self.end - 1, self.end)
-
 
 @dataclass
 class JsonAnswer:

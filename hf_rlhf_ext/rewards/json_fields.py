@@ -28,7 +28,7 @@ class JsonFields(DenseReward):
         the whole answer                    +1 with just the truth's keys and items, -1 with others,
                                             -(2n + 1) if it does not parse
 
-    So the right answer earns n + 1, and any other less. The reach is "total" unless the run sets another.
+    So the right answer earns n + 1, and any other less. The reach is "span" unless the run sets another.
 
     Args:
         truth: The dataset's column that holds the right answer: an object, a list, or JSON text of either.
@@ -37,7 +37,7 @@ class JsonFields(DenseReward):
         GRPOTrainer(model, JsonFields(), args, [{"prompt": "Give Ann's age as JSON.", "ground_truth": {"age": 31}}])
     """
 
-    reach = "total"
+    reach = "span"
 
     def __init__(self, truth: str = "ground_truth") -> None:
         if not isinstance(truth, str):
@@ -135,9 +135,11 @@ class _Comparison:
                 self._compare(child, expected[key])
             elif not (child.value is None and isinstance(truth, dict) and key in truth):
                 self._charge(child.place_with_key, 1)
-        # What is missing was left out by the closing bracket, or by the syntax error that came before that bracket.
+        # An omission's span is the whole object or list. A penalty on its closing bracket alone would teach a model to
+        # put that bracket off, by writing keys without end.
         if missing := sum(_count_fields(value) for key, value in expected.items() if key not in node.children):
-            self._charge(node.closing_bracket if node.is_complete else self._answer.syntax_errors[-1], missing)
+            end = node.end if node.is_complete else self._answer.syntax_errors[-1].end
+            self._charge(Place(node.start, end), missing)
 
     def _charge(self, place: Place, count: int) -> None:
         self._faults.append(Span(*place, -float(count)))

@@ -18,8 +18,6 @@ if TYPE_CHECKING:  # only a run that validates waits for these libraries to load
 
 _MOST_COST = 10.0
 """Of all of an answer's errors together. Without a limit, a syntax error would pay by hiding many errors."""
-_OMISSIONS = {"required", "dependentRequired", "dependencies", "minProperties", "minItems", "contains", "minContains"}
-"""The keywords whose errors say that an object or a list was closed too soon."""
 
 
 class JsonSchema(DenseReward):
@@ -29,7 +27,7 @@ class JsonSchema(DenseReward):
         a syntax error                                   -1, and -10 if the JSON breaks off and cannot be validated
         the whole answer                                 +1 with no error, -1 with any, -11 if it does not parse
 
-    So a valid answer earns 1, and any other less. The reach is "total" unless the run sets another.
+    So a valid answer earns 1, and any other less. The reach is "span" unless the run sets another.
 
     Args:
         schema: A JSON Schema, as a dict or as JSON text. Its `$schema` names the draft, which is 2020-12 by default.
@@ -39,7 +37,7 @@ class JsonSchema(DenseReward):
         JsonSchema({"type": "object", "properties": {"age": {"type": "integer"}}, "required": ["age"]})
     """
 
-    reach = "total"
+    reach = "span"
 
     def __init__(self, schema: Mapping[str, Any] | str) -> None:
         from jsonschema import Draft202012Validator, SchemaError
@@ -127,8 +125,6 @@ def _places(error: "ValidationError", node: Node) -> list[Place]:
     if isinstance(error.instance, str):  # `propertyNames` validates each key
         member = node.children.get(error.instance)
         return [member.key_place if member and member.key_place else node.place]
-    if error.validator in _OMISSIONS:
-        return [node.closing_bracket]
 
     members = list(node.children.values())
     surplus = []

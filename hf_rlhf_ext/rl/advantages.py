@@ -1,18 +1,15 @@
 """Advantages: how much better each token did than its group, or a critic, led one to expect.
 
-`rl/credit.py` gives each token t its credit c_f[t] from each reward function f. A *group* is the completions of one
-prompt. Under the estimators "grpo" and "rloo":
+`rl/credit.py` gives each token t its credit c_f[t] from each reward function f, and `rl/baselines.py` gives the
+baseline of that credit. A *group* is the completions of one prompt. Under the estimators "grpo" and "rloo":
 
-    advantage[t] = sum over f of (c_f[t] - baseline_f[t]) / scale  +  the KL penalty's term
+    advantage[t] = sum over f of A_f[t] / scale  +  the KL penalty's term
 
-The baseline is a mean over the group: over all of it under "grpo" (Shao et al., 2024), and over the other completions
-under "rloo" (Ahmadian et al., 2024). What each completion contributes to that mean depends on the function's reach:
+    A_f[t] = (1 - s) × (c_f[t] - baseline_f[t])  +  s × (f's total - the baseline of that total)
 
-    reach "span"    Its mean credit per token. The baseline is therefore the same for all tokens of a completion.
-    other reaches   A completion's scores from f cut it into *stages*: stage k is the tokens that have k scores before
-                    them. A token's baseline is of its own stage, to which each completion contributes the credit of
-                    its first token in that stage, or 0 if it has no such stage. With one score a completion there is
-                    one stage, and the baseline is the group's mean score.
+The *spillover* s lets every score count a little for every token. Without it, nothing would train a token that no
+score reaches, such as a JSON key or the EOS. It is `credit_spillover`, by default 0.2, under a short reach: "span",
+"part" or a discount. It is 0 under "all" and "total", and in a group where f scored every single token.
 
 A function that gives a completion no span has given it 0. One that gives None is left out for that completion: the
 completion gets no advantage from it, and does not enter its baseline.
@@ -28,21 +25,24 @@ By default no score is clipped or centred, and only "gae" whitens the advantages
 0, as it is by default in `GRPOTrainer`. Under the estimator "gae", a critic is the baseline of the functions that
 reach "all", and the other functions are compared as under "rloo".
 
-Example, under "grpo" with no KL penalty. A group has two completions of four tokens. The function `steps` reaches
-"part". It gives A +1 on tokens 0 and 1, and +3 on tokens 2 and 3. It gives B one score, of +2 on token 0. The function
-`style` reaches "span". It gives A -1 on tokens 1 and 2, and B no span.
+Example, under "grpo" with no KL penalty. A group has the completions A, "abc", and B, "xyz", each with an EOS as its
+fourth token. The function `steps` reaches "part". It gives A +1 on tokens 0 and 1, and +3 on tokens 2 and 3. It gives B
+one score, of +2 on token 0. The function `style` reaches "span". It gives A -1 on tokens 1 and 2, and B no span.
 
                                    completion A                    completion B
     credit from steps           1      1      3      3          2      0      0      0
     stage                       0      0      1      1          0      1      1      1
     baseline                  1.5    1.5    1.5    1.5        1.5    1.5    1.5    1.5     (1 + 2) / 2 and (3 + 0) / 2
     credit from style           0     -1     -1      0          0      0      0      0
-    baseline                -0.25  -0.25  -0.25  -0.25      -0.25  -0.25  -0.25  -0.25     (-0.5 + 0) / 2
-    sum of differences      -0.25  -1.25   0.75   1.75       0.75  -1.25  -1.25  -1.25
-    divided by 1.146        -0.22  -1.09   0.65   1.53       0.65  -1.09  -1.09  -1.09
+    baseline                    0  -0.25  -0.25  -0.25          0  -0.25  -0.25  -0.25     (-0.5 + 0) / 2, see below
+    sum of differences       -0.5  -1.25   0.75   1.75        0.5  -1.25  -1.25  -1.25
+    total minus its mean      0.5    0.5    0.5    0.5       -0.5   -0.5   -0.5   -0.5     the totals are 3 and 2
+    0.8 and 0.2 of those     -0.3   -0.9    0.7    1.5        0.3   -1.1   -1.1   -1.1
+    divided by 0.959        -0.31  -0.94   0.73   1.56       0.31  -1.15  -1.15  -1.15
 
-The totals are 3 and 2, with a standard deviation of 0.707. The mean squares of the two rows of sums are both 1.3125,
-and their mean's root, 1.146, is the larger.
+The two first tokens are in the same place, so the baseline of `style` is their mean credit there. The totals have a
+standard deviation of 0.707. The mean squares of the two rows of advantages are 0.91 and 0.93, and their mean's root,
+0.959, is the larger.
 """
 
 from typing import NamedTuple
@@ -54,18 +54,10 @@ from torch.nn.functional import pad
 from ..rollout import Episodes, Rewards
 from ..runtime.processes import all_reduce_sum
 from ..statistics import AllReduce, group_means, group_std, last_tokens, masked_sum, moments, no_reduce, whiten
+from .baselines import Compared, completion_advantages, group_advantages, span_advantages, total_advantages
 from .config import PPOConfig
-from .credit import assign_credit, discounted_sums, discounts, has_reach
+from .credit import assign_credit, discounted_sums, discounts, has_reach, is_short_reach
 from .shaping import RunningStd, adapted_kl_coef, center_by_order
-
-
-class Compared(NamedTuple):
-    """Credit minus its baseline, for both kinds of baseline."""
-
-    to_group: Tensor
-    """GRPO's: the mean includes the completion itself."""
-    to_others: Tensor
-    """RLOO's: the mean leaves the completion out."""
 
 
 class Credited(NamedTuple):
@@ -101,7 +93,7 @@ class AdvantageEstimator:
         if self.args.advantage_estimator == "gae":
             advantages, returns = self._gae(episodes, rewards, credited)
         else:
-            advantages, returns = self._group_relative(episodes.group, rewards, credited)
+            advantages, returns = self._group_relative(episodes, rewards, credited)
         if self.args.whiten_advantages:  # by default, only under "gae"
             advantages = whiten(advantages, self.loss_mask(episodes, rewards), all_reduce_sum)
         return advantages, returns
@@ -114,18 +106,19 @@ class AdvantageEstimator:
             centred = torch.stack([center_by_order(*function, all_reduce_sum) for function in functions])
         return clipped / self.running_std.std, centred / self.running_std.std
 
-    def _group_relative(self, group: Tensor, rewards: Rewards, credited: Credited) -> tuple[Tensor, Tensor]:
+    def _group_relative(self, episodes: Episodes, rewards: Rewards, credited: Credited) -> tuple[Tensor, Tensor]:
         """GRPO and RLOO: the formula at the top of this file."""
         args = self.args
         mask = credited.mask
-        by_function = compare_functions(credited.credit, rewards, rewards.applies, mask, group)
+        group = episodes.group
+        by_function = self._compare_functions(episodes, rewards, credited, rewards.applies, group)
         summed = Compared(by_function.to_group.sum(0), by_function.to_others.sum(0))
 
         # The KL penalty is one more function, with a score on every token. Its reach is "all", or else "span".
         is_local = _kl_is_local(rewards, mask)
         kl_returns = discounted_sums(credited.kl_reward * ~is_local, args.gamma, mask)
         reaching_kl = group_advantages(kl_returns, mask, mask & ~is_local, group, all_reduce_sum)
-        local_kl = span_advantages(credited.kl_reward, is_local, group, all_reduce_sum)
+        local_kl = completion_advantages(credited.kl_reward, is_local, group, all_reduce_sum)
 
         if args.advantage_estimator == "rloo":
             advantages = summed.to_others
@@ -161,12 +154,47 @@ class AdvantageEstimator:
             token_rewards, episodes.values, episodes.loss_mask, args.gamma, args.lam
         )
 
-        short_reaches = compare_functions(credited.credit, rewards, rewards.applies & ~is_learned, mask, group)
-        local_kl = span_advantages(credited.kl_reward, is_local, group, all_reduce_sum)
+        short_reaches = self._compare_functions(episodes, rewards, credited, rewards.applies & ~is_learned, group)
+        local_kl = completion_advantages(credited.kl_reward, is_local, group, all_reduce_sum)
         advantages = advantages + short_reaches.to_others.sum(0) + local_kl.to_others
 
         totals = credited.scores.sum((0, 2)) + stand_ins.sum(0)
         return advantages / self._scale(totals, advantages, mask, episodes.group), returns
+
+    def _compare_functions(
+        self, episodes: Episodes, rewards: Rewards, credited: Credited, is_compared: Tensor, group: Tensor
+    ) -> Compared:
+        """A_f of the formula at the top of this file, for each function: (functions, batch, T).
+
+        Args:
+            is_compared: (functions, batch). Where it is false, a row gets 0 from that function and enters no baseline.
+        """
+        credit = credited.credit
+        compared = Compared(torch.zeros_like(credit), torch.zeros_like(credit))
+        token_ids = episodes.input_ids[:, -credit.shape[2] :]
+        is_span = has_reach(rewards, "span")
+        for of_spans in (True, False):
+            rows = is_compared & (is_span == of_spans)
+            # A baseline is summed over processes, so all of them must go through the same functions.
+            for function in all_reduce_sum(rows.sum(1)).nonzero()[:, 0].tolist():
+                mask = credited.mask & rows[function, :, None]
+                if of_spans:
+                    own = span_advantages(credit[function], token_ids, mask, group)
+                else:
+                    own = group_advantages(credit[function], rewards.reward_mask[function], mask, group, all_reduce_sum)
+                spillover = self._spillover(rewards, function, mask, group)
+                total = total_advantages(credited.scores[function].sum(1), mask, group, all_reduce_sum)
+                compared.to_group[function] += own.to_group.lerp(total.to_group, spillover)
+                compared.to_others[function] += own.to_others.lerp(total.to_others, spillover)
+        return compared
+
+    def _spillover(self, rewards: Rewards, function: int, mask: Tensor, group: Tensor) -> Tensor:
+        """(batch, 1): s of the formula at the top of this file."""
+        is_short = mask.new_tensor([is_short_reach(reach, self.args.gamma) for reach in rewards.reach[function]])
+        # A score on every token, as a teacher gives, leaves none untrained. Its total would mostly measure the length.
+        has_gaps = (mask & ~rewards.reward_mask[function]).any(1, keepdim=True)
+        group_has_gaps = group_means(has_gaps.float(), group, mask.any(1), all_reduce_sum)[0] > 0
+        return self.args.credit_spillover * (is_short[:, None] & group_has_gaps).float()
 
     def _scale(self, totals: Tensor, advantages: Tensor, mask: Tensor, group: Tensor) -> Tensor | float:
         if self.args.scale_rewards == "group":  # the default under "grpo"
@@ -202,73 +230,6 @@ class AdvantageEstimator:
         if args.kl_target is not None:
             mean = float(moments(kl.sum(1), all_reduce_sum)[0])
             self.kl_coef = adapted_kl_coef(self.kl_coef, mean, args.kl_target, args.num_rollouts, args.kl_horizon)
-
-
-def compare_functions(credit: Tensor, rewards: Rewards, is_compared: Tensor, mask: Tensor, group: Tensor) -> Compared:
-    """Subtract each function's own baseline from its credit.
-
-    Args:
-        credit: (functions, batch, T). The results have this shape too.
-        is_compared: (functions, batch). Where it is false, the row gets 0 from that function and enters no baseline.
-    """
-    compared = Compared(torch.zeros_like(credit), torch.zeros_like(credit))
-    is_span = has_reach(rewards, "span")
-    for of_spans in (True, False):
-        rows = is_compared & (is_span == of_spans)
-        # A baseline is summed over processes, so all of them must go through the same functions.
-        for function in all_reduce_sum(rows.sum(1)).nonzero()[:, 0].tolist():
-            tokens = mask & rows[function, :, None]
-            if of_spans:
-                part = span_advantages(credit[function], tokens, group, all_reduce_sum)
-            else:
-                part = group_advantages(credit[function], rewards.reward_mask[function], tokens, group, all_reduce_sum)
-            compared.to_group[function] += part.to_group
-            compared.to_others[function] += part.to_others
-    return compared
-
-
-def group_advantages(
-    credit: Tensor, reward_mask: Tensor, mask: Tensor, group: Tensor, all_reduce: AllReduce = no_reduce
-) -> Compared:
-    """One function's credit minus its baseline, for every reach but "span".
-
-    Args:
-        credit: (batch, T)
-        reward_mask: (batch, T), true on the tokens that were given a score, even a score of 0.
-        mask: (batch, T). A row with no token in it enters no baseline.
-        group: (batch), an id that the completions of one prompt share.
-    """
-    width = credit.shape[1]
-    # stage[t] is k: the number of the row's scores that lie before token t.
-    stage = reward_mask.cumsum(1) - reward_mask.long()
-    # first_token[k] is the first token of stage k, or `width` if the row has no such stage. The positions are floats,
-    # because a Mac's `scatter_reduce` has no minimum of int64.
-    positions = torch.arange(width, device=mask.device, dtype=torch.float32).where(mask, width)
-    first_token = torch.full_like(positions, width).scatter_reduce(1, stage, positions, "amin").long()
-    # What the row contributes to the baseline of stage k: its credit on that token, or the 0 that is padded on.
-    contributions = pad(credit, (0, 1)).gather(1, first_token)
-    return _subtract_baselines(credit, contributions, stage, mask, group, all_reduce)
-
-
-def span_advantages(credit: Tensor, mask: Tensor, group: Tensor, all_reduce: AllReduce = no_reduce) -> Compared:
-    """The same for the reach "span". There is one stage, to which a row contributes its mean credit per token."""
-    contributions = masked_sum(credit, mask)[:, None] / mask.sum(1, keepdim=True).clamp(min=1)
-    stage = torch.zeros_like(mask, dtype=torch.long)
-    return _subtract_baselines(credit, contributions, stage, mask, group, all_reduce)
-
-
-def _subtract_baselines(
-    credit: Tensor, contributions: Tensor, stage: Tensor, mask: Tensor, group: Tensor, all_reduce: AllReduce
-) -> Compared:
-    """Subtract from each token's credit the group's mean of `contributions` (batch, stages), at the token's stage."""
-    mean, count = group_means(contributions, group, mask.any(1), all_reduce)
-    # The mean of the n - 1 others = (n × mean - x) / (n - 1) = mean + (mean - x) / (n - 1).
-    mean_of_others = mean + (mean - contributions) / (count - 1).clamp(min=1)
-    has_company = mask & (count > 1)  # a completion that is alone in its group has nothing to be compared with
-    return Compared(
-        to_group=(credit - mean.gather(1, stage)).where(has_company, 0),
-        to_others=(credit - mean_of_others.gather(1, stage)).where(has_company, 0),
-    )
 
 
 def group_scale(

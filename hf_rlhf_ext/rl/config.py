@@ -184,6 +184,9 @@ class PPOConfig(TrainingArguments):
         "A reach for each reward function, which says which tokens get credit for its scores: all, part, span, total, "
         "a discount, or None to keep the function's own. See docs/credit.md.",
     )
+    credit_spillover: float = zero_to_one(
+        0.2, "Under a short reach, the weight with which a score also counts for the tokens outside that reach."
+    )
     missing_eos_penalty: float | None = not_negative(None, "Subtracted from the reward of a truncated completion.")
     mask_truncated_completions: bool = setting(False, "Leave truncated completions out of the loss.")
     cliprange_reward: float | None = positive(None, "Clip each weighted score to plus and minus this.")

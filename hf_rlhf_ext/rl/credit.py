@@ -23,7 +23,7 @@ Example. A completion has four tokens. A function gives +1 to the span of tokens
     "total"         -1     -1     -1     -1
 
 Tokens that the policy did not write, such as a tool's output, get no credit and are stepped over without a discount.
-`rl/advantages.py` turns credit into advantages.
+`rl/advantages.py` turns credit into advantages. There, a fraction of each score also spills over to every token.
 """
 
 import torch
@@ -71,6 +71,11 @@ def discounts(rewards: Rewards, gamma: float) -> Tensor:
 def has_reach(rewards: Rewards, reach: Reach) -> Tensor:
     """(functions, batch). A function's reach can differ between rows, as a `Router` does."""
     return rewards.applies.new_tensor([[found == reach for found in row] for row in rewards.reach])
+
+
+def is_short_reach(reach: Reach, gamma: float) -> bool:
+    """Whether `reach` gives a score to fewer tokens than "all" does."""
+    return reach in ("span", "part") or (isinstance(reach, float | int) and reach < gamma)
 
 
 def discounted_sums(values: Tensor, discount: Tensor | float, mask: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ from torch import Tensor
 from ..rollout import Episodes, Rewards
 from ..runtime.processes import all_reduce_sum
 from ..statistics import masked_sum
-from .advantages import group_scale, span_advantages, total_rewards
+from .advantages import group_scale, total_rewards
+from .baselines import total_advantages
 from .rloo_config import RLOOConfig
 from .trl_trainer import TRLTrainer
 
@@ -38,9 +39,7 @@ class RLOOTrainer(TRLTrainer):
         if self.args.reward_clip_range:
             totals = total_rewards(rewards.scores, rewards, episodes.group)
             score = score + totals.clamp(*self.args.reward_clip_range) - totals
-        # That score's span is the whole completion, and its baseline is the mean over the group's other completions.
-        credit = score[:, None].expand_as(mask)
-        advantages = advantages + span_advantages(credit, mask, episodes.group, all_reduce_sum).to_others
+        advantages = advantages + total_advantages(score, mask, episodes.group, all_reduce_sum).to_others
 
         if self.args.normalize_advantages:
             # Each group's advantages already have mean 0, so only the division by their deviation is left to do.

@@ -131,12 +131,16 @@ def _dense_credit_advice(
     texts = Counter(completions[row].tokens[position] for row, position in uncredited.nonzero().tolist())
     del texts[""]  # an EOS, or a part of a character
     commonest = ", ".join(f"{text!r} {times} times" for text, times in texts.most_common(_UNCREDITED_TOKENS_SHOWN))
-    yield f"  {count:,} of {total:,} tokens ({count / total:.0%}) get no credit at all: no score reaches them."
+    yield f"  {count:,} of {total:,} tokens ({count / total:.0%}) are outside the reach of every score."
     if commonest:
         yield f"  The commonest are {commonest}."
     if endings := int((uncredited & last_tokens(mask)).sum()):
         yield f"  They include the ending of {endings} of {int(rewards.scored.sum())} completions."
-    yield "  No reward tells good from bad among those tokens. Return (spans, score) to score the whole completion too."
+    if spillover := trainer.args.credit_spillover:
+        yield f"  They get no credit of their own, and at most the spillover: {spillover:g} of the completion's total."
+    else:
+        yield "  With credit_spillover=0 they get no credit at all, so nothing trains them."
+    yield "  If those tokens matter, return (spans, score) to score the whole completion too."
 
 
 def _describe_separate_scores(rewards: Rewards, function: int, rows: list[int]) -> str:

@@ -217,7 +217,8 @@ def _choose_collator(
         raise ValueError("step_separator is empty, so the steps of a completion could not be told apart.")
     if given is not None:
         if not isinstance(given, ValueCollator | StepCollator):
-            raise ValueError(f"data_collator is a {type(given).__name__}; expected a ValueCollator or a StepCollator.")
+            expected = "a ValueCollator, a StepCollator or a SpanCollator"
+            raise ValueError(f"data_collator is a {type(given).__name__}; expected {expected}.")
         return given
     if "spans" in first_row:
         return SpanCollator(tokenizer, max_length, padding_side="right")

@@ -38,14 +38,14 @@ def test_each_built_in_prompt_states_every_field_and_names_every_key():
         assert all(key in instruction for key in row["ground_truth"])
 
 
-def test_it_runs_on_its_own_rows_with_the_sum_and_a_model_that_writes_no_json_has_no_field_right(
+def test_it_runs_on_its_own_rows_with_dense_credit_and_a_model_that_writes_no_json_has_no_field_right(
     tmp_path, flags, capsys
 ):
     cli.main(flags)
     summary = summary_in(tmp_path)
     assert summary["before"]["fields_right"] == summary["after"]["json_parsed"] == 0
     assert "Fields that are right, on 3 held-out rows: 0.000 -> 0.000" in capsys.readouterr().out
-    assert '"reach of JsonFields": "total"' in (tmp_path / "out/checkpoint-2/report.json").read_text()
+    assert '"reach of JsonFields": "span"' in (tmp_path / "out/checkpoint-2/report.json").read_text()
 
 
 @pytest.mark.parametrize("file, how", [("rows.jsonl", "total"), ("rows.csv", "span")])

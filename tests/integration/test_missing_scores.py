@@ -123,7 +123,7 @@ def test_spans_that_cancel_keep_their_credit_and_show_a_score_of_0(tmp_path):
 
 def test_clipping_spans_that_end_on_one_token_keeps_their_signs(tmp_path):
     reward = reach("span")(lambda prompts: [[Span(0, 4, 1.0), Span(2, 4, 9.0)], []])
-    found, _ = advantages_of(scripted(tmp_path, ["abcde"] * 2, reward, cliprange_reward=2.0))
+    found, _ = advantages_of(scripted(tmp_path, ["abcde"] * 2, reward, cliprange_reward=2.0, credit_spillover=0))
     assert found == pytest.approx([0.2, 0.2, 2, 2, 0, 0])
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import random
 import re
 from statistics import fmean, stdev
@@ -49,8 +50,17 @@ def plain_credit(scores, count, how, gamma):
     return credit, lasts
 
 
-def plain_advantages(rows, how, leave_one_out):
+def plain_places(text):
+    """For each trained token: the three tokens before it, and how often those have come before a trained token."""
+    tokens = text.replace("(", "$").replace(")", "") + "$"  # an EOS ends each turn
+    trained = [index for index, token in enumerate(trained_tokens(text)) if token is not False]
+    contexts = [tokens[max(index - 3, 0) : index] for index in trained]
+    return [(context, contexts[:index].count(context)) for index, context in enumerate(contexts)]
+
+
+def plain_advantages(rows, texts, how, leave_one_out):
     """`rows` are one group's results of `plain_credit`."""
+    places = list(map(plain_places, texts))
 
     def earned(credit, lasts, scores_before):
         if how == "span":
@@ -58,17 +68,26 @@ def plain_advantages(rows, how, leave_one_out):
         start = 0 if not scores_before else lasts[scores_before - 1] + 1 if scores_before <= len(lasts) else len(credit)
         return credit[start] if start < len(credit) else 0
 
+    def baseline(row, token):
+        compared = [other for other in range(len(rows)) if other != row or not leave_one_out]
+        there = [other for other in compared if places[row][token] in places[other]]
+        if how == "span" and set(there) - {row}:
+            return fmean(rows[other][0][places[other].index(places[row][token])] for other in there)
+        return fmean(earned(*rows[other], sum(last < token for last in rows[row][1])) for other in compared)
+
+    return [[own - baseline(row, token) for token, own in enumerate(credit)] for row, (credit, _) in enumerate(rows)]
+
+
+def with_spillover(advantages, scores, how, leave_one_out):
+    """Mix a fifth of the total's advantage into one group's `advantages`, unless every token has a score."""
+    has_gaps = any(len({last for _, last, _ in row}) < len(own) for row, own in zip(scores, advantages, strict=True))
+    if how in ("all", "total") or not has_gaps:
+        return advantages
+    totals = [sum(score for *_, score in row) for row in scores]
+    means = [fmean(totals[:row] + totals[row + leave_one_out :]) for row in range(len(totals))]
     return [
-        [
-            own
-            - fmean(
-                earned(*row, sum(last < token for last in lasts))
-                for j, row in enumerate(rows)
-                if j != i or not leave_one_out
-            )
-            for token, own in enumerate(credit)
-        ]
-        for i, (credit, lasts) in enumerate(rows)
+        [0.8 * x + 0.2 * (total - mean) for x in own]
+        for own, total, mean in zip(advantages, totals, means, strict=True)
     ]
 
 
@@ -111,7 +130,10 @@ def test_every_reach_equals_a_plain_loop_and_none_changes_anothers_credit(tmp_pa
             found = [credit for credit, _ in rows]
             targets = [total + torch.tensor(credit) for total, credit in zip(targets, found, strict=True)]
         else:
-            found = [x for start in (0, 4) for x in plain_advantages(rows[start : start + 4], how, estimator != "grpo")]
+            found = []
+            for group in (slice(0, 4), slice(4, 8)):
+                advantages = plain_advantages(rows[group], texts[group], how, estimator != "grpo")
+                found += with_spillover(advantages, own[group], how, estimator != "grpo")
         expected = [total + torch.tensor(credit) for total, credit in zip(expected, found, strict=True)]
     rollout = trainer.rollout
     torch.testing.assert_close(rollout.advantages[rollout.loss_mask], torch.cat(expected), atol=1e-4, rtol=0)
@@ -143,11 +165,45 @@ def test_all_under_rloo_gives_the_gradient_of_the_expected_total(tmp_path):
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)
-def test_with_the_reach_span_only_the_fined_word_is_held_to_blame(tmp_path, estimator):
+def test_with_the_reach_span_the_fined_word_takes_most_of_the_blame_and_every_token_some(tmp_path, estimator):
     settings = {"advantage_estimator": estimator, "num_generations": 2, "reward_reach": ["span"]}
     found, _ = advantages_of(scripted(tmp_path, ["so so so sorry", "so so so good"], fines, **settings))
+    assert max(found[9:14]) < 4 * min(found[:9]) and max(found[:9]) < 0
+
+    found, _ = advantages_of(
+        scripted(tmp_path, ["so so so sorry", "so so so good"], fines, credit_spillover=0, **settings)
+    )
     assert "".join(x for x, own in zip("so so so sorry.", found, strict=True) if own < 0) == "sorry"
-    assert len(set(found)) == 2
+
+
+def test_a_value_is_compared_with_the_same_field_whatever_the_order_of_the_keys(tmp_path):
+    def right_digits(completion_texts):
+        """The field "one" is always right, and the field "two" only in the first answer."""
+        return [[Span(*x.span(), float(x[0])) for x in re.finditer("[01]", text)] for text in completion_texts]
+
+    settings = {"advantage_estimator": "rloo", "num_generations": 2, "credit_spillover": 0}
+    first, second = advantages_of(scripted(tmp_path, ["one1two1", "two0one1"], reach("span")(right_digits), **settings))
+    assert (first[3], second[7]) == (0, 0) and (first[7], second[3]) == (1, -1)
+
+
+def test_the_baseline_of_the_reach_span_leaves_the_gradient_unbiased(tmp_path):
+    """Every pair of the completions of five letters, of which two are drawn: "a" with the probability 0.3, or "b"."""
+    texts = [f"{first}xyz{second}" for first, second in itertools.product("ab", repeat=2)]
+    pairs = [text for pair in itertools.product(texts, repeat=2) for text in pair]
+
+    def spans(completion_texts):
+        return [[Span(i, i + 1, 1.0 + i) for i in (0, 4) if text[i] == "a"] for text in completion_texts]
+
+    found = advantages_of(
+        scripted(tmp_path, pairs, reach("span")(spans), advantage_estimator="rloo", num_generations=2)
+    )
+    chance = {"a": 0.3, "b": 0.7}
+    for position in (0, 4):
+        gradient = 0
+        for row, text in enumerate(pairs):
+            weight = math.prod(chance[letter] for letter in text + pairs[row ^ 1] if letter in chance) / 2
+            gradient += weight * found[row][position] * ((text[position] == "a") - 0.3)
+        assert gradient == pytest.approx(0.3 * 0.7 * (1 + position), abs=1e-5)  # d (p × score) / d logit
 
 
 def test_under_gae_a_score_at_the_end_passes_another_functions_spans(tmp_path):
@@ -155,7 +211,12 @@ def test_under_gae_a_score_at_the_end_passes_another_functions_spans(tmp_path):
         return [[Span(0, 2, 2.0), Span(2, 4, 4.0)], [Span(0, 2, 0.0), Span(2, 4, 0.0)]]
 
     trainer = scripted(
-        tmp_path, ["abcd"] * 2, [halves, lambda prompts: [1.0, 0.0]], reward_reach=["part", None], lam=1.0
+        tmp_path,
+        ["abcd"] * 2,
+        [halves, lambda prompts: [1.0, 0.0]],
+        reward_reach=["part", None],
+        lam=1.0,
+        credit_spillover=0,
     )
     assert advantages_of(trainer) == [[3, 3, 5, 5, 1], [-2, -2, -4, -4, 0]]
 
@@ -199,7 +260,7 @@ def test_total_makes_the_updates_of_a_function_that_adds_its_scores_up(tmp_path,
 
 def test_clipping_and_scaling_change_the_credit_of_all_of_a_spans_tokens(tmp_path):
     spans = [[Span(1, 3, 9.0)], []]
-    settings = {"cliprange_reward": 2.0, "scale_rewards": "first", "reward_reach": ["span"]}
+    settings = {"cliprange_reward": 2.0, "scale_rewards": "first", "reward_reach": ["span"], "credit_spillover": 0}
     trainer = scripted(tmp_path, ["abcd"] * 2, lambda prompts: spans, **settings)
     assert advantages_of(trainer)[0] == pytest.approx([0, 2**0.5, 2**0.5, 0, 0])
 

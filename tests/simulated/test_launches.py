@@ -13,12 +13,14 @@ from hf_rlhf_ext.generation.stopping import Stopping
 from hf_rlhf_ext.generation.tokens import TokenFilters
 from hf_rlhf_ext.models import fused
 from hf_rlhf_ext.models.policy import Policy
+from tests.support.families import model_of
 from tests.support.plain import plain_logprobs
 from tests.support.simulator import A100, meter, using
 from tests.support.tiny import ARCHITECTURES, byte_tokenizer, tiny_model
 from tests.support.tiny_ppo import make_trainer, prompts_of, tiny_policy
 
 LAYERS = 3
+FAMILIES = ["qwen3_5_text", "lfm2", "gemma4_text", "gpt_oss"]
 
 
 def decoder_for(architecture="llama", tokens=8, eos_ids=(), **settings):
@@ -43,6 +45,26 @@ def test_a_grpo_step_launches_fewer_kernels_than_trls(case):
     """With 6 layers in place of the benchmark's 24, what a step costs outside the layers weighs four times as much."""
     ours, theirs = (count_step(side, replace(CASES[case], layers=6, hidden=28)) for side in ("ours", "trl"))
     assert ours["kernels"] <= 0.9 * theirs["kernels"] and ours["waits"] <= theirs["waits"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", FAMILIES)
+def test_so_does_a_step_of_a_model_with_windows_sinks_or_recurrent_layers(case):
+    ours, theirs = (count_step(side, CASES[case]) for side in ("ours", "trl"))
+    assert ours["kernels"] <= theirs["kernels"] and ours["waits"] <= theirs["waits"]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_such_a_model_shares_its_prompts_on_an_accelerator_and_has_the_cpus_gradient(name):
+    def sampled_and_updated(device):
+        policy = Policy(model_of(name).to(device), 1.0, 4)
+        episodes = sampled(Decoder(policy, Stopping(byte_tokenizer(), ())), [[*range(1, 12)]] * 3 + [[7, 8, 9]] * 3)
+        assert policy.fast_paths.packed_prompts and policy.fast_paths.packed_batches
+        with policy.updating():
+            total, _ = policy.loss(policy.forward(episodes), episodes, torch.neg, by_token=True)
+            return episodes.logprobs, torch.autograd.grad(total, [*policy.model.parameters()], materialize_grads=True)
+
+    torch.testing.assert_close(*map(sampled_and_updated, ("sim", "cpu")), atol=2e-3, rtol=1e-3, check_device=False)
 
 
 def test_answers_of_three_tokens_take_four_passes():

@@ -1,6 +1,6 @@
 """Current model families, at toy size."""
 
-from tests.support.tiny import byte_tokenizer, tiny_model
+from tests.support.tiny import byte_tokenizer, tiny_config, tiny_model
 
 HEAD, WINDOW = {"head_dim": 8}, {"sliding_window": 4}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -51,3 +51,13 @@ SIZES = {
 def model_of(name, **overrides):
     settings = {"initializer_range": 0.1, "pad_token_id": 0} | SIZES[name] | overrides
     return tiny_model(name, byte_tokenizer(), **settings)
+
+
+def deep_config(name, layers, vocab_size):
+    """The family's pattern of three layers, repeated."""
+    settings = SIZES[name] | {"num_hidden_layers": layers, "vocab_size": vocab_size, "pad_token_id": 0}
+    if "layer_types" in settings:
+        settings["layer_types"] = settings["layer_types"] * (layers // 3)
+    if "vocab_size_per_layer_input" in settings:
+        settings["vocab_size_per_layer_input"] = vocab_size
+    return tiny_config(name, **settings)

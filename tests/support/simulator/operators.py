@@ -30,6 +30,13 @@ def register():
         if torch._C._dispatch_has_kernel_for_dispatch_key(qualified, "CPU") or qualified == "aten::mm.dtype":
             LIBRARY.impl(getattr(getattr(aten, name), overload), _kernel(name, overload), "PrivateUse1")
     LIBRARY.impl("_copy_from", _copy, "PrivateUse1")
+    # Torch leaves convolutions to each backend, under names of their own.
+    LIBRARY.impl("convolution_overrideable", _kernel("convolution", "default"), "PrivateUse1")
+    LIBRARY.impl("convolution_backward_overrideable", _convolution_backward, "PrivateUse1")
+
+
+def _convolution_backward(upstream, inputs, weight, *settings):
+    return _kernel("convolution_backward", "default")(upstream, inputs, weight, [len(weight)], *settings)
 
 
 def each_tensor(function, value):
@@ -55,6 +62,8 @@ def _kernel(name, overload):
     def compute(*args, **kwargs):
         if (name, overload) == ("mm", "dtype"):
             return args[0].float() @ args[1].float()
+        if name == "histc":  # CUDA counts integers too, and a CPU does not
+            return operator(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
         if all(isinstance(args[position], torch.Tensor) for position in tensor_positions):
             return operator(*args, **kwargs)
         return operator.overloadpacket(*args, **kwargs)  # the 2 of `x + 2` arrives as a number, for another overload

@@ -109,3 +109,20 @@ def test_the_caches_are_bounded_only_where_it_is_used_and_a_users_size_stands(mo
     monkeypatch.setattr(os, "environ", {"LRU_CACHE_CAPACITY": "7"})
     runpy.run_path(linear.__file__, run_name=linear.__name__ + "_again")
     assert (os.environ.get("ONEDNN_PRIMITIVE_CACHE_CAPACITY"), os.environ["LRU_CACHE_CAPACITY"]) == (expected, "7")
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@torch.no_grad()
+def test_without_onednn_decoding_puts_the_weight_on_the_left_and_gives_the_same_logits(architecture, monkeypatch):
+    monkeypatch.setattr(linear, "_onednn_is_faster", lambda: False)
+    model = tiny_model(architecture, byte_tokenizer(), initializer_range=0.2)
+    for name, bias in model.named_parameters():
+        if name.endswith("bias"):
+            bias.normal_()
+    with (
+        linear.faster_linear_layers(model, frozen=True),
+        mock.patch.object(linear, "affine", wraps=linear.affine) as spy,
+    ):
+        found = model(IDS).logits
+    torch.testing.assert_close(found, model(IDS).logits, atol=2e-5, rtol=1e-4)
+    assert spy.called == (architecture == "gpt2")  # its weights are stored transposed, and keep the usual order

@@ -124,16 +124,16 @@ def test_each_value_is_scored_on_its_own_characters():
 @pytest.mark.parametrize(
     "text, expected, whole",
     [
-        ('{"name": "Ann"}', [("}", 1)], -1),
-        ("{}", [("}", 2)], -1),
+        ('{"name": "Ann"}', [('{"name": "Ann"}', 1)], -1),
+        ("```\n{}\n```", [("{}", 2)], -1),
         ('{"name": "Ann", "x": [1], "age": 31}', [('"x": [1]', 1)], -1),
         ('{"name": "Ann", "age": 31, "n\\u0061me": "Ann"}', [('"n\\u0061me": "Ann"', 1)], -1),
         ("[1]", [("[1]", 2)], -1),
-        ('{"name": "Ann"; "age": 31}', [(";", 1), (";", 1)], -5),
-        ('{"name": "Ann", "age": NaN}', [("N", 1), ("N", 1)], -5),
-        ('{"name": "A\\qn"}', [("\\", 2), ("\\", 1)], -5),
+        ('{"name": "Ann"; "age": 31}', [('{"name": "Ann";', 1), (";", 1)], -5),
+        ('{"name": "Ann", "age": NaN}', [('{"name": "Ann", "age": N', 1), ("N", 1)], -5),
+        ('{"name": "A\\qn"}', [('{"name": "A\\', 2), ("\\", 1)], -5),
         ('{"name": "Ann", "age": 31', [(ENDING, 1)], -5),
-        ('{"age": 31, "name": "An', [(ENDING, 1), (ENDING, 1)], -5),
+        ('{"age": 31, "name": "An', [('{"age": 31, "name": "An', 1), (ENDING, 1)], -5),
         (f"```json\n{RIGHT}\n", [(ENDING, 1)], -5),
         (f"Sure:\n```json\n{RIGHT}\n```\nDone. ", [("Sure:", 1), ("Done.", 1)], -5),
         (f"{RIGHT}\n{RIGHT}", [(RIGHT, 1)], -5),
@@ -149,9 +149,9 @@ def test_a_fault_costs_where_it_happened(text, expected, whole):
         assert metrics(JsonFields(), text) == {"fields_right": 0, "json_parsed": 0}
 
 
-def test_a_missing_item_costs_on_its_own_lists_bracket_and_an_extra_one_on_itself():
+def test_a_missing_item_costs_on_its_own_list_and_an_extra_one_on_itself():
     truth = {"rows": [{"a": 1, "b": 2}, {"a": 3, "b": 4}]}
-    assert penalties(JsonFields(), '{"rows": [{"a": 1, "b": 2}]}', truth) == [("]", 2)]
+    assert penalties(JsonFields(), '{"rows": [{"a": 1, "b": 2}]}', truth) == [('[{"a": 1, "b": 2}]', 2)]
     assert penalties(JsonFields(), "[1, 2, 33]", [1, 2]) == [("33", 1)]
 
 
@@ -234,8 +234,8 @@ class TestBothRewards:
         assert total(reward, f"So [1].{RIGHT}", completions=[chat]) == best
         assert total(reward, f"{{}}</think>{RIGHT}") < best
 
-    def test_the_default_reach_is_the_sum_and_trl_gets_that_sum(self, reward):
-        assert reach_of(reward) == "total"
+    def test_the_default_reach_is_span_and_trl_gets_the_sum(self, reward):
+        assert reach_of(reward) == "span"
         chats = [[{"role": "assistant", "content": text}] for text in (RIGHT, "{}")]
         found = reward.scalar()(prompts=["", ""], completions=chats, ground_truth=[TRUTH] * 2, trainer_state=None)
         assert found == [total(reward, RIGHT), total(reward, "{}")]
@@ -264,7 +264,7 @@ def test_a_none_that_arrow_filled_in_may_be_left_out_or_null():
 
 
 def test_a_null_in_json_text_must_be_written():
-    assert penalties(JsonFields(), '{"a": 1}', '{"a": 1, "b": null}') == [("}", 1)]
+    assert penalties(JsonFields(), '{"a": 1}', '{"a": 1, "b": null}') == [('{"a": 1}', 1)]
 
 
 def test_a_truth_may_hold_numpys_values():
@@ -302,13 +302,13 @@ def test_a_missing_column_is_refused():
         (PERSON, '{"name": 5, "age": -1}', [("5", 1), ("-1", 1)]),
         (PERSON, '{"name": "Ann", "age": true}', [("true", 1)]),
         (PERSON, '{"name": "Ann", "age": 1.0}', []),
-        (PERSON, "{}", [("}", 1), ("}", 1)]),
+        (PERSON, "{}", [("{}", 1), ("{}", 1)]),
         (PERSON, "[]", [("[]", 3)]),
         (PERSON, '{"x": 1, "name": "Ann", "age": 1, "y": 2}', [('"x": 1', 1), ('"y": 2', 1)]),
         (PERSON, '{"name": "Ann", "age": 1, "age": 2}', [('"age": 2', 1)]),
         (PERSON, '{"name": "Ann"; "age": 1}', [(";", 10), (";", 1)]),
         (PERSON, 'Here: {"name": 5, "age": 1}', [("Here:", 1), ("5", 1)]),
-        ({"items": PERSON, "minItems": 2}, '[{"name": "Ann"}]', [("}", 1), ("]", 1)]),
+        ({"items": PERSON, "minItems": 2}, '[{"name": "Ann"}]', [('[{"name": "Ann"}]', 1), ('{"name": "Ann"}', 1)]),
         ({"maxItems": 1}, "[1, 2, 3]", [("2", 1), ("3", 1)]),
         ({"prefixItems": [{}], "items": False}, "[1, 2]", [("2", 1)]),
         ({"propertyNames": {"maxLength": 1}}, '{"a": 1, "bc": 2}', [('"bc"', 1)]),

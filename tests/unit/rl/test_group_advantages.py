@@ -7,7 +7,8 @@ import statistics
 import pytest
 import torch
 
-from hf_rlhf_ext.rl.advantages import generalized_advantages, group_advantages, group_scale
+from hf_rlhf_ext.rl.advantages import generalized_advantages, group_scale
+from hf_rlhf_ext.rl.baselines import group_advantages
 from hf_rlhf_ext.rl.credit import discounted_sums
 
 

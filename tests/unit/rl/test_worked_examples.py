@@ -36,6 +36,6 @@ def test_the_example_of_two_rewards_under_grpo(tmp_path):
         return [[Span(1, 3, -1.0)], []]
 
     settings = {"advantage_estimator": "grpo", "num_generations": 2, "scale_rewards": "group"}
-    trainer = scripted(tmp_path, ["abc"] * 2, [steps, style], **settings)  # the fourth token is the EOS
+    trainer = scripted(tmp_path, ["abc", "xyz"], [steps, style], **settings)  # the fourth token is the EOS
     found = [x for episode in trainer.sample([{"prompt": "a"}]).episodes for x in episode.advantages]
-    assert found == pytest.approx(numbers_in(advantages.__doc__, "divided by 1.146"), abs=0.005)
+    assert found == pytest.approx(numbers_in(advantages.__doc__, "divided by 0.959"), abs=0.005)
