@@ -9,7 +9,8 @@ baseline of that credit. A *group* is the completions of one prompt. Under the e
 
 The *spillover* s lets every score count a little for every token. Without it, nothing would train a token that no
 score reaches, such as a JSON key or the EOS. It is `credit_spillover`, by default 0.2, under a short reach: "span",
-"part" or a discount. It is 0 under "all" and "total", and in a group where f scored every single token.
+"part" or a discount. If f gives the group's completions n > 10 scores on average, s is multiplied by 10 / n. It is 0
+under "all" and "total", and in a group where f scored every single token.
 
 A function that gives a completion no span has given it 0. One that gives None is left out for that completion: the
 completion gets no advantage from it, and does not enter its baseline.
@@ -58,6 +59,8 @@ from .baselines import Compared, completion_advantages, group_advantages, span_a
 from .config import PPOConfig
 from .credit import assign_credit, discounted_sums, discounts, has_reach, is_short_reach
 from .shaping import RunningStd, adapted_kl_coef, center_by_order
+
+_MOST_SCORES_SPILLED = 10
 
 
 class Credited(NamedTuple):
@@ -191,10 +194,13 @@ class AdvantageEstimator:
     def _spillover(self, rewards: Rewards, function: int, mask: Tensor, group: Tensor) -> Tensor:
         """(batch, 1): s of the formula at the top of this file."""
         is_short = mask.new_tensor([is_short_reach(reach, self.args.gamma) for reach in rewards.reach[function]])
+        is_score = rewards.reward_mask[function] & mask
+        counts = torch.stack([is_score.sum(1), (mask & ~is_score).sum(1)], 1).float()
+        scores, unscored_tokens = group_means(counts, group, mask.any(1), all_reduce_sum)[0].split(1, 1)
+        # A total of many scores is large, and would drown each token's own score.
+        damping = (_MOST_SCORES_SPILLED / scores).clamp(max=1)
         # A score on every token, as a teacher gives, leaves none untrained. Its total would mostly measure the length.
-        has_gaps = (mask & ~rewards.reward_mask[function]).any(1, keepdim=True)
-        group_has_gaps = group_means(has_gaps.float(), group, mask.any(1), all_reduce_sum)[0] > 0
-        return self.args.credit_spillover * (is_short[:, None] & group_has_gaps).float()
+        return (self.args.credit_spillover * damping).where(is_short[:, None] & (unscored_tokens > 0), 0)
 
     def _scale(self, totals: Tensor, advantages: Tensor, mask: Tensor, group: Tensor) -> Tensor | float:
         if self.args.scale_rewards == "group":  # the default under "grpo"

@@ -137,7 +137,7 @@ def _dense_credit_advice(
     if endings := int((uncredited & last_tokens(mask)).sum()):
         yield f"  They include the ending of {endings} of {int(rewards.scored.sum())} completions."
     if spillover := trainer.args.credit_spillover:
-        yield f"  They get no credit of their own, and at most the spillover: {spillover:g} of the completion's total."
+        yield f"  They get no credit of their own, only the spillover: at most {spillover:g} of the completion's total."
     else:
         yield "  With credit_spillover=0 they get no credit at all, so nothing trains them."
     yield "  If those tokens matter, return (spans, score) to score the whole completion too."

@@ -34,7 +34,7 @@ def test_it_counts_the_separate_scores_and_names_the_tokens_that_none_reaches(ad
     out = advice(reach("span")(digits))
     assert "digits: 1.5 separate scores a completion, from 1 to 2. Its reach keeps them apart" in out
     assert "96 of 144 tokens (67%) are outside" in out  # a, b, c and the EOS; a and the EOS; 16 times each
-    assert "at most the spillover: 0.2 of" in out
+    assert "the spillover: at most 0.2 of" in out
     assert "'a' 32 times, 'b' 16 times, 'c' 16 times." in out and "the ending of 32 of 32 completions" in out
 
 

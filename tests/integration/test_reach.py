@@ -84,6 +84,7 @@ def with_spillover(advantages, scores, how, leave_one_out):
     if how in ("all", "total") or not has_gaps:
         return advantages
     totals = [sum(score for *_, score in row) for row in scores]
+    assert all(len(row) <= 10 for row in scores)
     means = [fmean(totals[:row] + totals[row + leave_one_out :]) for row in range(len(totals))]
     return [
         [0.8 * x + 0.2 * (total - mean) for x in own]
@@ -174,6 +175,18 @@ def test_with_the_reach_span_the_fined_word_takes_most_of_the_blame_and_every_to
         scripted(tmp_path, ["so so so sorry", "so so so good"], fines, credit_spillover=0, **settings)
     )
     assert "".join(x for x, own in zip("so so so sorry.", found, strict=True) if own < 0) == "sorry"
+
+
+@pytest.mark.parametrize("count, spillover", [(5, 0.2), (10, 0.2), (20, 0.1)])
+def test_past_ten_scores_a_completion_the_spillover_shrinks_in_proportion(tmp_path, count, spillover):
+    def letters_scored(completion_texts):
+        return [[Span(i, i + 1, float(text[0] == "a")) for i in range(1, count + 1)] for text in completion_texts]
+
+    texts = ["a" * 24, "b" * 24]
+    found, _ = advantages_of(
+        scripted(tmp_path, texts, reach("span")(letters_scored), advantage_estimator="rloo", num_generations=2)
+    )
+    assert found[0] == pytest.approx(spillover * count)  # no span covers the first token, in either completion
 
 
 def test_a_value_is_compared_with_the_same_field_whatever_the_order_of_the_keys(tmp_path):
