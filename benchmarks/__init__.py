@@ -1,1 +1,1 @@
-"""Side-by-side measurements. `make bench` runs them; docs/performance.md holds the figures."""
+"""Side-by-side measurements. `make bench` runs them; docs/results/ holds the figures."""

@@ -13,8 +13,9 @@ import transformers
 from .harness import ON_GPU
 
 DEFAULT = ["grpo", "ppo", "dpo", "sft"]
-OTHERS = ["phases", "growth", "accuracy", "turns", "learning", "dense", "estimators", "sums", "reviews", "memory"]
-OTHERS += ["reach", "refill", "loops", "steps", "teacher", "ifeval", "ifeval_text", "rules", "paths", "launches"]
+OTHERS = ["launches", "memory", "phases", "products"]
+OTHERS += ["extraction", "rules", "turns", "dense", "reach", "estimators", "ifeval", "ifeval_text"]
+OTHERS += ["reviews", "sums", "refill", "teacher", "loops", "steps"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", default=DEFAULT, help=f"of {', '.join(DEFAULT + OTHERS)}; ppo:top picks a case")

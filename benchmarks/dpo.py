@@ -8,7 +8,8 @@ from datasets import Dataset
 
 import hf_rlhf_ext
 
-from .harness import DATA, ON_GPU, Stopwatch, race, report, shared_settings
+from .data import DATA, MISSING_DATA
+from .harness import ON_GPU, Stopwatch, race, report, shared_settings
 from .models import DISTILGPT2, RACED, model_of, tokenizer_of
 
 CASES: dict[str, dict[str, Any]] = (
@@ -24,7 +25,7 @@ CASES: dict[str, dict[str, Any]] = (
 def main(laps: int, only: list[str]) -> None:
     for name in only or CASES:
         if "file" in CASES[name] and not DATA.is_dir():
-            print(f"\nDPO, {name}: skipped, as the public data files are not in {DATA}.")
+            print(f"\nDPO, {name}: skipped, as {MISSING_DATA}.")
         else:
             report(f"DPO, {name}: {CASES[name]}", race("dpo", ["ours", "trl"], CASES[name], laps))
 

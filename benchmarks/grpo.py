@@ -15,8 +15,9 @@ from trl import GRPOConfig, GRPOTrainer
 from hf_rlhf_ext import PPOConfig, PPOTrainer
 from recipes import calculator
 
-from .harness import DATA, ON_GPU, ROOT, Stopwatch, race, report, shared_settings
-from .models import RACED, SHAPES, SMOLLM2, model_of, random_words, tokenizer_of
+from .data import DATA
+from .harness import ON_GPU, ROOT, Stopwatch, race, report, shared_settings
+from .models import FAMILIES, RACED, SHAPES, SMOLLM2, model_of, random_words, tokenizer_of
 
 HEADLINE = {"model": SMOLLM2, "prompts": "gsm8k", "questions": 4, "group": 8, "tokens": 48, "micro_batch": 8}
 CASES: dict[str, dict[str, Any]] = (
@@ -25,14 +26,13 @@ CASES: dict[str, dict[str, Any]] = (
     else {
         "gsm8k": HEADLINE,
         "long": HEADLINE | {"prompts": 512, "trl_micro_batch": 2},  # to keep TRL's memory near the headline's
-        "ragged": HEADLINE | {"prompts": "short", "tokens": 256},
-        "queue": HEADLINE | {"prompts": "short", "tokens": 256, "questions": 16, "room": 32},
+        **{name: HEADLINE | {"model": name, "prompts": 512, "questions": 2, "trl_micro_batch": 2} for name in FAMILIES},
+        "default": HEADLINE | {"questions": 1, "tokens": 160},
+        "queue": HEADLINE | {"prompts": "short", "tokens": 256, "questions": 16},
         "tools": HEADLINE | {"model": "calculator", "prompts": "calculator", "tokens": 160},
         "bf16": HEADLINE | {"bf16": True},
     }
 )
-_LONG = ("ragged", "queue")
-"""Their laps take minutes, so none is spent on warming up."""
 _SYSTEM_PROMPT = (
     "You are a careful tutor. Solve the problem step by step, show each calculation on a line of its own, and end "
     "with the final answer as a number after ####."
@@ -42,16 +42,15 @@ _SHORT_PROMPTS = ["Why is the sky blue?", "How do I boil an egg?", "What is a pr
 
 def main(laps: int, only: list[str]) -> None:
     for name in only or CASES:
-        sides = [*["graphs"] * ON_GPU, "ours", *["four_updates"] * (name == "gsm8k"), "trl"]
-        results = race("grpo", sides, with_its_model(CASES[name]), laps, warm_up=name not in _LONG)
+        sides = [*["graphs"] * ON_GPU, "ours", "trl"]
+        results = race("grpo", sides, with_its_model(CASES[name]), laps)
         report(f"GRPO iteration, {name}: {CASES[name]}", results)
         lengths = (f"{side} {sum(lap['length'] for lap in own) / laps:.0f}" for side, own in results.items())
         print(f"  tokens in a completion: {', '.join(lengths)}", flush=True)
 
 
 def train(side: str, case: dict[str, Any], laps: int) -> None:
-    case = case | {"updates": 4 if side == "four_updates" else 1}
-    stopwatch = Stopwatch(case["updates"])
+    stopwatch = Stopwatch()
 
     def reward(completion_ids: list[list[int]], **_columns: Any) -> list[float]:
         stopwatch.figures["length"] = sum(map(len, completion_ids)) / len(completion_ids)
@@ -130,7 +129,7 @@ def calculate(expression: str) -> int:
 def _rows(case: dict[str, Any], tokenizer: Any) -> list[dict[str, Any]]:
     """A number of `prompts` is their length in tokens. Beyond the system prompt, no two questions start alike."""
     kind = case["prompts"]
-    if case["model"] in SHAPES:
+    if case["model"] in SHAPES | FAMILIES:
         return [{"prompt": random_words(kind, seed)} for seed in range(64)]
     if kind == "calculator":
         return [{"prompt": calculator.problem(seed)["prompt"]} for seed in range(64)]

@@ -21,7 +21,6 @@ import torch
 from transformers import TrainerCallback
 
 ROOT = Path(__file__).parents[1]
-DATA = ROOT.parent / "shared" / "data"
 ON_GPU = torch.cuda.is_available()
 _PREFIX = "LAP "
 

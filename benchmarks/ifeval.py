@@ -10,20 +10,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import torch
 from transformers import AutoTokenizer
 
-from hf_rlhf_ext.generation.decoder import Decoder
-from hf_rlhf_ext.generation.stopping import Stopping
-from hf_rlhf_ext.models.policy import Policy
-from hf_rlhf_ext.models.stop_tokens import eos_ids_of
-from hf_rlhf_ext.rollout import Prompts
-
-from .harness import DATA
+from .data import DATA
+from .greedy import Greedy
 from .models import SMOLLM2, model_of
 
 TOKENS, FEWEST_WORDS, LARGER = 256, 20, SMOLLM2.replace("135M", "360M")
-_ROWS_AT_A_TIME = 96
 
 
 def main(laps: int, only: list[str]) -> None:
@@ -72,13 +65,7 @@ def answers_of(name: str) -> list[dict[str, Any]]:
 
 
 def answered(name: str, rows: list[dict[str, Any]], tokens: int) -> list[dict[str, Any]]:
-    model, tokenizer = model_of(name).eval(), AutoTokenizer.from_pretrained(name)
-    chats = [[{"role": "user", "content": row["prompt"]}] for row in rows]
-    ids, numbers = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"], range(len(rows))
-    prompts = Prompts(list(numbers), rows, ids, torch.tensor(numbers), torch.zeros(len(rows), tokens), greedy=True)
-    stopping = Stopping(tokenizer, eos_ids_of(model, tokenizer))
-    episodes = Decoder(Policy(model, 1.0, tokens, batch_size=2), stopping, batch_size=_ROWS_AT_A_TIME).sample(prompts)
-    answers = zip(
-        rows, tokenizer.batch_decode(episodes.ids(), skip_special_tokens=True), episodes.finished, strict=True
-    )
-    return [row | {"answer": text, "finished": bool(finished)} for row, text, finished in answers]
+    answer = Greedy(model_of(name).eval(), AutoTokenizer.from_pretrained(name), tokens)
+    texts, finished = answer([[{"role": "user", "content": row["prompt"]}] for row in rows])
+    answers = zip(rows, texts, finished, strict=True)
+    return [row | {"answer": text, "finished": has_ended} for row, text, has_ended in answers]

@@ -25,6 +25,8 @@ class Case:
     hidden: int = 112
     short_answers: bool = False
     """Whether every completion ends with its third token."""
+    family: str | None = None
+    """An architecture of the tests' toy size, in place of Qwen2.5. The prompts pass its window."""
 
 
 CASES = {
@@ -37,6 +39,7 @@ CASES = {
     "many": Case(layers=2, prompts=32),
     "wide-full": Case(layers=4, hidden=448, prompts=1, group=2, micro_batch=2, tokens=4),
     "wide-lora": Case(layers=4, hidden=448, prompts=1, group=2, micro_batch=2, tokens=4, lora="all-linear"),
+    **{name: Case(family=name, layers=6) for name in ("qwen3_5_text", "lfm2", "gemma4_text", "gpt_oss")},
 }
 
 
@@ -55,6 +58,7 @@ def count_step(side: str, case: Case) -> dict[str, float]:
     from transformers import AutoModelForCausalLM, PrinterCallback, Qwen2Config, TrainerCallback
 
     import hf_rlhf_ext
+    from tests.support.families import deep_config
     from tests.support.simulator import meter
 
     from .grpo import arbitrary_scores
@@ -86,6 +90,8 @@ def count_step(side: str, case: Case) -> dict[str, float]:
         torch.manual_seed(0)
         sizes = {"hidden_size": case.hidden, "intermediate_size": 5 * case.hidden, "num_hidden_layers": case.layers}
         config = Qwen2Config(vocab_size=1000, num_attention_heads=14, num_key_value_heads=2, **sizes)
+        if case.family:
+            config = deep_config(case.family, case.layers, vocab_size=1000)
         (model := AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)).save_pretrained(folder)
         counts["weights"] = model.num_parameters()
         library = trl if side == "trl" else hf_rlhf_ext
@@ -127,7 +133,7 @@ def _compare(names: list[str]) -> None:
 
     transformers.logging.disable_progress_bar()
     print(f"\nA GRPO step on a {simulator.A100.name}: ours, TRL's, and their ratio")
-    print(f"{'':10}{'kernels':>24}{'waits':>24}{'passes, no gradient':>24}{'peak bytes a weight':>24}")
+    print(f"{'':18}{'kernels':>24}{'waits':>24}{'passes, no gradient':>24}{'peak bytes a weight':>24}")
     for name in names:
         sides = []
         for side in ("ours", "trl"):
@@ -135,7 +141,7 @@ def _compare(names: list[str]) -> None:
             sides.append(counts | {"peak": counts["peak"] / counts["weights"]})
         ours, theirs = sides
         cells = (f"{ours[x]:10.5g}{theirs[x]:8.5g}{ours[x] / theirs[x]:6.2f}" for x in _COLUMNS)
-        print(f"{name:10}{''.join(cells)}", flush=True)
+        print(f"{name:18}{''.join(cells)}", flush=True)
 
 
 _COLUMNS = ("kernels", "waits", "passes", "peak")

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from hf_rlhf_ext.cli import main as command
 from hf_rlhf_ext.rewards import Sentiment
 
-from .harness import DATA
+from .data import DATA
 from .models import DISTILGPT2, model_of
 
 _PROMPT, _WORDS, _TOKENS, _HELD_OUT, _SHOWN = "Review:", 32, 24, 128, 6

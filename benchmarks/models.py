@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
+    AutoConfig,
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
@@ -28,9 +29,30 @@ SHAPES = {
 }
 RACED = ("0.5B", "1.5B")
 
+_SMALL = {"vocab_size": 32_768, "hidden_size": 512, "tie_word_embeddings": True, "pad_token_id": 0, "eos_token_id": 1}
+FAMILIES: dict[str, dict[str, Any]] = {
+    "qwen3_5_text": _SMALL
+    | {"num_hidden_layers": 20, "intermediate_size": 1792, "num_attention_heads": 4, "num_key_value_heads": 1}
+    | {"head_dim": 256, "linear_num_key_heads": 8, "linear_num_value_heads": 8}
+    | {"linear_key_head_dim": 64, "linear_value_head_dim": 64},
+    "lfm2": _SMALL
+    | {"num_hidden_layers": 16, "intermediate_size": 2816, "num_attention_heads": 8, "num_key_value_heads": 4}
+    | {"block_auto_adjust_ff_dim": False, "full_attn_idxs": [2, 5, 8, 10, 12, 14]},
+    "gemma4_text": _SMALL
+    | {"num_hidden_layers": 20, "intermediate_size": 1536, "num_attention_heads": 4, "num_key_value_heads": 1}
+    | {"head_dim": 128, "global_head_dim": 256, "sliding_window": 256, "num_kv_shared_layers": 8}
+    | {"vocab_size_per_layer_input": 32_768, "hidden_size_per_layer_input": 32, "final_logit_softcapping": 30.0},
+    "gpt_oss": _SMALL
+    | {"num_hidden_layers": 12, "intermediate_size": 512, "num_attention_heads": 16, "num_key_value_heads": 2}
+    | {"head_dim": 64, "sliding_window": 128, "num_local_experts": 8, "num_experts_per_tok": 2},
+}
+"""Models of about 100M weights, with the layers of Qwen 3.5, LFM2, Gemma 4 and GPT-OSS. They have random weights."""
+
 
 def model_of(name: str, auto: Any = AutoModelForCausalLM, **settings: Any) -> Any:
     torch.manual_seed(0)
+    if name in FAMILIES:
+        return auto.from_config(AutoConfig.for_model(name, **FAMILIES[name] | settings), dtype=torch.float32)
     if name not in SHAPES:
         return auto.from_pretrained(name, dtype=torch.float32, **settings)
     with torch.device("cuda" if ON_GPU else "cpu"):
@@ -38,6 +60,8 @@ def model_of(name: str, auto: Any = AutoModelForCausalLM, **settings: Any) -> An
 
 
 def tokenizer_of(name: str) -> Any:
+    if name in FAMILIES:
+        return word_tokenizer(FAMILIES[name]["vocab_size"])
     tokenizer = word_tokenizer(int(QWEN2_5["vocab_size"])) if name in SHAPES else AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return tokenizer

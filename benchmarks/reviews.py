@@ -22,7 +22,7 @@ from hf_rlhf_ext.rewards.sentiment import cut_into_parts
 from recipes import imdb, ppo_imdb
 from recipes.imdb.words import CONCESSIONS
 
-from .harness import DATA
+from .data import DATA
 
 _JUDGE, _COUNT = "facebook/bart-large-mnli", 128
 _LIKES, _ABOUT_A_FILM = "The writer likes it.", "This is about a film."

@@ -1,6 +1,7 @@
 """The race on three of IFEval's rules: episodes and seconds to a held-out score, with and without dense credit.
 
-Our sides are `GRPOTrainer` with TRL's import changed, and differ in their reward alone. `rules:span,total` picks sides.
+Our sides are `GRPOTrainer` with TRL's import changed, and differ in their reward alone. `rules:span,total` picks sides,
+and `rules:span,0.0002` also gives the learning rate, which is otherwise tuned.
 Each run is kept in `runs/rules/`, and is not made again; `hf-rlhf-ext report runs/rules/race/*` plots them.
 """
 
@@ -25,7 +26,6 @@ from recipes.instructions import PARTS, own_row
 
 from .harness import shared_settings
 from .models import SMOLLM2, model_of, tokenizer_of
-from .race_plot import race_plot
 
 RULES = ("punctuation:no_comma", "change_case:english_lowercase", "keywords:forbidden_words")
 SIDES, FIRST_RATE = ("span", "total", "share", "shuffled", "trl"), 1e-4
@@ -39,13 +39,13 @@ def main(laps: int, only: list[str]) -> None:
     """`laps` is the number of seeds."""
     print(f"\nTo a held-out score of {TARGET} at a KL of {MOST_KL:g} or less; seconds are the processor's, in training")
     print(f"  untrained: {_line(untrained())}", flush=True)
-    for side in only or SIDES:
+    given_rates = [float(word) for word in only if word not in SIDES]
+    for side in [word for word in only if word in SIDES] or SIDES:
         like = max(("total", "share"), key=lambda name: tuned(name)[1]) if side == "trl" else side
-        rate = tuned(like)[0]
+        rate = given_rates[0] if given_rates else tuned(like)[0]
         for seed in range(1 if side == "trl" else laps):
             history = run(FOLDER / "race" / f"{side}-{seed}", side, like, rate, seed, MOST_EPISODES)
             print(f"  {side:9}rate {rate:g}, seed {seed}: {_line(history[-1])}", flush=True)
-    (FOLDER / "race.svg").write_text(race_plot(FOLDER / "race", TARGET))
 
 
 @cache

@@ -8,7 +8,8 @@ from transformers import Trainer, TrainingArguments
 
 from hf_rlhf_ext import SFTCollator, load_rows
 
-from .harness import DATA, ON_GPU, Stopwatch, race, report, shared_settings
+from .data import DATA, MISSING_DATA
+from .harness import ON_GPU, Stopwatch, race, report, shared_settings
 from .models import DISTILGPT2, RACED, SHAPES, model_of, random_words, tokenizer_of
 
 FILES = ["seed_tasks.jsonl", "oasst1_messages.jsonl", "ultrafeedback_flat.jsonl", "c4_text.jsonl"]
@@ -21,7 +22,7 @@ CASES: dict[str, dict[str, Any]] = (
 
 def main(laps: int, only: list[str]) -> None:
     if not ON_GPU and not DATA.is_dir():
-        print(f"\nSFT: skipped, as the public data files are not in {DATA}.")
+        print(f"\nSFT: skipped, as {MISSING_DATA}.")
         return
     for name in only or CASES:
         report(f"SFT, {name}: {CASES[name]}", race("sft", ["ours", "padded", "trl"], CASES[name], laps))

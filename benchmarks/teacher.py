@@ -15,7 +15,7 @@ from hf_rlhf_ext.models.linear import faster_linear_layers
 from hf_rlhf_ext.rewards import Teacher
 from recipes import imdb
 
-from .harness import DATA
+from .data import DATA
 from .models import SMOLLM2, model_of, tokenizer_of
 from .reviews import prompts_of
 

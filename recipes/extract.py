@@ -25,13 +25,14 @@ else:  # run as `python extract.py`
 
 DEFAULTS: dict[str, Any] = {
     "model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "total_episodes": 512,
+    "total_episodes": 1024,
     "num_generations": 8,
     "num_generations_eval": 1,
     "per_device_train_batch_size": 16,
     "num_layers_unfrozen": 12,
-    "max_completion_length": 112,
+    "max_completion_length": 96,
     "learning_rate": 1e-4,
+    "warmup_steps": 2,
     "activation_checkpointing": False,
     "logging_steps": 2,
 }

@@ -5,7 +5,8 @@ from typing import Any
 
 INSTRUCTION = (
     "Describe the restaurant as one JSON object with the keys name, type, food, price, area, rating and "
-    "family_friendly. The rating is a number, and family_friendly is true or false. Write only the JSON."
+    'family_friendly. The price is "cheap", "moderate" or "expensive", the rating is a number, and family_friendly is '
+    "true or false. Write only the JSON."
 )
 
 # A name is one of each list's words. Every fourth word is kept for the held-out restaurants.

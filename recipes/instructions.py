@@ -28,6 +28,8 @@ DEFAULTS: dict[str, Any] = {
     "logging_steps": 8,
 }
 HELD_OUT = 128
+ENOUGH_WORDS = 20
+HOLLOW_PENALTY = 2.0
 PARTS = yaml.safe_load((Path(__file__).parent / "samples" / "instructions.yaml").read_text(encoding="utf-8"))
 """The topics, tasks and rules from which the built-in prompts are made."""
 FORMS = {name: rule["form"] for name, rule in PARTS["rules"].items() if "form" in rule}
@@ -46,7 +48,8 @@ def main(argv: list[str] | None = None) -> None:
         train_rows = [own_row(seed) for seed in range(4096)]
         eval_rows = [own_row(seed, held_out=True) for seed in range(HELD_OUT)]
     model, tokenizer = script.load_for(config)
-    trainer = PPOTrainer(model, [rules, rules.the_rest, unasked], config, train_rows, eval_rows, tokenizer)
+    rewards = [rules, rules.the_rest, unasked, says_enough]
+    trainer = PPOTrainer(model, rewards, config, train_rows, eval_rows, tokenizer)
     train_and_save(trainer, script)
     write_results(trainer, script)
 
@@ -59,6 +62,19 @@ def unasked(completion_texts: list[str], instruction_id_list: list[list[str]]) -
         patterns = [pattern for name, pattern in FORMS.items() if name not in asked]
         rewards.append([Span(*mark.span(), -1.0) for pattern in patterns for mark in re.finditer(pattern, text)])
     return rewards
+
+
+@reach("span")
+def says_enough(completion_texts: list[str]) -> list[tuple[list[Span], float]]:
+    """A penalty on a hollow answer, which keeps most rules. It is a score for the whole, so every token learns from it.
+
+    The reach "all" would also charge each token the KL of the later ones, and that shortens answers.
+    """
+    scores = []
+    for text in completion_texts:
+        different_words = len(set(re.findall(r"[^\W\d_]{2,}", text.lower())))
+        scores.append(-HOLLOW_PENALTY * max(1 - different_words / ENOUGH_WORDS, 0))
+    return [([], score) for score in scores]
 
 
 def own_row(seed: int, held_out: bool = False, rules: dict[str, Any] = PARTS["rules"]) -> dict[str, Any]:

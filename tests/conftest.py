@@ -1,10 +1,11 @@
 import copy
 import functools
 import gc
-from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
+
+from benchmarks.data import DATA, MISSING_DATA
 
 collect_ignore = ["simulated"]
 """Those tests need a process of their own, which `integration/test_simulated_device.py` starts."""
@@ -45,7 +46,6 @@ def smol_tokenizer():
 @pytest.fixture(scope="session")
 def real_data():
     """Public data files, which are kept beside the checkout and not in it."""
-    folder = Path(__file__).parents[2] / "shared" / "data"
-    if not folder.is_dir():
-        pytest.skip("the public data files (../shared/data) are not beside this checkout")
-    return folder
+    if not DATA.is_dir():
+        pytest.skip(MISSING_DATA)
+    return DATA
