@@ -48,7 +48,7 @@ def main(argv: list[str] | None = None) -> None:
         train_rows = [own_row(seed) for seed in range(4096)]
         eval_rows = [own_row(seed, held_out=True) for seed in range(HELD_OUT)]
     model, tokenizer = script.load_for(config)
-    rewards = [rules, rules.the_rest, unasked, says_enough]
+    rewards: list[Any] = [rules, rules.the_rest, unasked, says_enough]
     trainer = PPOTrainer(model, rewards, config, train_rows, eval_rows, tokenizer)
     train_and_save(trainer, script)
     write_results(trainer, script)

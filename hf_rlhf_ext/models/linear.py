@@ -16,6 +16,7 @@ from .layers import is_float32, replaced_forward, runs_blocks_again
 _USUAL_ROWS = 32
 """oneDNN lays a weight out for products with this many rows."""
 _MOST_ROWS_ON_THE_RIGHT = 256
+"""With more rows than this, putting the weight on the left of a product gains nothing."""
 _MOST_COPIED_BYTES = 2**31
 
 

@@ -47,7 +47,7 @@ class MixingMask(Tensor):
         result = super().__torch_function__(function, types, args, kwargs or {})
         if isinstance(result, cls):
             if not only_moves:
-                raise TypeError(f"The model applies {function.__name__} to its attention mask, so it cannot be packed.")
+                raise TypeError(f"A packed batch's mask got to {function.__name__}, outside any diverted mixer.")
             vars(result).update(vars(args[0]))
         return result
 
@@ -57,7 +57,7 @@ def mixing_mask(mixing: Mixing, input_ids: Tensor, config: PreTrainedConfig) -> 
     batch, tokens = input_ids.shape
     mask = input_ids.new_ones((), dtype=torch.bool).expand(batch, 1, tokens, tokens).as_subclass(MixingMask)
     mask.mixing = mixing
-    if is_recurrent(config):  # a model keeps a 4D mask from its recurrent layers, unless it gets one for each type
+    if is_recurrent(config):  # a model passes a 4D mask to recurrent layers only if it gets one for each layer type
         return dict.fromkeys([*config.layer_types, "full_attention"], mask)
     return mask
 

@@ -174,7 +174,7 @@ class Packing:
         return {"input_ids": ids, "position_ids": positions, "attention_mask": mask}
 
     @contextmanager
-    def inside(self, backbone: nn.Module) -> Iterator[None]:
+    def packed_backbone(self, backbone: nn.Module) -> Iterator[None]:
         """For a model that is called with the whole batch: only its `backbone`, under the LM head, runs packed.
 
         The experts' balancing loss counts every token of every row. So the router's logits are laid out as the batch

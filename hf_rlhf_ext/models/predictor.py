@@ -148,7 +148,9 @@ class Predictor:
         with ExitStack() as stack:
             if packing is not None:
                 positions = packing.token_indices.flatten()[positions]
-                stack.enter_context(packing.inside(causal_lm(self.model).get_decoder()))
+                lm = causal_lm(self.model)
+                backbone = lm.get_decoder() if lm.base_model is lm else lm.base_model  # Llama 4 names no base model
+                stack.enter_context(packing.packed_backbone(backbone))
             return self.predict(positions, columns, engine=engine, output_router_logits=True, **self.inputs(ids, mask))
 
     @torch.no_grad()

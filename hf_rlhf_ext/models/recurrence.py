@@ -84,7 +84,7 @@ class Schedule:
     """The few calls of a layer that work through some runs. All recurrent layers of a pass follow one schedule.
 
     Args:
-        runs: A run's `source` counts the `earlier_runs` first, and then those of `runs` that have no source.
+        runs: Their `source` numbers the previous turn's runs from 0. After those come the `runs` that begin a row.
         earlier_runs: The number of runs in the episode's previous turn, whose final states will be given.
         keeps_states: Whether every run's final state is needed, as it is for decoding.
     """

@@ -170,7 +170,7 @@ class SelfChecks:
             packed = logprobs(packing.token_indices.flatten(), packing.inputs())
             return bool((packed - plain).abs().mean() <= tolerance)
 
-        with _narrow_window(policy.model.config.get_text_config()):
+        with narrow_window(policy.model.config.get_text_config()):
             plain = padded()
             tolerance = self._tolerance(padded, plain)
             if not _holds(packed_matches):  # it raises in a model that computes with its mask
@@ -323,7 +323,7 @@ def _sample_of(episodes: Episodes, last_row: Tensor) -> Episodes:
 
 
 @contextmanager
-def _narrow_window(config: PreTrainedConfig) -> Iterator[None]:
+def narrow_window(config: PreTrainedConfig) -> Iterator[None]:
     """Inside, a sliding window is so narrow that short rows show which layers have it."""
     window = getattr(config, "sliding_window", None)
     if window:

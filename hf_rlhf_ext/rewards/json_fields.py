@@ -8,7 +8,7 @@ from typing import Any
 
 from ..data.errors import count_and_warn
 from ..records import Content, Rows, Span
-from .alignment import WholeSpan
+from .alignment import FinalSpan, WholeSpan
 from .json_answer import MAX_DEPTH, JsonAnswer, Node, Place, read_answers, read_json
 from .protocol import DenseReward, LogMetric, read_column
 
@@ -138,8 +138,9 @@ class _Comparison:
         # An omission's span is the whole object or list. A penalty on its closing bracket alone would teach a model to
         # put that bracket off, by writing keys without end.
         if missing := sum(_count_fields(value) for key, value in expected.items() if key not in node.children):
-            end = node.end if node.is_complete else self._answer.syntax_errors[-1].end
-            self._charge(Place(node.start, end), missing)
+            last = node.place if node.is_complete else self._answer.syntax_errors[-1]
+            reaches_the_ending = last.start == len(self._answer.text)
+            self._faults.append((FinalSpan if reaches_the_ending else Span)(node.start, last.end, -float(missing)))
 
     def _charge(self, place: Place, count: int) -> None:
         self._faults.append(Span(*place, -float(count)))

@@ -248,7 +248,10 @@ class DenseReward:
         raise NotImplementedError
 
     def scalar(self) -> RewardFunction:
-        """The same reward with each completion's scores added up, for trainers that take one number, such as TRL's."""
+        """The same reward with each completion's scores added up, for trainers that take one number, such as TRL's.
+
+        Our trainers take the reward as it is. With them, this method would throw its dense credit away.
+        """
 
         def summed(**arguments: object) -> list[float | None]:
             return [total_score(reward) for reward in self(**arguments)]

@@ -9,8 +9,8 @@ baseline of that credit. A *group* is the completions of one prompt. Under the e
 
 The *spillover* s lets every score count a little for every token. Without it, nothing would train a token that no
 score reaches, such as a JSON key or the EOS. It is `credit_spillover`, by default 0.2, under a short reach: "span",
-"part" or a discount. If f gives the group's completions n > 10 scores on average, s is multiplied by 10 / n. It is 0
-under "all" and "total", and in a group where f scored every single token.
+"part" or a discount below gamma. If f gives the group's completions m > 10 scores on average, s is multiplied by
+10 / m. It is 0 under "all" and "total", and in a group where f put a score on every single token.
 
 A function that gives a completion no span has given it 0. One that gives None is left out for that completion: the
 completion gets no advantage from it, and does not enter its baseline.
@@ -24,7 +24,7 @@ With dense scores it is often the second.
 
 By default no score is clipped or centred, and only "gae" whitens the advantages. The KL term is 0 where `kl_coef` is
 0, as it is by default in `GRPOTrainer`. Under the estimator "gae", a critic is the baseline of the functions that
-reach "all", and the other functions are compared as under "rloo".
+reach "all", and of those that reach "total" if gamma is 1. The other functions are compared as under "rloo".
 
 Example, under "grpo" with no KL penalty. A group has the completions A, "abc", and B, "xyz", each with an EOS as its
 fourth token. The function `steps` reaches "part". It gives A +1 on tokens 0 and 1, and +3 on tokens 2 and 3. It gives B
@@ -39,11 +39,11 @@ one score, of +2 on token 0. The function `style` reaches "span". It gives A -1 
     sum of differences       -0.5  -1.25   0.75   1.75        0.5  -1.25  -1.25  -1.25
     total minus its mean      0.5    0.5    0.5    0.5       -0.5   -0.5   -0.5   -0.5     the totals are 3 and 2
     0.8 and 0.2 of those     -0.3   -0.9    0.7    1.5        0.3   -1.1   -1.1   -1.1
-    divided by 0.959        -0.31  -0.94   0.73   1.56       0.31  -1.15  -1.15  -1.15
+    divided by 0.964        -0.31  -0.93   0.73   1.56       0.31  -1.14  -1.14  -1.14
 
 The two first tokens are in the same place, so the baseline of `style` is their mean credit there. The totals have a
-standard deviation of 0.707. The mean squares of the two rows of advantages are 0.91 and 0.93, and their mean's root,
-0.959, is the larger.
+standard deviation of 0.707. The root mean square is taken with no comparing by place, so with -0.1 and 0.5 on the
+first tokens. The two rows then have mean squares of 0.89 and 0.97, and their mean's root, 0.964, is the larger.
 """
 
 from typing import NamedTuple
@@ -115,7 +115,7 @@ class AdvantageEstimator:
         mask = credited.mask
         group = episodes.group
         by_function = self._compare_functions(episodes, rewards, credited, rewards.applies, group)
-        summed = Compared(by_function.to_group.sum(0), by_function.to_others.sum(0))
+        summed = Compared(*(advantages.sum(0) for advantages in by_function))
 
         # The KL penalty is one more function, with a score on every token. Its reach is "all", or else "span".
         is_local = _kl_is_local(rewards, mask)
@@ -131,10 +131,10 @@ class AdvantageEstimator:
             kl_term = reaching_kl.to_group + local_kl.to_group
 
         if args.multi_objective_aggregation == "normalize_then_sum":
-            advantages = normalize_then_sum(by_function.to_group, credited.scores.sum(2), rewards, mask, group)
+            advantages = normalize_then_sum(by_function, credited.scores.sum(2), rewards, mask, group)
         else:
             totals = total_rewards(credited.scores, rewards, group)
-            advantages = advantages / self._scale(totals, summed.to_group, mask, group)
+            advantages = advantages / self._scale(totals, summed.for_scale, mask, group)
         # The KL term is not scaled, because a group of equal rewards has a scale near 0.
         return advantages + kl_term, credited.credit.sum(0) + kl_returns
 
@@ -160,9 +160,10 @@ class AdvantageEstimator:
         short_reaches = self._compare_functions(episodes, rewards, credited, rewards.applies & ~is_learned, group)
         local_kl = completion_advantages(credited.kl_reward, is_local, group, all_reduce_sum)
         advantages = advantages + short_reaches.to_others.sum(0) + local_kl.to_others
+        for_scale = advantages + (short_reaches.for_scale - short_reaches.to_group).sum(0)
 
         totals = credited.scores.sum((0, 2)) + stand_ins.sum(0)
-        return advantages / self._scale(totals, advantages, mask, episodes.group), returns
+        return advantages / self._scale(totals, for_scale, mask, episodes.group), returns
 
     def _compare_functions(
         self, episodes: Episodes, rewards: Rewards, credited: Credited, is_compared: Tensor, group: Tensor
@@ -173,7 +174,7 @@ class AdvantageEstimator:
             is_compared: (functions, batch). Where it is false, a row gets 0 from that function and enters no baseline.
         """
         credit = credited.credit
-        compared = Compared(torch.zeros_like(credit), torch.zeros_like(credit))
+        compared = Compared(*(torch.zeros_like(credit) for _ in Compared._fields))
         token_ids = episodes.input_ids[:, -credit.shape[2] :]
         is_span = has_reach(rewards, "span")
         for of_spans in (True, False):
@@ -187,8 +188,8 @@ class AdvantageEstimator:
                     own = group_advantages(credit[function], rewards.reward_mask[function], mask, group, all_reduce_sum)
                 spillover = self._spillover(rewards, function, mask, group)
                 total = total_advantages(credited.scores[function].sum(1), mask, group, all_reduce_sum)
-                compared.to_group[function] += own.to_group.lerp(total.to_group, spillover)
-                compared.to_others[function] += own.to_others.lerp(total.to_others, spillover)
+                for result, from_credit, from_total in zip(compared, own, total, strict=True):
+                    result[function] += from_credit.lerp(from_total, spillover)
         return compared
 
     def _spillover(self, rewards: Rewards, function: int, mask: Tensor, group: Tensor) -> Tensor:
@@ -276,26 +277,28 @@ def mean_where_missing(totals: Tensor, applies: Tensor, group: Tensor, all_reduc
     return stand_ins.where(~applies, 0)
 
 
-def normalize_then_sum(advantages: Tensor, totals: Tensor, rewards: Rewards, mask: Tensor, group: Tensor) -> Tensor:
+def normalize_then_sum(compared: Compared, totals: Tensor, rewards: Rewards, mask: Tensor, group: Tensor) -> Tensor:
     """Scale each function within its group, add the functions up, and scale that sum over the rollout, as TRL does.
 
     Args:
-        advantages: (functions, batch, T), unscaled.
-        totals: (functions, batch), each function's sum of scores. Like `advantages`, they include its weight.
+        compared: (functions, batch, T), unscaled.
+        totals: (functions, batch), each function's sum of scores. Like `compared`, they include its weight.
     """
-    summed = torch.zeros_like(advantages[0])
+    summed = torch.zeros_like(compared.to_group[0])
+    summed_for_scale = torch.zeros_like(summed)
     summed_totals = torch.zeros_like(totals[0])
     for function, weight in enumerate(rewards.weights):
         tokens = mask & rewards.applies[function, :, None]
         is_scored = tokens.any(1)
         size = abs(weight) or 1.0  # the scale is of the unweighted function, or it would cancel the weight
-        scale = group_scale(totals[function] / size, advantages[function] / size, tokens, group, all_reduce_sum)
-        summed = summed + advantages[function] / scale
+        scale = group_scale(totals[function] / size, compared.for_scale[function] / size, tokens, group, all_reduce_sum)
+        summed = summed + compared.to_group[function] / scale
+        summed_for_scale = summed_for_scale + compared.for_scale[function] / scale
 
         column = totals[function, :, None]
         centred = column - group_means(column, group, is_scored, all_reduce_sum)[0]
         summed_totals = summed_totals + (centred / scale)[:, 0] * is_scored
-    return summed / group_scale(summed_totals, summed, mask, torch.zeros_like(group), all_reduce_sum)
+    return summed / group_scale(summed_totals, summed_for_scale, mask, torch.zeros_like(group), all_reduce_sum)
 
 
 def generalized_advantages(

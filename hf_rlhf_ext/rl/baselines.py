@@ -32,6 +32,12 @@ class Compared(NamedTuple):
     """GRPO's: the mean includes the completion itself."""
     to_others: Tensor
     """RLOO's: the mean leaves the completion out."""
+    for_scale: Tensor
+    """What a group's scale is taken from. It is `to_group`, as that would be if no token were compared by place.
+
+    Among answers that are all right, comparing by place leaves 0 on all but a few tokens. A scale that was taken from
+    those few would blow them up.
+    """
 
 
 def group_advantages(
@@ -59,12 +65,13 @@ def group_advantages(
 
 def span_advantages(credit: Tensor, token_ids: Tensor, mask: Tensor, group: Tensor) -> Compared:
     """The same for the reach "span", over all processes. `token_ids` is (batch, T)."""
-    elsewhere = completion_advantages(credit, mask, group, all_reduce_sum)
+    fallback = completion_advantages(credit, mask, group, all_reduce_sum)
     mean, count = means_by_place(credit, token_ids, mask, group)
     has_company = count > 1
     return Compared(
-        to_group=(credit - mean).where(has_company, elsewhere.to_group),
-        to_others=(credit - _mean_of_others(mean, credit, count)).where(has_company, elsewhere.to_others),
+        to_group=(credit - mean).where(has_company, fallback.to_group),
+        to_others=(credit - _mean_of_others(mean, credit, count)).where(has_company, fallback.to_others),
+        for_scale=fallback.to_group,
     )
 
 
@@ -88,10 +95,9 @@ def _subtract_baselines(
     mean, count = group_means(contributions, group, mask.any(1), all_reduce)
     mean_of_others = _mean_of_others(mean, contributions, count)
     has_company = mask & (count > 1)  # a completion that is alone in its group has nothing to be compared with
-    return Compared(
-        to_group=(credit - mean.gather(1, stage)).where(has_company, 0),
-        to_others=(credit - mean_of_others.gather(1, stage)).where(has_company, 0),
-    )
+    to_group = (credit - mean.gather(1, stage)).where(has_company, 0)
+    to_others = (credit - mean_of_others.gather(1, stage)).where(has_company, 0)
+    return Compared(to_group, to_others, for_scale=to_group)
 
 
 def _mean_of_others(mean: Tensor, own: Tensor, count: Tensor) -> Tensor:

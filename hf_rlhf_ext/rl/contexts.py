@@ -3,7 +3,7 @@
 A token's *context* is the three tokens before it. Two tokens are in the same place if they have the same context, and
 that context has come up equally often before in both completions. So the tokens after the second `"price": "` of each
 JSON answer are in the same place, whatever the order of the keys. A token's place does not depend on the token itself,
-so a baseline that is taken from that place leaves the policy gradient unbiased.
+so a baseline from the other completions' tokens in that place leaves the policy gradient unbiased.
 """
 
 from collections import Counter, defaultdict

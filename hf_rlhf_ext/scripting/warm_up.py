@@ -151,9 +151,11 @@ def _fine_tune(
             episodes = _as_episodes(batch, config.device)
             if step == 0:
                 policy.check(episodes)
-            total_loss, _ = policy.loss(policy.forward(episodes), episodes, torch.neg, by_token=True)
-            loss = total_loss / len(episodes.targets)
-            loss.backward()
+                policy.checks.check_gradient()
+            with policy.mixers.diverted():
+                total_loss, _ = policy.loss(policy.forward(episodes), episodes, torch.neg, by_token=True)
+                loss = total_loss / len(episodes.targets)
+                loss.backward()
             if not torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
                 raise FloatingPointError("The warm-up diverged: a gradient is NaN or infinite.")
             optimizer.step()

@@ -16,6 +16,7 @@ from ..models.layers import causal_lm, replaced_forward, rounding_limit, runs_bl
 from ..models.mixers import Mixers
 from ..models.packing import Packing, longest_packed_row, obstacle_to_packing
 from ..models.policy import Policy
+from ..models.verify import narrow_window
 from ..runtime.processes import will_shard
 from ..terminal import get_logger
 
@@ -61,14 +62,15 @@ class PairPasses:
             self._shares_prompts = False
             logger.warning(f"Each answer gets a row of its own, which is slower, because {obstacle}.")
         self._has_checked_gradient = False
-        self._until_step_ends: ExitStack | None = None
+        self._step_contexts: ExitStack | None = None
+        """During a training step, the contexts that must last until its backward pass has ended."""
         self._checked_tokens: Counter[tuple[int, bool]] = Counter()
         """The longest packed row that was checked, by the model's id and by whether training has begun."""
 
     @contextmanager
     def updating(self) -> Iterator[None]:
         """Around a training step, whose backward pass may run the blocks of a packed batch again."""
-        with ExitStack() as stack, swapped_attributes(self, _until_step_ends=stack):
+        with ExitStack() as stack, swapped_attributes(self, _step_contexts=stack):
             yield
 
     @contextmanager
@@ -81,8 +83,9 @@ class PairPasses:
             if self._changes_layout and batch.keys() == set(TOKEN_INPUTS):
                 stack.enter_context(_laid_out(lm, self._choose_layout(model, batch)))
             yield
-        if self._shares_prompts and self._until_step_ends is not None and torch.is_grad_enabled():
-            self._until_step_ends.enter_context(Mixers(lm).diverted())
+        # A checkpointed block runs again in the backward pass, and must find its mixers diverted then too.
+        if self._shares_prompts and self._step_contexts is not None and torch.is_grad_enabled():
+            self._step_contexts.enter_context(Mixers(lm).diverted())
 
     def _choose_layout(self, model: nn.Module, batch: dict[str, Tensor]) -> Layout:
         lm = self._causal_lm(model)
@@ -96,10 +99,10 @@ class PairPasses:
             targets=ids[row, column + 1],
             scored=scored,
         )
-        if self._shares_prompts and self._until_step_ends is not None and not self._has_checked_gradient:
+        if self._shares_prompts and self._step_contexts is not None and not self._has_checked_gradient:
             self._stop_sharing_if_gradient_is_inexact()
-        is_backward_ours = self._until_step_ends is not None or not runs_blocks_again(lm)
-        if not (self._shares_prompts and is_backward_ours):
+        can_divert_backward = self._step_contexts is not None or not runs_blocks_again(lm)
+        if not (self._shares_prompts and can_divert_backward):
             return separate
 
         layout = separate
@@ -116,6 +119,10 @@ class PairPasses:
         if self._on_any_process(packed_tokens > _GROWTH_BEFORE_NEW_CHECK * self._checked_tokens[occasion]):
             self._checked_tokens[occasion] = max(self._checked_tokens[occasion], packed_tokens)
             self._stop_sharing_if_inexact(model, layout, separate)
+            config = lm.config.get_text_config()
+            if self._shares_prompts and getattr(config, "sliding_window", None):
+                with narrow_window(config):  # a later batch may be the first to pass the real window
+                    self._stop_sharing_if_inexact(model, layout, separate)
         return layout if self._shares_prompts else separate
 
     def _stop_sharing_if_gradient_is_inexact(self) -> None:
@@ -125,7 +132,11 @@ class PairPasses:
         policy = Policy(model, temperature=1.0, max_new_tokens=1, sharded=self._is_sharded)
         policy.fast_paths.chunked_head = False
         policy.fast_paths.fused_layers = False
-        with self._accelerator.autocast():
+        with self._accelerator.autocast(), ExitStack() as stack:
+            # Under reentrant checkpointing, `autograd.grad` would not reach the blocks' weights.
+            for module in model.modules():
+                if vars(module).get("gradient_checkpointing"):
+                    stack.enter_context(swapped_attributes(module, gradient_checkpointing=False))
             policy.checks.check_gradient()
         self._shares_prompts = not self._on_any_process(not policy.fast_paths.packed_batches)
 
@@ -198,7 +209,7 @@ def _laid_out(model: PreTrainedModel, layout: Layout) -> AbstractContextManager[
         with ExitStack() as stack:
             stack.enter_context(model.base_model.register_forward_hook(keep_sources))
             if layout.packing is not None:
-                stack.enter_context(layout.packing.inside(model.base_model))
+                stack.enter_context(layout.packing.packed_backbone(model.base_model))
                 stack.enter_context(Mixers(model).diverted())
             output = plain_forward(**kwargs | layout.inputs | {"shift_labels": layout.targets[None]})
         # Put each token's results back where the batch has that token.

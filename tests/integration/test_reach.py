@@ -189,6 +189,18 @@ def test_past_ten_scores_a_completion_the_spillover_shrinks_in_proportion(tmp_pa
     assert found[0] == pytest.approx(spillover * count)  # no span covers the first token, in either completion
 
 
+@pytest.mark.parametrize("aggregation", ["sum_then_normalize", "normalize_then_sum"])
+def test_answers_that_are_all_right_but_differ_in_a_space_get_small_advantages(tmp_path, aggregation):
+    def right_values(completion_texts):
+        return [[Span(*x.span(), 1.0) for x in re.finditer("[A-Z]+", text)] for text in completion_texts]
+
+    texts = ["name:ANN,city:OSLO,pet:CAT"] * 7 + ["name:ANN, city:OSLO,pet:CAT"]
+    settings = {"advantage_estimator": "grpo", "num_generations": 8, "scale_rewards": "group"}
+    settings["multi_objective_aggregation"] = aggregation
+    found = advantages_of(scripted(tmp_path, texts, reach("span")(right_values), **settings))
+    assert max(abs(advantage) for row in found for advantage in row) < 1.5
+
+
 def test_a_value_is_compared_with_the_same_field_whatever_the_order_of_the_keys(tmp_path):
     def right_digits(completion_texts):
         """The field "one" is always right, and the field "two" only in the first answer."""

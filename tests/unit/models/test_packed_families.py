@@ -159,7 +159,7 @@ def test_dpo_reads_a_pairs_prompt_once_and_makes_the_same_update(tmp_path, name,
     assert tokens < plain_tokens and "row of its own" not in caplog.text and "switched off" not in caplog.text
 
 
-@pytest.mark.parametrize("trainer", ["rl", "dpo"])
+@pytest.mark.parametrize("trainer", ["rl", "dpo", "reentrant dpo"])
 def test_a_recurrent_state_that_passes_no_gradient_back_is_found_out(tmp_path, monkeypatch, caplog, trainer):
     keep = State.update_recurrent_state
     monkeypatch.setattr(State, "update_recurrent_state", lambda self, states, *args: keep(self, states.detach(), *args))
@@ -167,15 +167,18 @@ def test_a_recurrent_state_that_passes_no_gradient_back_is_found_out(tmp_path, m
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):  # as in a trained model, the state lasts for more than a token or two
             weight.data.fill_(-3)
-    if trainer == "dpo":
-        dpo_run(tmp_path, model)
+    if trainer != "rl":
+        dpo_run(tmp_path, model, gradient_checkpointing_kwargs={"use_reentrant": trainer == "reentrant dpo"})
     else:
         make_trainer(tmp_path, model, max_steps=1).train()
     assert "one packed sequence does not match" in caplog.text
 
 
-def test_a_window_that_the_config_names_and_the_model_ignores_is_found_out(caplog):
-    policy = Policy(tiny_model("llama", byte_tokenizer(), initializer_range=0.2, sliding_window=100), 1.0, 4)
+def test_a_window_that_the_config_names_and_the_model_ignores_is_found_out(tmp_path, caplog):
+    model = tiny_model("llama", byte_tokenizer(), initializer_range=0.2, sliding_window=100)
+    dpo_run(tmp_path, model)
+    assert "not exact" in caplog.text
+    policy = Policy(model.eval(), 1.0, 4)
     policy.checks.check_packing_once()
     assert not policy.fast_paths.packed_batches and policy.model.config.sliding_window == 100
 

@@ -149,6 +149,13 @@ def test_a_fault_costs_where_it_happened(text, expected, whole):
         assert metrics(JsonFields(), text) == {"fields_right": 0, "json_parsed": 0}
 
 
+def test_an_eos_that_comes_too_soon_shares_the_penalty_for_the_missing_fields(tmp_path):
+    rows = [{"prompt": "a", "ground_truth": {"a": 1, "b": 2, "c": 3}}]
+    (episode,) = scripted(tmp_path, ['{"a": 1,'], JsonFields(), prompts=rows).sample(rows).episodes
+    *_, comma, eos = episode.by_function["JsonFields"]["credit"]
+    assert (comma, eos) == (-7 - 2, -7 - 2 - 1)  # the whole answer's score, two fields, and the syntax error
+
+
 def test_a_missing_item_costs_on_its_own_list_and_an_extra_one_on_itself():
     truth = {"rows": [{"a": 1, "b": 2}, {"a": 3, "b": 4}]}
     assert penalties(JsonFields(), '{"rows": [{"a": 1, "b": 2}]}', truth) == [('[{"a": 1, "b": 2}]', 2)]

@@ -40,7 +40,7 @@ def ours(rows, groups, gamma, places=None):
     for index, (row, columns) in enumerate(zip(rows, places, strict=True)):
         for score, column in zip(row, columns, strict=True):
             scores[index, column], mask[index, column], placed[index, column] = score or 0, True, score is not None
-    both = group_advantages(discounted_sums(scores, gamma, mask), placed, mask, torch.tensor(groups))
+    both = group_advantages(discounted_sums(scores, gamma, mask), placed, mask, torch.tensor(groups))[:2]
     assert not any(advantages[~mask].any() for advantages in both)
     return [[row[own].tolist() for row, own in zip(advantages, mask, strict=True)] for advantages in both]
 
@@ -90,7 +90,7 @@ def test_rloo_gives_the_true_gradient_and_grpo_does_not():
 def test_scores_that_differ_token_by_token_but_add_up_alike_are_not_blown_up():
     scores, group = torch.tensor([[1.0, -1.0], [-1.0, 1.0]]), torch.zeros(2, dtype=torch.long)
     mask = torch.ones_like(scores, dtype=torch.bool)
-    advantages, _ = group_advantages(discounted_sums(scores, 1.0, mask), mask, mask, group)
+    advantages, *_ = group_advantages(discounted_sums(scores, 1.0, mask), mask, mask, group)
     assert 1 <= (advantages / group_scale(scores.sum(1), advantages, mask, group)).abs().max() < 2
 
 

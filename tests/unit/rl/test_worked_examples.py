@@ -38,4 +38,4 @@ def test_the_example_of_two_rewards_under_grpo(tmp_path):
     settings = {"advantage_estimator": "grpo", "num_generations": 2, "scale_rewards": "group"}
     trainer = scripted(tmp_path, ["abc", "xyz"], [steps, style], **settings)  # the fourth token is the EOS
     found = [x for episode in trainer.sample([{"prompt": "a"}]).episodes for x in episode.advantages]
-    assert found == pytest.approx(numbers_in(advantages.__doc__, "divided by 0.959"), abs=0.005)
+    assert found == pytest.approx(numbers_in(advantages.__doc__, "divided by 0.964"), abs=0.005)
