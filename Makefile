@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 CONSTRAINTS := .ci/tested.txt
 INSTALL := $(BIN)/python -m pip install -q $(addprefix -c ,$(CONSTRAINTS))
 
-.PHONY: run test test-slow test-gpu test-oldest test-newest lint bench bench-gpu setup
+.PHONY: run test test-slow test-gpu test-oldest test-newest lint docs bench bench-gpu setup
 
 run: setup
 	$(BIN)/python recipes/ppo_imdb.py $(ARGS)
@@ -44,7 +44,13 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# The manual as a site with search, in site/. A broken link or anchor fails the build.
+docs: setup
+	$(BIN)/python -m pip show -q mkdocs-material mkdocstrings-python 2>/dev/null || $(INSTALL) -e '.[docs]'
+	$(BIN)/mkdocs build --strict
+
 bench: setup
+	$(BIN)/python -m pip show -q matplotlib 2>/dev/null || $(INSTALL) -e '.[bench]'
 	$(BIN)/python -m benchmarks $(ARGS)
 
 setup: $(VENV)/.installed

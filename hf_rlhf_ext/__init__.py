@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+__version__ = "0.3.0"
+
 if TYPE_CHECKING:
     from .collators.base import PromptCollator as PromptCollator
     from .collators.preference import DPOCollator as DPOCollator

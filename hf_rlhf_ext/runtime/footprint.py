@@ -1,4 +1,4 @@
-"""The formula for a run's peak memory on one device. docs/scaling.md compares it with counted bytes."""
+"""The formula for a run's peak memory on one device. docs/results/memory.md compares it with counted bytes."""
 
 import math
 from dataclasses import dataclass

@@ -285,11 +285,11 @@ def test_trls_own_config_and_our_names_for_its_settings_are_refused(tmp_path):
 
 def manual_table():
     rows = {
-        "Make TRL's update": [x.name for x in OWN if x.name in SAME_UPDATE and x.name not in NOT_NEEDED],
+        "Give the same update as in TRL": [x.name for x in OWN if x.name in SAME_UPDATE and x.name not in NOT_NEEDED],
         "Choose the model, the episodes or the output": [
             x.name for x in OWN if x.name in NOT_IN_THE_UPDATE - {*NOT_NEEDED}
         ],
-        "Are taken, and have nothing to do": NOT_NEEDED,
+        "Accepted, with no effect": NOT_NEEDED,
     }
     return "".join(f"| {kind} | {', '.join(f'`{name}`' for name in names)} |\n" for kind, names in rows.items())
 

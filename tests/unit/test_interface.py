@@ -104,5 +104,9 @@ def test_inspect_keeps_its_flags(capsys):
 
 
 def test_the_manual_names_everything_that_is_exported():
-    words = set(re.findall(r"\w+", "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))))
+    words = set(re.findall(r"\w+", "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))))
     assert {name for suffix in MODULES for name in import_module(f"hf_rlhf_ext{suffix}").__all__} <= words
+
+
+if __name__ == "__main__":
+    PINNED.write_text("\n".join(interface()) + "\n")
