@@ -1,8 +1,9 @@
 """Dense credit against its own sum, on turning real restaurant descriptions into JSON.
 
 Both sides get `JsonFields`, the same prompts in the same order, and differ in the reach alone. `extraction:four,span,2`
-picks a case, a side and a seed. Each run is kept in `runs/extraction/` and is not made again, so several processes can
-share the work. The table and the plot are of the runs that are there.
+picks a case, a side and a seed, and `extraction:one,span,5e-5` gives the learning rate, which is otherwise tuned.
+Each run is kept in `runs/extraction/` and is not made again, so several processes can share the work. The table and the
+plot are of the runs that are there.
 """
 
 import json
@@ -76,11 +77,13 @@ FOLDER = Path("runs", "extraction")
 
 
 def main(laps: int, only: list[str]) -> None:
+    given_rates = [float(word) for word in only if word not in CASES | SIDES and not word.isdigit()]
     for name in [word for word in only if word in CASES] or CASES:
         seeds = [int(word) for word in only if word.isdigit()] or range(CASES[name].seeds)
         for seed in seeds:
             for side in [word for word in only if word in SIDES] or SIDES:
-                run(name, side, tuned_rate(name, side), seed)
+                rate = given_rates[0] if given_rates else tuned_rate(name, side)
+                run(name, side, rate, seed)
     report()
 
 

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from transformers import TrainerCallback
 
 from hf_rlhf_ext import DPOConfig, GRPOConfig, GRPOTrainer, PPOConfig, cli, load_model
+from hf_rlhf_ext.rewards import Span, reach
 from hf_rlhf_ext.scripting import RecipeArguments, read_report, warm_up
 from tests.support.tiny import byte_tokenizer
 from tests.support.tiny_ppo import PROMPTS, assert_same_weights, logged, make_trainer, numbered, one_in_three, weights
@@ -59,12 +60,28 @@ def trainer_of_format_3(folder, **settings):
     return GRPOTrainer(load_model(SAVED / "base"), one_in_three, config, stream, None, byte_tokenizer())
 
 
+@reach("span")
+def odd_characters(completion_texts):
+    return [[Span(at, at + 1, ord(letter) % 2) for at, letter in enumerate(text[:3])] for text in completion_texts]
+
+
+def trainer_of_format_4(folder, **settings):
+    """Spans, a reference that has moved, and an entropy bonus that has adapted."""
+    fixed = {"max_steps": 12, "num_generations": 4, "per_device_train_batch_size": 4, "generation_batch_size": 8}
+    fixed |= {"num_iterations": 2, "beta": 0.1, "sync_ref_model": True, "ref_model_sync_steps": 2}
+    fixed |= {"use_adaptive_entropy": True, "entropy_target": 10.0, "num_layers_unfrozen": 1}
+    fixed |= {"max_completion_length": 6, "learning_rate": 1e-3, "adam_epsilon": 1e-3, "disable_tqdm": True}
+    config = GRPOConfig(str(folder), use_cpu=True, **fixed | settings)
+    return GRPOTrainer(load_model(SAVED / "base"), odd_characters, config, PROMPTS, None, byte_tokenizer())
+
+
 RUNS = {
     "format_1/whole": lambda folder, **settings: trainer_of_format_1(folder, "whole", **settings),
     "format_1/lora": lambda folder, **settings: trainer_of_format_1(folder, "lora", **settings),
     "format_2/groups": lambda folder, **settings: trainer_of_format_2(folder, "groups", **settings),
     "format_2/value_model": lambda folder, **settings: trainer_of_format_2(folder, "value_model", **settings),
     "format_3/stream": trainer_of_format_3,
+    "format_4/spans": trainer_of_format_4,
 }
 
 
@@ -100,10 +117,10 @@ def test_a_checkpoint_opens_with_its_weights_optimiser_critic_rollout_and_step_a
     assert torch.equal(opened.advantages, load_file(checkpoint / "rollout_0.safetensors")["advantages"])
     assert (opened.step, trainer.state.global_step) == (5, 12)
     assert all(not torch.equal(weight, opened.weights[name]) for name, weight in trained_weights(trainer).items())
-    assert caplog.text.count("today's rules") == ("format_3" not in run)
+    assert caplog.text.count("today's rules") == run.startswith(("format_1", "format_2"))
 
 
-@pytest.mark.parametrize("run", ["format_1/whole", "format_1/lora", "format_2/value_model", "format_3/stream"])
+@pytest.mark.parametrize("run", [run for run in RUNS if run != "format_2/groups"])
 def test_a_run_that_no_new_rule_touches_resumes_to_the_weights_that_its_release_reached(tmp_path, run):
     """The run with groups is not among them: its minibatches now hold whole groups."""
     trainer = RUNS[run](tmp_path)
@@ -157,7 +174,7 @@ def test_a_run_that_began_in_format_1_goes_on_with_its_value_head_clipped_apart(
 
 
 def sample_into(folder, *more):
-    """The run that made format_2/sample, which was stopped after the first of its two prompts."""
+    """The run that made each release's `sample`, which was stopped after the first of its two prompts."""
     (folder / "prompts.csv").write_text("prompt,ground_truth\nthe film,1\na story,2\n")
     flags = f"--model_name_or_path {SAVED}/whole/checkpoint-5 --dataset {folder}/prompts.csv"
     flags += f" --output_dir {folder}/sample --num_generations 2 --num_rollouts 2 --max_completion_length 4"
@@ -165,8 +182,9 @@ def sample_into(folder, *more):
     return (folder / "sample/samples.jsonl").read_text()
 
 
-def test_a_saved_sample_run_goes_on_after_its_last_prompt(tmp_path):
-    begun = shutil.copytree(SAVED.with_name("format_2") / "sample", tmp_path / "sample") / "samples.jsonl"
+@pytest.mark.parametrize("release", ["format_2", "format_4"])
+def test_a_saved_sample_run_goes_on_after_its_last_prompt(tmp_path, release):
+    begun = shutil.copytree(SAVED.with_name(release) / "sample", tmp_path / "sample") / "samples.jsonl"
     earlier, whole = begun.read_text(), sample_into(tmp_path, "--resume_from_checkpoint", "true")
     assert whole.startswith(earlier) and [json.loads(line)["row"] for line in whole.splitlines()] == [0, 0, 1, 1]
 
