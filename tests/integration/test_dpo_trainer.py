@@ -50,7 +50,7 @@ def assert_like_trl(tmp_path, architecture, shared_prompt=True, config=None, **s
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 def test_loss_gradients_and_metrics_equal_trls(tmp_path, architecture, shared_prompt, attention):
     rows = assert_like_trl(tmp_path, architecture, shared_prompt, {"attn_implementation": attention})
-    assert rows == (1 if shared_prompt and attention == "sdpa" else 8)
+    assert rows == (1 if shared_prompt else 8)
 
 
 @pytest.mark.parametrize(
@@ -59,14 +59,14 @@ def test_loss_gradients_and_metrics_equal_trls(tmp_path, architecture, shared_pr
         ("qwen2", {}, 1),
         ("gpt_neox", {}, 1),
         ("gemma3_text", {"head_dim": 8}, 1),
-        ("gemma2", {"head_dim": 8}, 8),
+        ("gemma2", {"head_dim": 8}, 1),
         ("mistral", {"sliding_window": 128}, 1),
-        ("mistral", {"sliding_window": 6}, 8),
+        ("mistral", {"sliding_window": 6}, 1),
         ("gpt_neo", {"num_layers": 2, "attention_types": [[["global", "local"], 1]], "window_size": 6}, 8),
         ("bloom", {}, 8),
         ("falcon", {"alibi": True}, 8),
-        ("lfm2", {"layer_types": ["conv", "full_attention", "conv"]}, 8),
-        ("mixtral", {"num_local_experts": 2}, 8),
+        ("lfm2", {"layer_types": ["conv", "full_attention", "conv"]}, 1),
+        ("mixtral", {"num_local_experts": 2}, 1),
     ],
 )
 def test_the_prompt_is_shared_only_where_that_is_exact(tmp_path, architecture, config, rows):
