@@ -25,13 +25,14 @@ else:  # run as `python extract.py`
 
 DEFAULTS: dict[str, Any] = {
     "model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "total_episodes": 1024,
+    "total_episodes": 1792,
     "num_generations": 8,
     "num_generations_eval": 1,
     "per_device_train_batch_size": 16,
     "num_layers_unfrozen": 12,
     "max_completion_length": 96,
-    "learning_rate": 1e-4,
+    "learning_rate": 5e-5,
+    "entropy_coef": 0.03,  # without it, the model settles on one value for a key before it has learned to read the text
     "warmup_steps": 2,
     "activation_checkpointing": False,
     "logging_steps": 2,
