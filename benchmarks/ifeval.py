@@ -20,6 +20,9 @@ TOKENS, FEWEST_WORDS, LARGER = 256, 20, SMOLLM2.replace("135M", "360M")
 
 
 def main(laps: int, only: list[str]) -> None:
+    import nltk
+
+    nltk.data.find("tokenizers/punkt_tab/english/")  # the checkers need it, so fail before the long sampling
     print(f"\nIFEval, greedy, at most {TOKENS} tokens. Strict and loose, by prompt and by instruction; their mean")
     for name in only or [SMOLLM2, LARGER]:
         rows = answers_of(name)
