@@ -78,16 +78,16 @@ def trainer_for(
     model: Any = None,
     **settings: Any,
 ) -> Any:
-    """With no `model`, the case's is loaded and gets an adapter. A lap has `case["updates"]` steps, or one."""
+    """With no `model`, the case's is loaded and gets an adapter. A lap is one step."""
     tokenizer, rollouts = tokenizer_of(case["model"]), case["questions"] * case["group"]
-    updates, with_tools = case.get("updates", 1), case["prompts"] == "calculator"
+    with_tools = case["prompts"] == "calculator"
     micro_batch = case.get(f"{side}_micro_batch", case["micro_batch"])
     settings |= {
-        "max_steps": laps * updates,
+        "max_steps": laps,
         "num_generations": case["group"],
         "max_completion_length": case["tokens"],
         "per_device_train_batch_size": micro_batch,
-        "gradient_accumulation_steps": rollouts // updates // micro_batch,
+        "gradient_accumulation_steps": rollouts // micro_batch,
         "max_tool_calling_iterations": 2,
         "bf16": case.get("bf16", False),
     }
@@ -105,7 +105,7 @@ def trainer_for(
         _spare_trl_the_prompts_logits()
         return GRPOTrainer(args=GRPOConfig(**settings, beta=0, generation_batch_size=rollouts), **arguments)
     own = {"advantage_estimator": "grpo", "kl_coef": 0, "num_rollouts": rollouts, "num_ppo_epochs": 1}
-    own |= {"local_rollout_forward_batch_size": case.get("room", 64), "use_cuda_graphs": side == "graphs"}
+    own |= {"local_rollout_forward_batch_size": 64, "use_cuda_graphs": side == "graphs"}
     return PPOTrainer(args=PPOConfig(**own | settings), **arguments)
 
 

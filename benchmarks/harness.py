@@ -97,17 +97,15 @@ def race(
     case: Mapping[str, Any],
     laps: int,
     packages: Mapping[str, Path] | None = None,
-    warm_up: bool = True,
 ) -> dict[str, list[dict[str, Any]]]:
     """Each side's laps, after one to warm up. `packages` are folders to put first on a side's path."""
     with ExitStack() as stack:
         running = [
-            stack.enter_context(Side(benchmark, name, case, laps + warm_up, (packages or {}).get(name)))
-            for name in sides
+            stack.enter_context(Side(benchmark, name, case, laps + 1, (packages or {}).get(name))) for name in sides
         ]
         for side in running:
             side.read()
-        results = [[side.lap() for side in running] for _ in range(laps + warm_up)][-laps:]
+        results = [[side.lap() for side in running] for _ in range(laps + 1)][1:]
     return {name: [turn[index] for turn in results] for index, name in enumerate(sides)}
 
 
