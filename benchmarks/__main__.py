@@ -13,7 +13,7 @@ import transformers
 from .harness import ON_GPU
 
 DEFAULT = ["grpo", "ppo", "dpo", "sft"]
-OTHERS = ["launches", "memory", "phases", "products"]
+OTHERS = ["launches", "memory", "products"]
 OTHERS += ["extraction", "rules", "turns", "dense", "reach", "estimators", "ifeval", "ifeval_text"]
 OTHERS += ["reviews", "sums", "refill", "teacher", "loops", "steps"]
 

@@ -15,7 +15,7 @@ from transformers import TrainingArguments
 from ..records import Model, check_version
 from ..rollout import Episodes, Rollout
 from ..statistics import AllReduce, moments_of_parts
-from .layers import causal_lm, dropout_restored, is_float32, model_inputs, switch_dropout_off, takes_positions
+from .layers import backbone, causal_lm, dropout_restored, is_float32, model_inputs, switch_dropout_off, takes_positions
 from .loading import save_beside_adapter
 from .policy import Policy
 from .predictor import Prediction
@@ -196,7 +196,7 @@ class ValueModel(Critic):
         self.max_new_tokens = max_new_tokens
         self.cliprange = cliprange
         whole = causal_lm(model)
-        self.body = whole.model if whole.base_model is whole else whole.base_model  # Llama 4 misnames its own
+        self.body = backbone(model)
         self.takes_positions = takes_positions(self.body)
         self.score = None
         """A reward model's own output layer, which stays frozen."""

@@ -19,6 +19,15 @@ def causal_lm(model: Model) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def backbone(model: Model) -> Any:
+    """The part of the model under its head, which turns tokens into hidden states."""
+    whole = causal_lm(model)
+    if whole.base_model is not whole:
+        return whole.base_model
+    # Llama 4's `base_model_prefix` names no part of the model, so its `base_model` is the whole model, head included.
+    return getattr(whole, "language_model", whole).model
+
+
 def decoder_layers(model: Model) -> nn.ModuleList | None:
     """The model's stack of blocks, bottom first."""
     depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)

@@ -19,6 +19,7 @@ from .fast_paths import FastPaths, has_fixed_shapes
 from .frozen_layers import FrozenLayers
 from .fused import Norm, find_norms, fused_layers
 from .layers import (
+    backbone,
     causal_lm,
     model_inputs,
     replaced_forward,
@@ -148,9 +149,7 @@ class Predictor:
         with ExitStack() as stack:
             if packing is not None:
                 positions = packing.token_indices.flatten()[positions]
-                lm = causal_lm(self.model)
-                backbone = lm.get_decoder() if lm.base_model is lm else lm.base_model  # Llama 4 names no base model
-                stack.enter_context(packing.packed_backbone(backbone))
+                stack.enter_context(packing.packed_backbone(backbone(self.model)))
             return self.predict(positions, columns, engine=engine, output_router_logits=True, **self.inputs(ids, mask))
 
     @torch.no_grad()

@@ -88,7 +88,7 @@ class RewardModel:
         return self.classifier.encode([text], add_special_tokens=not _is_templated(prompt, tokenizer))[0]
 
 
-def reward_pairs(
+def encode_pairs(
     rows: Dataset, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, max_length: int | None
 ) -> Dataset:
     """Encode preference rows for TRL's `RewardTrainer`, exactly as the trained model will later read them as a reward.

@@ -27,7 +27,7 @@ def reward_pairs(
     Returns:
         Rows with `chosen_ids`, `rejected_ids` and `margin`.
     """
-    pairs = reward_model.reward_pairs(rows, model, tokenizer, max_length)
+    pairs = reward_model.encode_pairs(rows, model, tokenizer, max_length)
     distinct = pairs.filter(lambda pair: pair["chosen_ids"] != pair["rejected_ids"])
 
     counts: Counter[str] = Counter()

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 from trl import DPOTrainer
 
-from ..models.layers import causal_lm, replaced_forward, rounding_limit, runs_blocks_again, swapped_attributes
+from ..models.layers import backbone, causal_lm, replaced_forward, rounding_limit, runs_blocks_again, swapped_attributes
 from ..models.mixers import Mixers
 from ..models.packing import Packing, longest_packed_row, obstacle_to_packing
 from ..models.policy import Policy
@@ -184,14 +184,10 @@ def move_padding_right(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _backbone_named(model: PreTrainedModel) -> AbstractContextManager[None]:
-    """Inside this block, `model.base_model` is the stack under the LM head, which TRL's fused head calls.
-
-    Llama 4's `base_model_prefix` names no part of the model, so its `base_model` is the whole model, head included.
-    """
-    if model.base_model is not model:
+    """Inside this block, `model.base_model` is the stack under the LM head, which TRL's fused head calls."""
+    if model.base_model is backbone(model):
         return nullcontext()
-    language_model = getattr(model, "language_model", model)
-    return swapped_attributes(model, base_model_prefix="_backbone", _backbone=language_model.model)
+    return swapped_attributes(model, base_model_prefix="_backbone", _backbone=backbone(model))
 
 
 def _laid_out(model: PreTrainedModel, layout: Layout) -> AbstractContextManager[None]:
