@@ -28,10 +28,11 @@ def test_advantages_returns_and_losses_equal_those_inside_trl_1_12s_own_loop(tmp
         rewards[:, -1] += trl["scores"]
         advantages, returns = generalized_advantages(rewards, trl["values"], mask, gamma=0.9, lam=0.8)
         advantages = whiten(advantages, mask)
+        ratio = (trl["new_logprobs"] - trl["logprobs"][order]).exp()
         ours = {
             "advantages": advantages,
             "returns": returns,
-            "pg_loss": clipped_loss(trl["new_logprobs"], trl["logprobs"][order], advantages[order], 0.1, 0.1).mean(),
+            "pg_loss": clipped_loss(ratio, advantages[order], 0.1, 0.1).mean(),
             "vf_loss": value_loss(trl["vpred"], trl["values"][order], returns[order], 0.05).mean(),
         }
         assert mask.all()
