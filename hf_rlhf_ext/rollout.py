@@ -6,6 +6,7 @@ In shapes, P is the longest prompt in tokens, and T is the most tokens that a co
 """
 
 import random
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -29,6 +30,16 @@ METRICS = (
     *("loss", "grad_norm", "learning_rate", "epoch", "step"),
 )
 """The names that the trainer itself logs. A reward's `log_metric` must not take one of them."""
+
+_BOOKKEEPING = re.compile(
+    r"(_runtime|_per_second|_time|num_tokens|zero_std|terminated_length|m(in|ax)_length)$|^epoch$|clip_ratio"
+)
+
+
+def describes_the_model(metric: str) -> bool:
+    """False for the metrics of an evaluation that describe its speed or the trainer's health."""
+    return not _BOOKKEEPING.search(metric)
+
 
 CANCELLED_SCORE = 2.0**-80
 """Stands in `Rewards.scores` for a sum of 0, where spans cancel each other on their last token.

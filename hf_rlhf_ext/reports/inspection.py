@@ -93,7 +93,7 @@ def _report_lines(rows: Dataset, reports: list[SourceReport], args: argparse.Nam
     """How each source was read, how long the rows are, and a few of the rows."""
     for report in reports:
         yield from map(printable, _source_lines(report))
-    yield printable(f"{counted(len(rows), args.kind + ' row')}, with the columns {', '.join(rows.column_names)}")
+    yield printable(f"{counted(len(rows), args.kind + ' row')}. Columns: {', '.join(rows.column_names)}")
 
     measured = rows
     if 0 < args.sample < len(rows):

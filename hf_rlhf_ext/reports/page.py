@@ -7,7 +7,7 @@ from statistics import fmean
 from string import Template
 from typing import NamedTuple
 
-from ..rollout import METRICS, Evaluation
+from ..rollout import METRICS, Evaluation, describes_the_model
 from .charts import COLOURS, Curve, line_chart
 from .samples import samples_section
 
@@ -28,7 +28,7 @@ _ALWAYS_CHARTED = (
 
 
 class Change(NamedTuple):
-    """A metric on the evaluation prompts, before and after training."""
+    """A metric on the same prompts, before and after training."""
 
     name: str
     before: float
@@ -47,7 +47,7 @@ def run_page(name: str, history: History, samples: Mapping[str, Evaluation]) -> 
         body.append(_changes_section(samples["Before"], samples["After"]))
     body.append(_charts_section("While training", [[history]], "episodes"))
     body.append(samples_section({heading: each.episodes[:SAMPLES] for heading, each in samples.items()}))
-    return _page(f"PPO: {name}", body)
+    return _page(f"Run: {name}", body)
 
 
 def comparison_page(runs: Sequence[tuple[str, list[History]]], settings: Mapping[str, list[str]]) -> str:
@@ -74,8 +74,10 @@ def comparison_page(runs: Sequence[tuple[str, list[History]]], settings: Mapping
 
 
 def changes(before: Evaluation, after: Evaluation) -> list[Change]:
-    """The metrics that both evaluations have: the user's own first, then the trainer's, then the detailed ones."""
-    found = [Change(name, before.metrics[name], now) for name, now in after.metrics.items() if name in before.metrics]
+    """The model's metrics in both evaluations: the user's own first, then the trainer's, then the detailed ones."""
+    # An RL loss is near 0 on any model's own samples, however good they are.
+    names = [name for name in after.metrics if name in before.metrics and name != "loss" and describes_the_model(name)]
+    found = [Change(name, before.metrics[name], after.metrics[name]) for name in names]
 
     def rank(change: Change) -> int:
         if "/" in change.name:
@@ -99,7 +101,7 @@ def _changes_section(before: Evaluation, after: Evaluation) -> str:
         f"<div><small>{escape(change.name)}</small>{change.before:.2f} → <b>{change.after:.2f}</b></div>"
         for change in changes(before, after)
     )
-    return f'<h2>On the evaluation prompts, before and after</h2><div class="figures">{"".join(cells)}</div>'
+    return f'<h2>Before and after training</h2><div class="figures">{"".join(cells)}</div>'
 
 
 # Charts

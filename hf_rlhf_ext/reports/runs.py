@@ -72,7 +72,7 @@ def read_report(run: str | Path) -> Report:
     places = [folder, *islice(whole_checkpoints, 1)]
     found = [report for place in places if (report := _read(place, folder.absolute().name))]
     if not found:
-        raise ValueError(f"{run} holds no checkpoint of a PPO run, and no {_DATA_FILE}.")
+        raise ValueError(f"{run} holds no checkpoint of an RL run, and no {_DATA_FILE}.")
     return max(found, key=lambda report: report.history[-1]["step"] if report.history else 0)
 
 
@@ -95,11 +95,18 @@ def write_report(trainer: Trainer, *, before: Evaluation, after: Evaluation) -> 
     report.samples = {**evaluations, **report.samples}
     if trainer.args.should_save:
         report.save(folder)
-        lines = [f"\n{'Of ' + counted(len(after.episodes), 'completion'):32}{'before':>9}{'after':>9}"]
-        lines += [f"{change.name:32}{change.before:9.3f}{change.after:9.3f}" for change in changes(before, after)]
+        lines = _table_of_changes(before, after)
         lines += [f"\n{heading}:\n{as_lines(each.episodes)}" for heading, each in evaluations.items()]
         print(*lines, f"\nReport: {report.write_page(folder)}", sep="\n")
     return report
+
+
+def _table_of_changes(before: Evaluation, after: Evaluation) -> list[str]:
+    title = f"Of {counted(len(after.episodes), 'completion')}"
+    rows = changes(before, after)
+    width = max([len(title), *(len(change.name) for change in rows)])
+    lines = [f"\n{title:{width}} {'before':>9} {'after':>9}"]
+    return lines + [f"{change.name:{width}} {change.before:9.3f} {change.after:9.3f}" for change in rows]
 
 
 def as_lines(episodes: Sequence[Episode], count: int = 4) -> str:

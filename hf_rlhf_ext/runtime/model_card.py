@@ -1,6 +1,5 @@
 """A model's card: its README.md, with the Hub's metadata in front. See docs/publishing.md."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from huggingface_hub import ModelCardData
 from ..models.layers import causal_lm
 from ..models.loading import task_of
 from ..records import Model
+from ..rollout import describes_the_model
 from .card_text import as_code, is_hub_id, public_name, public_text
 
 CARD_FILE = "README.md"
@@ -26,10 +26,6 @@ _PIPELINES = {
     "sequence_classification": "text-classification",
     "token_classification": "token-classification",
 }
-_NOT_FIGURES = re.compile(
-    r"(_runtime|_per_second|_time|num_tokens|zero_std|terminated_length|m(in|ax)_length)$|^epoch$|clip_ratio"
-)
-"""The metrics that describe an evaluation's speed or the trainer's health, and say little about the model."""
 _LIBRARIES = ("hf-rlhf-ext", "transformers", "trl", "peft", "torch", "datasets")
 _REACHES = {
     "all": "every token up to the one that is scored",
@@ -76,7 +72,7 @@ class CardNotes:
         self.figures[step] = {
             name.removeprefix("eval_"): float(value)
             for name, value in metrics.items()
-            if isinstance(value, Real) and not _NOT_FIGURES.search(name)
+            if isinstance(value, Real) and describes_the_model(name)
         }
 
 

@@ -104,7 +104,7 @@ class Signals:
                 earlier.setdefault(signal.SIGCHLD, signal.signal(signal.SIGCHLD, receive_nothing))
             if self.interrupts:
                 raise Stopped(number)
-            logger.warning("Stopping, and saving.")
+            logger.warning("Stopping. The run will save a checkpoint when this step ends.")
 
         def receive_nothing(_number: int, _frame: FrameType | None) -> None: ...
 

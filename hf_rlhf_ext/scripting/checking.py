@@ -44,6 +44,7 @@ def check_rewards(trainer: PPOTrainer) -> None:
 
 def _report_lines(trainer: PPOTrainer) -> Iterator[str]:
     prompts = _draw_prompts(trainer)
+    yield f"Sampling {len(prompts.rows)} completions of up to {trainer.args.max_completion_length:,} tokens."
     trainer.sampler.sync_weights()
     episodes, rewards = trainer._sample_and_score(prompts)
     kl = torch.zeros_like(episodes.logprobs)  # The policy is still its own reference.
@@ -51,7 +52,7 @@ def _report_lines(trainer: PPOTrainer) -> Iterator[str]:
     source = RolloutSource(prompts=prompts, episodes=episodes, rewards=rewards, kl=kl)
     rollout = Rollout.from_source(source, episodes.loss_mask, advantages, returns)
 
-    yield "Words are shown as [words|their credit], and a score stands where it lands as <score>."
+    yield "In the completions below, <-1> follows a token that scored -1, and [text|-1] is text whose credit is -1."
     completions = list(readable(rollout, trainer.reward_manager, trainer.args.gamma))
     for episode in completions[:: math.ceil(len(completions) / _COMPLETIONS_SHOWN)]:
         yield f"\n{prompt_text(episode.prompt).strip()[-200:]!r}"
@@ -62,7 +63,10 @@ def _report_lines(trainer: PPOTrainer) -> Iterator[str]:
     if trainer.args.num_generations > 1:
         groups = len(completions) // trainer.args.num_generations
         without_signal = (rollout.advantages.abs().view(groups, -1).amax(1) < _NEGLIGIBLE).sum()
-        yield f"{without_signal} of {groups} groups would teach nothing, as all of their advantages are 0."
+        if without_signal:
+            yield f"{without_signal} of {groups} groups would teach nothing, as all of their advantages are 0."
+        else:
+            yield "Every group has advantages to learn from."
     yield from _dense_credit_advice(trainer, episodes, rewards, completions)
     if "environments" not in episodes.columns:  # An environment scores only what was really played.
         yield from _compare_cheap_answers(trainer, prompts, episodes, rewards)
@@ -106,7 +110,7 @@ def _score_summaries(trainer: PPOTrainer, rewards: Rewards) -> Iterator[str]:
         if len(scored) < len(totals):
             summary += f", None for {len(totals) - len(scored)}"
         reaches = dict.fromkeys("all" if reach is None else str(reach) for reach in rewards.reach[index])
-        yield f"  {name}: {summary}; reach {' or '.join(reaches)}; {manager.seconds[name]:.2f} s"
+        yield f"  {name}: {summary}; reach {' or '.join(reaches)}; took {manager.seconds[name]:.2f} s"
 
 
 def _dense_credit_advice(
@@ -152,12 +156,14 @@ def _describe_separate_scores(rewards: Rewards, function: int, rows: list[int]) 
     has_spans = any(name in rewards.spans[row] for row in rows)
     if reaches == {"total"} and max(counts) == 1 and not has_spans:
         return "one score a completion, as its reach is total."
-    if max(counts) <= 1:
+    if max(counts) == 0:
+        return "no span in any completion. Try prompts on which the model does what this function scores."
+    if max(counts) == 1:
         return "one score a completion at most, so dense credit has little to tell apart."
     summary = f"{fmean(counts):.3g} separate scores a completion, from {min(counts)} to {max(counts)}"
     if reaches <= {None, "all", "total"}:
-        return f"{summary}. Its reach does little or nothing to keep them apart; a shorter one might help."
-    return f"{summary}. Its reach keeps them apart, so compare a run with the reach total."
+        return f"{summary}. Its reach blends them, so a shorter reach might help."
+    return f"{summary}. Dense credit may help. To find out, compare with a run under reward_reach=total."
 
 
 def _reached_tokens(rewards: Rewards, mask: Tensor, gamma: float) -> Tensor:
@@ -185,7 +191,7 @@ def _compare_cheap_answers(trainer: PPOTrainer, prompts: Prompts, real: Episodes
     }
     end = eos_ids_of(trainer.policy.model, trainer.processing_class)[-1:]
 
-    yield f"\nWhat a policy finds first, against {real_means.nanmean():.3g} for the real completions:"
+    yield f"\nCould the policy cheat? The sampled completions score {real_means.nanmean():.3g}. Cheap answers:"
     any_wins = False
     for name, answers in _cheap_answers(trainer, tried, sampled, end, real.loss_mask.shape[1]).items():
         episodes = Episodes.from_ids(tried, answers, [ids[-1:] == end for ids in answers], trainer.policy.device)
@@ -202,7 +208,7 @@ def _compare_cheap_answers(trainer: PPOTrainer, prompts: Prompts, real: Episodes
         example = trainer.processing_class.decode(answers[0], skip_special_tokens=True)[:40]
         yield f"  {name:24}{scores.totals[scores.scored].mean():8.3g}  {verdict}: {example!r}"
     if any_wins:
-        yield "A policy may settle on any that beats them. Add a reward that those lose, or raise kl_coef."
+        yield "The policy may learn any cheap answer that wins. Add a reward that penalises it, or raise kl_coef."
 
 
 def _cheap_answers(
@@ -223,7 +229,7 @@ def _cheap_answers(
     ]
     longest_words = [max(re.findall(r"[^\W\d_]+", text) or ["the"], key=len).lower() for text in questions]
     return {
-        "nothing": [end] * len(questions),
+        "an empty answer": [end] * len(questions),
         "the prompt copied out": [as_answer(text) for text in questions],
         "one word repeated": [
             as_answer(" ".join([word] * max(len(ids), 8))) for word, ids in zip(longest_words, sampled, strict=True)

@@ -11,7 +11,7 @@ from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCont
 
 from ..terminal import HIDDEN, is_secret_name, printable, redacted, without_secrets
 
-_SHOWN_FIRST = ("episodes", "reward")
+_SHOWN_FIRST = ("step", "episodes", "reward", "length")
 _NOT_SHOWN = {
     *("loss", "grad_norm", "learning_rate", "epoch"),
     *("policy_loss", "value_loss", "approx_kl", "kl_coef", "reward_std"),
@@ -30,7 +30,7 @@ class _BriefProgress(ProgressCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, float], **_: Any
     ) -> None:
         if self.training_bar is not None:
-            self.training_bar.write(_brief_line(logs))
+            self.training_bar.write(_brief_line(logs, state))
 
 
 class _BriefPrinter(PrinterCallback):
@@ -38,10 +38,13 @@ class _BriefPrinter(PrinterCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, float], **_: Any
     ) -> None:
         if state.is_world_process_zero:
-            print(_brief_line(logs), flush=True)
+            print(_brief_line(logs, state), flush=True)
 
 
-def _brief_line(logs: dict[str, float]) -> str:
+def _brief_line(logs: dict[str, float], state: TrainerState) -> str:
+    logs = logs | {"step": state.global_step}
+    if "completions/mean_length" in logs:
+        logs["length"] = round(logs["completions/mean_length"])
     parts = []
     for name in dict.fromkeys([*_SHOWN_FIRST, *logs]):
         if name in logs and _is_main_metric(name):

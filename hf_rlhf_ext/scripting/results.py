@@ -32,7 +32,7 @@ def write_results(trainer: PPOTrainer, script: RecipeArguments) -> None:
         count = getattr(script, "eval_size", None) or _TRAINING_PROMPTS_MEASURED
         rows = list(islice(each_row(trainer._source.known_rows(trainer.train_dataset)), count))
         measured_on = "training prompts"
-        trainer.accelerator.print("No prompts are held out, so the figures below are of prompts for training.")
+        trainer.accelerator.print("No prompts are held out, so the figures below are measured on training prompts.")
     before = trainer.sample(rows, reference=True)
     after = trainer.sample(rows)
     write_summary(script, trainer.args, measured_on=measured_on, before=before.summary(), after=after.summary())

@@ -177,9 +177,12 @@ def test_a_copy_of_the_recipe_uses_the_rewards_beside_it(tiny_run):
 @pytest.mark.parametrize("bar", ["true", "false"])
 def test_the_console_gets_the_main_metrics_and_the_history_all_of_them(tiny_run, capsys, bar):
     ppo_imdb.main([*tiny_run, "--dataset", "reviews.csv", "--logging_steps", "2", "--disable_tqdm", bar])
-    line = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("episodes 32  reward "))
+    line = next(
+        line for line in capsys.readouterr().out.splitlines() if line.startswith("step 2  episodes 32  reward ")
+    )
     logged = json.loads(Path("runs/ppo_imdb/checkpoint-2/trainer_state.json").read_text())["log_history"][0]
     assert f"kl {logged['kl']:.2f}" in line and "arc_rate" in line and len(line) <= 140
+    assert f"length {round(logged['completions/mean_length'])} " in line
     assert "value_loss" in logged and "value_loss" not in line
 
 

@@ -26,9 +26,9 @@ def test_check_shows_credit_idle_groups_and_the_cheap_answers_that_win(tmp_path,
     check_rewards(scripted(tmp_path, texts, [reach("span")(fines), says_something], prompts=rows, **GROUPS))
     out = capsys.readouterr().out
     assert "fines: [sorry<-1>|-1] so" in out and re.search(
-        r"fines: mean -0.75, from -1 to 0; reach span; [\d.]+ s", out
+        r"fines: mean -0.75, from -1 to 0; reach span; took [\d.]+ s", out
     )
-    assert re.search(r"nothing +-9 +does not beat them", out) and re.search("copied out +-1 +does not beat", out)
+    assert re.search(r"empty answer +-9 +does not beat them", out) and re.search("copied out +-1 +does not beat", out)
     assert re.search(r"one word repeated +0 +BEATS them, on 8 of 8 prompts: 'rivers rivers", out)
 
     check_rewards(scripted(tmp_path, texts, fines, prompts=rows, **GROUPS))
@@ -47,7 +47,9 @@ def test_the_command_takes_ppos_flags_and_leaves_nothing_behind(tmp_path, monkey
     cli.main(["check", *flags.split(), "--max_completion_length", "12", "--output_dir", "base"])
     out = capsys.readouterr().out
     assert (
-        "reach part" in out and re.search("nothing +would stop the run: .*ZeroDivisionError", out) and "\x1b" not in out
+        "reach part" in out
+        and re.search("empty answer +would stop the run: .*ZeroDivisionError", out)
+        and "\x1b" not in out
     )
     assert sorted(os.listdir()) == ["base", "own.py", "rows.csv"]
 

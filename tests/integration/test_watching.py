@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from hf_rlhf_ext import cli
-from hf_rlhf_ext.reports.page import warnings_of
+from hf_rlhf_ext.reports.page import changes, warnings_of
+from hf_rlhf_ext.rollout import Evaluation
 from hf_rlhf_ext.scripting import read_report, write_report
 from tests.support.launching import ROOT
 from tests.support.tiny_ppo import PROMPTS, AtStep, letters, logged, make_trainer
@@ -81,3 +82,9 @@ def test_logged_completions_go_to_a_trackers_table(tmp_path, monkeypatch):
     trainer.train()
     table = tables[0]["completions"]
     assert list(table["letters"]) == letters(table["completion"]) and len(table) == 8 and set(table["step"]) == {1}
+
+
+def test_the_comparison_of_before_and_after_leaves_out_the_trainers_bookkeeping():
+    names = ["num_tokens", "loss", "clip_ratio/low_mean", "frac_reward_zero_std", "rewards/mine/mean", "reward", "mine"]
+    before, after = (Evaluation(dict.fromkeys(names, value), []) for value in (1.0, 2.0))
+    assert changes(before, after) == [("mine", 1.0, 2.0), ("reward", 1.0, 2.0), ("rewards/mine/mean", 1.0, 2.0)]
