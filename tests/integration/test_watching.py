@@ -50,7 +50,7 @@ def test_a_checkpoint_of_format_1_gives_its_curves_and_another_folder_an_error(t
     state = next((ROOT / "tests/saved/format_1").rglob("ppo_state.json"))
     cli.main(["report", str(folder := shutil.copytree(state.parent, tmp_path / "old"))])
     assert "<polyline" in (folder / "report.html").read_text()
-    with pytest.raises(ValueError, match="no checkpoint of a PPO run"):
+    with pytest.raises(ValueError, match="no checkpoint of an RL run"):
         read_report(tmp_path)
 
 
