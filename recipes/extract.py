@@ -3,6 +3,7 @@
 The built-in rows are made by extract_rows.py, beside this file.
 """
 
+from argparse import Namespace
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -38,11 +39,14 @@ DEFAULTS: dict[str, Any] = {
     "logging_steps": 2,
 }
 BUILT_IN_ROWS = 2048
+STEPS_PER_ROLLOUT = 4  # sampling takes most of the time, and a larger batch samples each completion faster
 
 
 def main(argv: list[str] | None = None) -> None:
     # Flags
-    script, config = parse_arguments(Arguments, GRPOConfig, argv, name="extract", defaults=DEFAULTS)
+    script, config = parse_arguments(
+        Arguments, GRPOConfig, argv, name="extract", defaults=DEFAULTS, defaults_for=_rollout_size
+    )
 
     # The reward, and rows with a `prompt` and a `ground_truth`.
     reward = JsonFields()
@@ -68,6 +72,13 @@ def main(argv: list[str] | None = None) -> None:
     for metric, label in (("json_parsed", "Answers that parse"), ("fields_right", "Fields that are right")):
         change = f"{before.metrics[metric]:.3f} -> {after.metrics[metric]:.3f}"
         trainer.accelerator.print(f"{label}, on {len(eval_rows)} held-out rows: {change}")
+
+
+def _rollout_size(given: Namespace) -> dict[str, Any]:
+    """Sample for several optimiser steps at once, unless the user has given the rollout's size."""
+    if given.generation_batch_size is not None:
+        return {}
+    return {"steps_per_generation": STEPS_PER_ROLLOUT * given.gradient_accumulation_steps}
 
 
 @dataclass

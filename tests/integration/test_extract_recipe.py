@@ -48,6 +48,20 @@ def test_it_runs_on_its_own_rows_with_dense_credit_and_a_model_that_writes_no_js
     assert '"reach of JsonFields": "span"' in (tmp_path / "out/checkpoint-2/report.json").read_text()
 
 
+@pytest.mark.parametrize(
+    "given, completions",
+    [
+        ("", 16),
+        ("--gradient_accumulation_steps 3", 48),
+        ("--generation_batch_size 8", 8),
+        ("--steps_per_generation 1", 4),
+    ],
+)
+def test_a_rollout_lasts_four_steps_unless_its_size_is_given(tmp_path, flags, given, completions):
+    cli.main([*flags, *given.split()])
+    assert summary_in(tmp_path)["settings"]["generation_batch_size"] == completions
+
+
 @pytest.mark.parametrize("file, how", [("rows.jsonl", "total"), ("rows.csv", "span")])
 def test_it_takes_a_truth_as_an_object_or_as_text_and_leaves_the_prompt_as_it_is(
     tmp_path, flags, monkeypatch, file, how
