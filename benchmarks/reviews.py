@@ -48,7 +48,8 @@ def show(name: str, texts: list[str]) -> None:
     known: dict[tuple[str, str], Any] = {}
 
     def ask(premises: list[str], hypotheses: list[str]) -> list[dict[str, float]]:
-        pairs = list(zip(premises, hypotheses, strict=True))
+        # An empty text would be encoded with fewer separators, and BART refuses a batch that mixes the two.
+        pairs = [(premise or " ", hypothesis or " ") for premise, hypothesis in zip(premises, hypotheses, strict=True)]
         new = sorted(set(pairs) - known.keys(), key=lambda pair: len(pair[0] + pair[1]))
         with faster_linear_layers(nli.model):
             known.update(zip(new, nli([{"text": x, "text_pair": y} for x, y in new]) if new else (), strict=True))

@@ -7,6 +7,7 @@ import torch
 
 from ..models.adapters import merge_adapter
 from ..models.loading import load_with_its_head, tokenizer_of
+from ..models.precision import saving_in_dtype
 from ..models.stop_tokens import add_stop_tokens
 from ..runtime.checkpoints import saving_into
 
@@ -26,10 +27,10 @@ def main(argv: list[str]) -> None:
     if folder.exists() and any(folder.iterdir()):
         raise FileExistsError(f"{folder} is not empty. Choose another --output_dir, or delete it.")
 
-    model = merge_adapter(load_with_its_head(adapter)).to(getattr(torch, arguments.dtype))
+    model = merge_adapter(load_with_its_head(adapter)).float()
     tokenizer = tokenizer_of(adapter)
     add_stop_tokens(model, tokenizer)  # An adapter that another trainer saved has no generation config.
-    with saving_into(folder):
+    with saving_into(folder), saving_in_dtype(model, getattr(torch, arguments.dtype)):
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
     print(f"Saved in {folder}")

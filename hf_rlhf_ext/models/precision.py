@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from ..records import Model
 from .layers import causal_lm, swapped_attributes
 from .load_info import load_info
+from .rounding import round_stochastically
 
 HASHED_VALUES = 64
 """A checkpoint recognises a model by this many values from the start of each weight."""
@@ -62,16 +63,26 @@ def dtype_to_save_in(model: Model) -> torch.dtype | None:
 
 
 @contextmanager
-def saving_in_dtype(model: Model, dtype: torch.dtype | None) -> Iterator[None]:
-    """Inside, the model's `save_pretrained` writes its weights in `dtype`, if one is given."""
-    if dtype is None:
+def saving_in_dtype(
+    model: Model, dtype: torch.dtype | None, *, computed_in: torch.dtype | None = None
+) -> Iterator[None]:
+    """Inside, the model's `save_pretrained` writes its float32 weights in `dtype`, if that is a 16-bit dtype.
+
+    The weights are rounded stochastically, which keeps small updates on average.
+
+    Args:
+        computed_in: The dtype of the run's mixed precision. If that is `dtype`, the run has used each weight rounded to
+            the nearest value. That is the model which was trained and measured, so that model is saved.
+    """
+    if dtype is None or dtype not in _16_BIT_DTYPES:
         yield
         return
     save_as_it_is = model.save_pretrained
 
     def save_pretrained(folder: str, state_dict: Mapping[str, Tensor] | None = None, **kwargs: Any) -> None:
         weights = model.state_dict() if state_dict is None else state_dict
-        save_as_it_is(folder, state_dict=_cast_weights(model, weights, dtype), **kwargs)
+        rounded = _cast_weights(model, weights, dtype, to_nearest=computed_in == dtype)
+        save_as_it_is(folder, state_dict=rounded, **kwargs)
         if kwargs.get("is_main_process", True):  # The config that was just saved names the dtype in memory.
             config = copy.deepcopy(model.config)
             for part in filter(None, (config, *(getattr(config, name) for name in config.sub_configs))):
@@ -82,16 +93,20 @@ def saving_in_dtype(model: Model, dtype: torch.dtype | None) -> Iterator[None]:
         yield
 
 
-def _cast_weights(model: PreTrainedModel, weights: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+def _cast_weights(
+    model: PreTrainedModel, weights: Mapping[str, Tensor], dtype: torch.dtype, *, to_nearest: bool
+) -> dict[str, Tensor]:
     """A state dict on the host in `dtype`, but for buffers and the layers that the architecture keeps in float32."""
     buffers = dict(model.named_buffers())
     copies: dict[tuple[int, torch.Size], Tensor] = {}  # Tied weights must stay one tensor, to be saved once.
+    generator = torch.Generator().manual_seed(0)  # The same weights always give the same file.
     cast = dict(weights)
     for name, weight in weights.items():
         if weight.dtype == torch.float32 and name not in buffers and not _needs_float32(model, name, dtype):
             place = weight.data_ptr(), weight.shape
             if place not in copies:
-                copies[place] = weight.to("cpu", dtype)
+                on_host = weight.cpu()
+                copies[place] = on_host.to(dtype) if to_nearest else round_stochastically(on_host, dtype, generator)
             cast[name] = copies[place]
     return cast
 

@@ -28,6 +28,7 @@ from ..terminal import get_logger
 from . import checkpoints
 from .accumulation import count_items, loss_divisors
 from .checkpoint_callback import CheckpointCallback
+from .devices import mixed_precision
 from .divergence import DivergenceCheck
 from .footprint import Workload
 from .memory import announce_device, explaining_out_of_memory, supervised_workload
@@ -197,7 +198,8 @@ class SafeTrainerMixin(PublishingMixin):
             if not is_checkpoint:
                 self._finish_current_push()  # An upload may be reading the files that this save replaces.
                 stack.enter_context(self._writing_card(folder))
-                stack.enter_context(saving_in_dtype(self.model, dtype_to_save_in(self.model)))
+                computed_in = mixed_precision(self.args)
+                stack.enter_context(saving_in_dtype(self.model, dtype_to_save_in(self.model), computed_in=computed_in))
             super().save_model(output_dir, _internal_call=True)  # `Trainer` would push before the save is complete.
         generation_config = getattr(causal_lm(self.model), "generation_config", None)
         if is_peft_model(self.model) and generation_config is not None and self.args.should_save:
@@ -212,9 +214,8 @@ class SafeTrainerMixin(PublishingMixin):
         self._has_announced_dtype = True
         name = str(dtype).removeprefix("torch.")
         logger.warning(
-            f"The model came in {name}. It is trained in float32, where small updates are not rounded away. "
-            f"Checkpoints keep float32, and the final model is saved in {name}. To save that in float32 too, load the "
-            'model with dtype="float32" (--dtype float32).'
+            f"The model came in {name}, and is trained in float32. Checkpoints keep float32, and `save_model` writes "
+            f'{name}. To save in float32 too, load the model with dtype="float32" (--dtype float32).'
         )
 
     def _add_stop_tokens(self) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from hf_rlhf_ext.recipes import sft
+from peft import LoraConfig
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
@@ -79,11 +80,55 @@ def test_a_bfloat16_model_trains_and_resumes_in_float32_and_is_saved_in_bfloat16
     assert dtypes_in(tmp_path / "out/checkpoint-2") == {torch.float32}
     assert (tmp_path / "out/model.safetensors").stat().st_size == (start / "model.safetensors").stat().st_size
     saved = AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict()
-    assert_same_weights(saved, {name: trained[name].bfloat16() for name in saved})
+    for name, weight in saved.items():  # within one step of bfloat16
+        torch.testing.assert_close(weight.float(), trained[name], rtol=2**-7, atol=0)
 
     resumed = trainer_in("resumed")
     resumed.train(str(tmp_path / "out/checkpoint-2"))
     assert_same_weights(weights(resumed), trained)
+
+
+def fraction_of_update_kept(start, trained, saved):
+    """The saved model's move from the start, projected on the move that training made."""
+    made, kept = (
+        torch.cat([(own[name].float() - start[name].float()).flatten() for name in start]) for own in (trained, saved)
+    )
+    return float(made @ kept / (made @ made))
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_the_model_saved_in_bfloat16_keeps_small_updates_or_is_the_one_that_mixed_precision_ran(tmp_path, bf16):
+    tiny_model("gpt2", byte_tokenizer()).bfloat16().save_pretrained(tmp_path / "start")
+    start = load_file(tmp_path / "start/model.safetensors")
+    trainer = make_trainer(tmp_path / "out", str(tmp_path / "start"), max_steps=2, learning_rate=5e-6, bf16=bf16)
+    trainer.train()
+    trainer.save_model()
+    trained, saved = weights(trainer), load_file(tmp_path / "out/model.safetensors")
+    nearest = {name: trained[name].bfloat16() for name in saved}
+    assert fraction_of_update_kept(start, trained, nearest) < 0.5
+    if bf16:
+        assert_same_weights(saved, nearest)
+    else:
+        assert fraction_of_update_kept(start, trained, saved) == pytest.approx(1, abs=0.1)
+
+
+def test_an_adapter_that_is_merged_into_bfloat16_keeps_its_small_update(tmp_path):
+    tiny_model("llama", byte_tokenizer()).bfloat16().save_pretrained(tmp_path / "start")
+    model = load_model(tmp_path / "start", peft_config=LoraConfig(target_modules="all-linear"))
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=3e-5, generator=torch.Generator().manual_seed(0))
+    model.save_pretrained(tmp_path / "adapter")
+    byte_tokenizer().save_pretrained(tmp_path / "adapter")
+    for dtype in ("float32", "bfloat16"):
+        cli.main(["merge", str(tmp_path / "adapter"), "--dtype", dtype, "--output_dir", str(tmp_path / dtype)])
+    start, exact, saved = (
+        load_file(tmp_path / name / "model.safetensors") for name in ("start", "float32", "bfloat16")
+    )
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "bfloat16").dtype == torch.bfloat16
+    assert dtypes_in(tmp_path / "bfloat16") == {torch.bfloat16}
+    assert fraction_of_update_kept(start, exact, {name: weight.bfloat16() for name, weight in exact.items()}) < 0.5
+    assert fraction_of_update_kept(start, exact, saved) == pytest.approx(1, abs=0.15)
 
 
 @pytest.mark.parametrize("dtype, expected", [(None, torch.bfloat16), ("float32", torch.float32)])
