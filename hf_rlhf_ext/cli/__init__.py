@@ -5,6 +5,7 @@ import sys
 from importlib.resources import files
 from pkgutil import resolve_name
 
+from .. import __version__
 from .pages import PAGES
 
 _RECIPES = {
@@ -55,10 +56,12 @@ def main(argv: list[str] | None = None) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="hf-rlhf-ext",
+        description="Fine-tune language models on your own files: RL with dense rewards, SFT, DPO and reward models.",
         epilog="hf-rlhf-ext COMMAND --help lists a command's flags.\n"
         f"The recipes, with their configs/ and launch/ files, are in\n  {files('hf_rlhf_ext.recipes')}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, purpose in (_RECIPES | _TOOLS).items():
         subparsers.add_parser(name, help=purpose)

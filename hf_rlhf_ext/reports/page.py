@@ -21,6 +21,8 @@ LATEST = "The latest rollout"
 
 _LOGS_AVERAGED = 4
 """A warning rests on the mean of this many logs."""
+_TRAINERS_PREFIXES = ("rewards/", "completions/", "clip_ratio/", "train_", "num_input")
+"""A metric that starts with one of these comes from the trainer, and not from a reward's `log_metric`."""
 _ALWAYS_CHARTED = (
     *("kl", "entropy", "clip_fraction", "value_loss", "explained_variance", "grad_norm", "completions/mean_length"),
     *("completions/clipped_ratio", "frac_reward_zero_std", "tools/failure_frequency", "episodes_per_second"),
@@ -120,10 +122,8 @@ def _charts_section(heading: str, series: Sequence[Sequence[History]], unit: str
 def _charted_metrics(history: History) -> list[str]:
     """What the run's own rewards logged comes first."""
     logged = list(dict.fromkeys(name for entry in history if "loss" in entry for name in entry))
-    by_function = [name for name in logged if name.startswith("rewards/")]
-    from_rewards = [
-        name for name in logged if name not in (*METRICS, *by_function) and not name.startswith(("train_", "num_input"))
-    ]
+    by_function = [name for name in logged if name.startswith("rewards/") and not name.endswith("/std")]
+    from_rewards = [name for name in logged if name not in METRICS and not name.startswith(_TRAINERS_PREFIXES)]
     evaluated = [f"eval_{name}" for name in (*from_rewards, "reward")]
     if len(by_function) == 1:  # Its chart would repeat that of the reward.
         by_function = []

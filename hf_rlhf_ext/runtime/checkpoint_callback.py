@@ -101,7 +101,7 @@ class CheckpointCallback(TrainerCallback):
         """Say which checkpoint the stopped run can go on from."""
         folder = self.folder_at(self._saved_step or 0)
         if self.args.should_log and checkpoints.is_complete(folder):
-            logger.warning(f"Stopped, and saved {folder}. The setting resume_from_checkpoint goes on from there.")
+            logger.warning(f"Stopped, and saved {folder}. Set resume_from_checkpoint to continue the run.")
 
     def folder_at(self, step: int) -> Path:
         return Path(self.args.output_dir) / f"checkpoint-{step}"

@@ -44,7 +44,10 @@ def check_rewards(trainer: PPOTrainer) -> None:
 
 def _report_lines(trainer: PPOTrainer) -> Iterator[str]:
     prompts = _draw_prompts(trainer)
-    yield f"Sampling {len(prompts.rows)} completions of up to {trainer.args.max_completion_length:,} tokens."
+    yield (
+        f"Sampling {len(prompts.rows)} completions of up to {trainer.args.max_completion_length:,} tokens, "
+        f"in groups of {trainer.args.num_generations}. Each group answers one prompt, drawn at random."
+    )
     trainer.sampler.sync_weights()
     episodes, rewards = trainer._sample_and_score(prompts)
     kl = torch.zeros_like(episodes.logprobs)  # The policy is still its own reference.
@@ -52,7 +55,8 @@ def _report_lines(trainer: PPOTrainer) -> Iterator[str]:
     source = RolloutSource(prompts=prompts, episodes=episodes, rewards=rewards, kl=kl)
     rollout = Rollout.from_source(source, episodes.loss_mask, advantages, returns)
 
-    yield "In the completions below, <-1> follows a token that scored -1, and [text|-1] is text whose credit is -1."
+    yield "Below, <-1> follows a token that scored -1. Brackets enclose the tokens that learn from a score:"
+    yield "in [text|-1], each token of the text gets a credit of -1."
     completions = list(readable(rollout, trainer.reward_manager, trainer.args.gamma))
     for episode in completions[:: math.ceil(len(completions) / _COMPLETIONS_SHOWN)]:
         yield f"\n{prompt_text(episode.prompt).strip()[-200:]!r}"
@@ -139,12 +143,13 @@ def _dense_credit_advice(
     if commonest:
         yield f"  The commonest are {commonest}."
     if endings := int((uncredited & last_tokens(mask)).sum()):
-        yield f"  They include the ending of {endings} of {int(rewards.scored.sum())} completions."
+        yield f"  They include the last token of {endings} of {int(rewards.scored.sum())} completions."
     if spillover := trainer.args.credit_spillover:
         yield f"  They get no credit of their own, only the spillover: at most {spillover:g} of the completion's total."
     else:
         yield "  With credit_spillover=0 they get no credit at all, so nothing trains them."
-    yield "  If those tokens matter, return (spans, score) to score the whole completion too."
+    yield "  That is as it should be if only the scored words matter, as with a forbidden word."
+    yield "  Otherwise have the reward return the pair (spans, score), whose score is for the whole completion."
 
 
 def _describe_separate_scores(rewards: Rewards, function: int, rows: list[int]) -> str:
@@ -158,10 +163,12 @@ def _describe_separate_scores(rewards: Rewards, function: int, rows: list[int]) 
         return "one score a completion, as its reach is total."
     if max(counts) == 0:
         return "no span in any completion. Try prompts on which the model does what this function scores."
-    if max(counts) == 1:
+    # Even a single span tells its tokens from the others, unless its reach covers them all.
+    reach_is_long = reaches <= {None, "all", "total"}
+    if max(counts) == 1 and (reach_is_long or not has_spans):
         return "one score a completion at most, so dense credit has little to tell apart."
     summary = f"{fmean(counts):.3g} separate scores a completion, from {min(counts)} to {max(counts)}"
-    if reaches <= {None, "all", "total"}:
+    if reach_is_long:
         return f"{summary}. Its reach blends them, so a shorter reach might help."
     return f"{summary}. Dense credit may help. To find out, compare with a run under reward_reach=total."
 
@@ -204,11 +211,12 @@ def _compare_cheap_answers(trainer: PPOTrainer, prompts: Prompts, real: Episodes
         verdict = "does not beat them"
         if gains.nanmean() > _NEGLIGIBLE:
             any_wins = True
-            verdict = f"BEATS them, on {(gains > _NEGLIGIBLE).sum()} of {len(gains)} prompts"
+            verdict = f"BEATS them, on {(gains > _NEGLIGIBLE).sum()} of {len(gains)} groups"
         example = trainer.processing_class.decode(answers[0], skip_special_tokens=True)[:40]
         yield f"  {name:24}{scores.totals[scores.scored].mean():8.3g}  {verdict}: {example!r}"
     if any_wins:
-        yield "The policy may learn any cheap answer that wins. Add a reward that penalises it, or raise kl_coef."
+        yield "The policy may learn any cheap answer that wins. Add a reward that penalises it,"
+        yield "or keep the policy near its start with a KL penalty (kl_coef)."
 
 
 def _cheap_answers(

@@ -35,7 +35,7 @@ def test_it_counts_the_separate_scores_and_names_the_tokens_that_none_reaches(ad
     assert "digits: 1.5 separate scores a completion, from 1 to 2. Dense credit may help" in out
     assert "96 of 144 tokens (67%) are outside" in out  # a, b, c and the EOS; a and the EOS; 16 times each
     assert "the spillover: at most 0.2 of" in out
-    assert "'a' 32 times, 'b' 16 times, 'c' 16 times." in out and "the ending of 32 of 32 completions" in out
+    assert "'a' 32 times, 'b' 16 times, 'c' 16 times." in out and "the last token of 32 of 32 completions" in out
 
 
 @pytest.mark.parametrize("how", ["all", "part"])
@@ -56,6 +56,12 @@ def test_scores_are_counted_before_the_reach_total_adds_them_up(advice):
     out = advice([reach("total")(digits), letters])
     assert re.search("digits: 1.5 separate scores .* a shorter reach might help", out)
     assert re.search("letters: one score .* little to tell apart", out) and "Every token" in out
+
+
+def test_a_single_span_with_a_short_reach_may_help(advice):
+    assert re.search(
+        "digits: 0.5 separate scores .* Dense credit may help", advice(reach("span")(digits), ["a1c", "de"])
+    )
 
 
 def test_a_function_that_never_scores_is_named_as_such(advice):

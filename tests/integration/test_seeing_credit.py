@@ -29,7 +29,7 @@ def test_check_shows_credit_idle_groups_and_the_cheap_answers_that_win(tmp_path,
         r"fines: mean -0.75, from -1 to 0; reach span; took [\d.]+ s", out
     )
     assert re.search(r"empty answer +-9 +does not beat them", out) and re.search("copied out +-1 +does not beat", out)
-    assert re.search(r"one word repeated +0 +BEATS them, on 8 of 8 prompts: 'rivers rivers", out)
+    assert re.search(r"one word repeated +0 +BEATS them, on 8 of 8 groups: 'rivers rivers", out)
 
     check_rewards(scripted(tmp_path, texts, fines, prompts=rows, **GROUPS))
     assert "8 of 16 groups would teach nothing" in capsys.readouterr().out

@@ -1,15 +1,17 @@
 import json
+import re
 import shutil
 import sys
 from types import SimpleNamespace
 
 import pytest
 
-from hf_rlhf_ext import cli
+from hf_rlhf_ext import GRPOConfig, GRPOTrainer, __version__, cli
 from hf_rlhf_ext.reports.page import changes, warnings_of
 from hf_rlhf_ext.rollout import Evaluation
 from hf_rlhf_ext.scripting import read_report, write_report
 from tests.support.launching import ROOT
+from tests.support.tiny import byte_tokenizer, tiny_model
 from tests.support.tiny_ppo import PROMPTS, AtStep, letters, logged, make_trainer
 
 MARKUP = [{"prompt": "<script>\x1b[2J", "topic": 3}]
@@ -88,3 +90,22 @@ def test_the_comparison_of_before_and_after_leaves_out_the_trainers_bookkeeping(
     names = ["num_tokens", "loss", "clip_ratio/low_mean", "frac_reward_zero_std", "rewards/mine/mean", "reward", "mine"]
     before, after = (Evaluation(dict.fromkeys(names, value), []) for value in (1.0, 2.0))
     assert changes(before, after) == [("mine", 1.0, 2.0), ("reward", 1.0, 2.0), ("rewards/mine/mean", 1.0, 2.0)]
+
+
+def test_the_report_of_a_grpo_run_charts_the_rewards_own_metric_and_then_the_reward(tmp_path):
+    def brevity(completion_texts, log_metric, **columns):
+        log_metric("mine", 1.0)
+        return [-len(text) for text in completion_texts]
+
+    args = GRPOConfig(tmp_path, max_steps=2, logging_steps=1, max_completion_length=4, save_strategy="no")
+    tokenizer = byte_tokenizer()
+    GRPOTrainer(tiny_model("gpt2", tokenizer), brevity, args, [{"prompt": "ab"}], processing_class=tokenizer).train()
+    charts = re.findall(r'aria-label="(\S+) by episodes"', (tmp_path / "report.html").read_text())
+    assert charts[:2] == ["mine", "reward"]
+    assert not [name for name in charts if name.startswith(("clip_ratio/", "rewards/"))]
+
+
+def test_the_command_prints_its_version(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["--version"])
+    assert capsys.readouterr().out == f"hf-rlhf-ext {__version__}\n"
