@@ -74,9 +74,13 @@ def written_by(folder: Path) -> list[str]:
     prompts = [row["prompt"] for row in prompts_of(folder)[1][:_COUNT]]
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
+    inputs = tokenizer(prompts, padding=True, return_tensors="pt")
+    settings = _settings_of(folder)
     torch.manual_seed(0)
-    ids = AutoModelForCausalLM.from_pretrained(folder).generate(**tokenizer(prompts, padding=True, return_tensors="pt"))
-    before = _settings_of(folder)["prompt_template"].partition("{prompt}")[0]
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    # A saved model keeps the run's sampling settings, but not its length limit.
+    ids = model.generate(**inputs, max_new_tokens=settings["max_completion_length"])
+    before = settings["prompt_template"].partition("{prompt}")[0]
     return [text.removeprefix(before) for text in tokenizer.batch_decode(ids, skip_special_tokens=True)]
 
 
