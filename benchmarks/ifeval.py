@@ -1,6 +1,6 @@
 """IFEval (Zhou et al., 2023): all 541 prompts, answered greedily, with the verdicts of `if-verifiable`.
 
-`python -m benchmarks ifeval:runs/instructions` scores that run's model. With no folder it scores both untrained ones.
+`python -m benchmarks ifeval:runs/instructions` scores that run's model. With no folder it scores the untrained one.
 Answers are kept in `runs/ifeval/`, where `ifeval_text` reads them.
 """
 
@@ -16,7 +16,7 @@ from .data import DATA
 from .greedy import Greedy
 from .models import SMOLLM2, model_of
 
-TOKENS, FEWEST_WORDS, LARGER = 256, 20, SMOLLM2.replace("135M", "360M")
+TOKENS, FEWEST_WORDS = 256, 20
 
 
 def main(laps: int, only: list[str]) -> None:
@@ -24,7 +24,7 @@ def main(laps: int, only: list[str]) -> None:
 
     nltk.data.find("tokenizers/punkt_tab/english/")  # the checkers need it, so fail before the long sampling
     print(f"\nIFEval, greedy, at most {TOKENS} tokens. Strict and loose, by prompt and by instruction; their mean")
-    for name in only or [SMOLLM2, LARGER]:
+    for name in only or [SMOLLM2]:
         rows = answers_of(name)
         full = [row if len(row["answer"].split()) >= FEWEST_WORDS else row | {"answer": ""} for row in rows]
         print(*(f"{level:6.1f}" for level in levels(rows)), f" {name}")
