@@ -183,7 +183,7 @@ class AdvantageEstimator:
             for function in all_reduce_sum(rows.sum(1)).nonzero()[:, 0].tolist():
                 mask = credited.mask & rows[function, :, None]
                 if of_spans:
-                    own = span_advantages(credit[function], token_ids, mask, group)
+                    own = span_advantages(credit[function], token_ids, mask, group, episodes.group)
                 else:
                     own = group_advantages(credit[function], rewards.reward_mask[function], mask, group, all_reduce_sum)
                 spillover = self._spillover(rewards, function, mask, group)

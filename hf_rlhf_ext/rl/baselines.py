@@ -63,10 +63,17 @@ def group_advantages(
     return _subtract_baselines(credit, contributions, stage, mask, group, all_reduce)
 
 
-def span_advantages(credit: Tensor, token_ids: Tensor, mask: Tensor, group: Tensor) -> Compared:
-    """The same for the reach "span", over all processes. `token_ids` is (batch, T)."""
+def span_advantages(credit: Tensor, token_ids: Tensor, mask: Tensor, group: Tensor, prompt: Tensor) -> Compared:
+    """The same for the reach "span", over all processes.
+
+    Args:
+        token_ids: (batch, T)
+        group: (batch). The rows that give the baseline of a token that is alone in its place.
+        prompt: (batch), an id that the completions of one prompt share. It differs from `group` only where a whole
+            rollout stands in for a group. The same few tokens after two different prompts are not the same place.
+    """
     fallback = completion_advantages(credit, mask, group, all_reduce_sum)
-    mean, count = means_by_place(credit, token_ids, mask, group)
+    mean, count = means_by_place(credit, token_ids, mask, prompt)
     has_company = count > 1
     return Compared(
         to_group=(credit - mean).where(has_company, fallback.to_group),

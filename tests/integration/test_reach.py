@@ -211,6 +211,16 @@ def test_a_value_is_compared_with_the_same_field_whatever_the_order_of_the_keys(
     assert (first[3], second[7]) == (0, 0) and (first[7], second[3]) == (1, -1)
 
 
+def test_completions_of_different_prompts_are_not_compared_by_place(tmp_path):
+    def digits(completion_texts):
+        return [[Span(3, 4, float(text[3]))] for text in completion_texts]
+
+    settings = {"advantage_estimator": "gae", "num_generations": 1, "credit_spillover": 0}
+    first, second = advantages_of(scripted(tmp_path, ["one1", "one3"], reach("span")(digits), **settings))
+    # Each baseline is the other completion's mean credit over its five tokens, and not the credit of its digit.
+    assert (first[3], second[3]) == pytest.approx((1 - 3 / 5, 3 - 1 / 5))
+
+
 def test_the_baseline_of_the_reach_span_leaves_the_gradient_unbiased(tmp_path):
     """Every pair of the completions of five letters, of which two are drawn: "a" with the probability 0.3, or "b"."""
     texts = [f"{first}xyz{second}" for first, second in itertools.product("ab", repeat=2)]
