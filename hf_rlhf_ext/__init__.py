@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.4.0"
+from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from .collators.base import PromptCollator as PromptCollator

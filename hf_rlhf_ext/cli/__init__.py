@@ -5,7 +5,7 @@ import sys
 from importlib.resources import files
 from pkgutil import resolve_name
 
-from .. import __version__
+from ..version import __version__
 from .pages import PAGES
 
 _RECIPES = {

@@ -18,7 +18,7 @@ NOT_NEEDED = (
 )
 """TRL's settings that are accepted and have no effect. Dropout is always off, and logits are always float32."""
 
-_OUR_SAMPLER = "Our own sampler already lets waiting rows take the places of finished ones."
+_OUR_SAMPLER = "Our own sampler already does continuous batching."
 COUNTERPARTS = {
     "ds3_gather_for_generation": "For a model that does not fit one GPU, sample on a vLLM server.",
     "vllm_model_impl": "Start a vLLM server with `--model-impl`.",

@@ -7,8 +7,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 ORDER = [
-    *("cli.pages", "records", "terminal", "errors", "background", "statistics", "rollout", "data", "models", "rewards"),
-    *("collators", "runtime", "generation", "reports", "rl", "trainers", "compat", "scripting", "cli"),
+    *("version", "cli.pages", "records", "terminal", "errors", "background", "statistics", "rollout", "data", "models"),
+    *("rewards", "collators", "runtime", "generation", "reports", "rl", "trainers", "compat", "scripting", "cli"),
 ]
 PUBLIC = (
     "hf_rlhf_ext",
