@@ -166,7 +166,7 @@ def test_sigterm_to_the_process_group_is_saved_though_it_ends_the_loaders_worker
     command = [sys.executable, "-u", ROOT / f"recipes/{recipe}.py", *flags, "--save_steps=100000", "--logging_steps=2"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=environment(), start_new_session=True, **pipes) as process:
-        next(line for line in process.stdout if "'loss'" in line or line.startswith("episodes"))
+        next(line for line in process.stdout if "'loss'" in line or line.startswith("step "))
         os.killpg(process.pid, signal.SIGTERM)
         errors = process.communicate()[1]
     assert process.returncode == 128 + signal.SIGTERM and len(whole(tmp_path)) == 1, errors
